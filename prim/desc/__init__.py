@@ -1,0 +1,1 @@
+"""What to compute: data types, memory descriptors, attributes, op descriptors and their pds."""

@@ -1,0 +1,95 @@
+"""Element types."""
+
+import builtins
+import enum
+import functools
+from typing import Any
+
+import numpy as np
+
+from prim.desc.errors import InvalidArguments
+from prim.desc.locks import setup_lock
+
+
+class DataType(enum.StrEnum):
+    """An element type. `DataType(x)` takes its name, its NumPy name or its NumPy dtype."""
+
+    numpy_name: str
+    itemsize: int
+    is_float: builtins.bool
+    storage: np.dtype
+    """The dtype of `Memory.raw()`: uint16 for the 16-bit floats."""
+
+    f32 = "f32", "float32", 4
+    bf16 = "bf16", "bfloat16", 2
+    f16 = "f16", "float16", 2
+    f64 = "f64", "float64", 8
+    s8 = "s8", "int8", 1
+    u8 = "u8", "uint8", 1
+    s32 = "s32", "int32", 4
+    s64 = "s64", "int64", 8
+    bool = "bool", "bool", 1
+
+    def __new__(cls, name: str, numpy_name: str = "", itemsize: int = 0) -> "DataType":
+        member = str.__new__(cls, name)
+        member._value_ = name
+        member.numpy_name, member.itemsize = numpy_name, itemsize
+        member.is_float = "float" in numpy_name
+        member.storage = np.dtype("uint16" if itemsize == 2 else numpy_name)
+        return member
+
+    __hash__ = str.__hash__
+
+    def __repr__(self) -> str:
+        return repr(self._value_)
+
+    @classmethod
+    def _missing_(cls, value: object) -> "DataType":
+        return data_type_of(value)
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype:
+        """The NumPy dtype. For bf16 this imports ml_dtypes, which is slow."""
+        if self is not DataType.bf16:
+            return np.dtype(self.numpy_name)
+        with setup_lock:
+            import ml_dtypes
+        return np.dtype(ml_dtypes.bfloat16)
+
+
+ALL_TYPES = tuple(DataType)
+FLOATS = (DataType.f32, DataType.bf16, DataType.f16, DataType.f64)
+_BY_NAME = {name: member for member in DataType for name in (member.value, member.numpy_name)}
+_BY_DTYPE: dict[np.dtype, DataType] = {}
+
+
+def find_data_type(dtype: np.dtype) -> DataType | None:
+    """The data type that holds `dtype` as it is, if there is one."""
+    found = _BY_DTYPE.get(dtype)
+    if found is None and dtype.isnative and (found := _BY_NAME.get(dtype.name)):
+        _BY_DTYPE[dtype] = found
+    return found
+
+
+def data_type_of(value: Any, name: str = "data_type") -> DataType:
+    """The data type that `value` spells; `name` is the argument to blame."""
+    found = None
+    if isinstance(value, np.dtype):
+        found = find_data_type(value)
+        if not value.isnative:
+            raise InvalidArguments(f"{name}: expected native byte order, got {value.str!r}")
+    elif isinstance(value, str):
+        found = _BY_NAME.get(value.lower())
+    elif isinstance(value, type):
+        try:
+            found = find_data_type(np.dtype(value))
+        except (TypeError, ValueError):
+            found = None
+    if found is None:
+        raise InvalidArguments(f"{name}: expected one of {', '.join(DataType)}; got {value!r}")
+    return found
+
+
+def arithmetic_type(*data_types: DataType) -> DataType:
+    """The type that an op computes in when it handles data of these types."""
+    return DataType.f64 if DataType.f64 in data_types else DataType.f32

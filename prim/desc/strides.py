@@ -1,0 +1,73 @@
+"""Arithmetic on dims and strides."""
+
+import math
+from collections.abc import Collection, Sequence
+
+Dims = tuple[int, ...]
+
+
+def dense_strides(dims: Sequence[int], order: Sequence[int], innermost: int = 1) -> Dims:
+    """The strides without gaps for dimensions that nest in `order`, outermost first."""
+    strides = [0] * len(dims)
+    for dim in reversed(order):
+        strides[dim] = innermost
+        innermost *= dims[dim] or 1
+    return tuple(strides)
+
+
+def stride_order(dims: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The dimensions, outermost first. Those that do not move in memory keep their place."""
+    order = list(range(len(dims)))
+    moving = [dim for dim in order if dims[dim] > 1 and strides[dim]]
+    for place, dim in zip(moving, sorted(moving, key=lambda d: -abs(strides[d])), strict=True):
+        order[place] = dim
+    return order
+
+
+def overlaps_itself(dims: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether the dimensions fail to nest. Broadcast dimensions, of stride 0, do not count."""
+    span = 1
+    for stride, size in sorted(zip(strides, dims, strict=True)):
+        if size > 1 and stride:
+            if stride < span:
+                return 0 not in dims
+            span += (size - 1) * stride
+    return False
+
+
+def reshaped_strides(
+    dims: Dims, strides: Dims, new_dims: Dims, blocked: Collection[int] = ()
+) -> tuple[Dims, dict[int, int]] | None:
+    """The strides of a reshape in place, and where each blocked dimension went; or None.
+
+    The volumes must be equal and not zero.
+    """
+    old = [dim for dim, size in enumerate(dims) if size != 1 or dim in blocked]
+    new_strides, moved, end = [1] * len(new_dims), {}, len(new_dims)
+    while old:
+        group = [old.pop()]
+        if dims[group[0]] != 1:
+            while new_dims[end - 1] == 1:
+                end -= 1
+                new_strides[end] = strides[group[0]]
+        if end == 0:
+            return None
+        start = end - 1
+        while excess := math.prod(new_dims[start:end]) - math.prod(dims[dim] for dim in group):
+            if excess < 0:
+                start -= 1
+                continue
+            outer, inner = old.pop(), group[-1]
+            if strides[outer] != strides[inner] * dims[inner]:
+                return None
+            group.append(outer)
+        if any(dim in blocked for dim in group):
+            if len(group) > 1 or end - start > 1:
+                return None
+            moved[group[0]] = start
+        part = new_dims[start:end]
+        new_strides[start:end] = dense_strides(part, range(len(part)), strides[group[0]])
+        end = start
+    if end < len(new_dims):
+        new_strides[:end] = [new_strides[end] * new_dims[end]] * end
+    return tuple(new_strides), moved
