@@ -1,0 +1,1 @@
+"""When and where: the engine, memory, the registry and dispatch, primitives and contexts."""

@@ -1,0 +1,72 @@
+"""Turns what users pass into NumPy arrays, and keeps the memory behind them in place."""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from prim.desc.errors import InvalidArguments
+from prim.engine import dlpack
+
+
+def shared_array(name: str, value: Any) -> np.ndarray:
+    """A plain ndarray over the memory of an array or a DLPack tensor."""
+    if type(value) is np.ndarray:
+        return value
+    if isinstance(value, np.ndarray):
+        _refuse_masked(name, value)
+        return np.asarray(value)
+    if hasattr(type(value), "__dlpack__"):
+        return dlpack.from_tensor(name, value)
+    raise InvalidArguments(
+        f"{name}: expected a NumPy array or a CPU DLPack tensor, got {type(value).__name__}"
+    )
+
+
+def real_array(name: str, value: Any) -> np.ndarray:
+    """Anything that np.asarray takes, as an array of real numbers in native byte order."""
+    if isinstance(value, np.ndarray) or hasattr(type(value), "__dlpack__"):
+        array = shared_array(name, value)
+    else:
+        _refuse_masked(name, value)
+        try:
+            array = np.asarray(value)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise InvalidArguments(f"{name}: cannot be read as an array: {error}") from error
+    dtype = array.dtype
+    if dtype.kind not in "fiub" and dtype.name != "bfloat16":
+        raise InvalidArguments(f"{name}: expected real numbers, got dtype {dtype}")
+    return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
+
+
+def _refuse_masked(name: str, value: Any) -> None:
+    if isinstance(value, list | tuple):
+        if value and not isinstance(value[0], float | int):
+            for member in value:
+                _refuse_masked(name, member)
+    elif isinstance(value, np.ndarray) and isinstance(value, np.ma.MaskedArray):
+        raise InvalidArguments(
+            f"{name}: masked arrays are not supported; pass array.filled(...), or mask= to softmax"
+        )
+
+
+class Pin:
+    """While it lives, an array's memory is not resized or unmapped, or else `moved` tells."""
+
+    __slots__ = ("_holds", "moved")
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.moved: Callable[[], bool] | None = None
+        self._holds: list[Any] = [array]
+        owner: Any = array
+        while owner is not None:
+            if isinstance(owner, np.ndarray):
+                self._holds.append(weakref.ref(owner))  # ndarray.resize refuses while one exists
+            elif hasattr(owner, "has_moved"):
+                self.moved = owner.has_moved
+            else:
+                with contextlib.suppress(TypeError, ValueError):
+                    self._holds.append(memoryview(owner))  # blocks mmap.close and bytearray growth
+            owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)

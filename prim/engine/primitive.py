@@ -1,0 +1,55 @@
+"""A pd made runnable."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from prim.desc.errors import InvalidArguments
+from prim.desc.primitive_desc import PrimitiveDesc
+from prim.engine import cache, log
+from prim.engine.context import ExecContext
+from prim.engine.implementation import blame
+
+
+class Primitive:
+    """The compiled kernel for a pd: stateless, cached, and safe to share between threads."""
+
+    __slots__ = ("_pd", "_runner")
+
+    def __init__(self, pd: PrimitiveDesc[Any]) -> None:
+        if not isinstance(pd, PrimitiveDesc) or pd._impl is None:
+            raise InvalidArguments(f"pd: expected a result of Engine.primitive_desc, got {pd!r}")
+        self._pd, started = pd, time.perf_counter()
+        key = type(pd._impl), pd._op_desc, pd._attr, pd._engine
+        self._runner, hit = cache.get_or_build(key, self._build)
+        if "create" in log.events:
+            operation = "create:cache_hit" if hit else "create:cache_miss"
+            log.timed(operation, pd.info, time.perf_counter() - started)
+
+    def _build(self) -> Callable[[ExecContext], object]:
+        try:
+            runner = self._pd._impl.build()
+            if not callable(runner):
+                raise TypeError(f"build() must return a function of a context, got {runner!r}")
+        except Exception as error:
+            blame(error, type(self._pd._impl))
+            raise
+        return runner
+
+    @property
+    def pd(self) -> PrimitiveDesc[Any]:
+        return self._pd
+
+    def bind(self, /, **arguments: Any) -> ExecContext:
+        """Check the arguments (Memory objects or arrays, never copied) once, for many runs."""
+        return ExecContext(self._pd, self._runner, arguments)
+
+    def execute(self, /, **arguments: Any) -> None:
+        """Check the arguments and run."""
+        ExecContext(self._pd, self._runner, arguments).execute()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Primitive holds this process's code; pickle its op descriptor instead")
+
+    def __repr__(self) -> str:
+        return f"Primitive({self._pd!r})"

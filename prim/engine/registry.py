@@ -1,0 +1,119 @@
+"""The ordered lists of implementations, one per op."""
+
+import math
+import warnings
+from collections.abc import Collection
+from typing import Any, NamedTuple, TypeVar
+
+from prim.desc.data_type import DataType
+from prim.desc.errors import InvalidArguments
+from prim.desc.locks import setup_lock
+from prim.desc.op_desc import OpDesc
+from prim.engine import cache
+from prim.engine.implementation import Implementation
+
+ENTRY_POINT_GROUP = "prim.implementations"
+
+ImplType = TypeVar("ImplType", bound=type[Implementation])
+_SHORT_NAMES = {data_type.numpy_name: data_type.value for data_type in DataType}
+
+
+class Entry(NamedTuple):
+    cls: type[Implementation]
+    supports: frozenset[str]
+
+
+_entries: dict[type, tuple[Entry, ...]] = {}
+_discovering = _discovered = False
+
+
+def register(cls: ImplType) -> ImplType:
+    """Add an implementation to dispatch, at once. Works as a class decorator."""
+    entry = entry_for(cls)
+    with setup_lock:
+        others = _entries.get(cls.op, ())
+        if any(other.cls.name == cls.name for other in others):
+            raise InvalidArguments(
+                f"name: {cls.name!r} is registered for {cls.op.__name__} already"
+            )
+        _entries[cls.op] = tuple(sorted((*others, entry), key=lambda e: -e.cls.priority))
+        cache.forget_plans()
+    return cls
+
+
+def unregister(cls: type[Implementation]) -> None:
+    """Take an implementation out of dispatch. Existing pds and primitives keep it."""
+    with setup_lock:
+        _discover()
+        if not _is_registered(cls):
+            raise InvalidArguments(f"unregister: {cls!r} is not registered")
+        _entries[cls.op] = tuple(entry for entry in _entries[cls.op] if entry.cls is not cls)
+        cache.forget_primitives()
+
+
+def implementations(op: type | None = None) -> tuple[type[Implementation], ...]:
+    """The registered implementations of `op`, or of every op, in dispatch order."""
+    _discover()
+    ops = list(_entries) if op is None else [op]
+    return tuple(entry.cls for each in ops for entry in entries(each))
+
+
+def entries(op: type) -> tuple[Entry, ...]:
+    if not _discovered:
+        _discover()
+    return _entries.get(op, ())
+
+
+def _is_registered(cls: Any) -> bool:
+    return any(entry.cls is cls for listed in _entries.values() for entry in listed)
+
+
+def entry_for(cls: Any) -> Entry:
+    """Check that `cls` is a complete implementation."""
+    if not (isinstance(cls, type) and issubclass(cls, Implementation)):
+        raise InvalidArguments(f"cls: expected a subclass of prim.Implementation, got {cls!r}")
+    name, op = getattr(cls, "name", None), getattr(cls, "op", None)
+    if not (isinstance(name, str) and name):
+        raise InvalidArguments(f"{cls.__name__}.name: expected a non-empty string, got {name!r}")
+    if not (isinstance(op, type) and issubclass(op, OpDesc)):
+        raise InvalidArguments(f"{cls.__name__}.op: expected a subclass of OpDesc, got {op!r}")
+    if not isinstance(cls.priority, int | float) or math.isnan(cls.priority):
+        raise InvalidArguments(f"{cls.__name__}.priority: expected a number, got {cls.priority!r}")
+    supports = cls.supports
+    listed = isinstance(supports, Collection) and not isinstance(supports, str)
+    if not (listed and all(isinstance(word, str) for word in supports)):
+        raise InvalidArguments(
+            f"{cls.__name__}.supports: expected a set of names, got {supports!r}"
+        )
+    if cls.build is Implementation.build:
+        raise InvalidArguments(f"{cls.__name__}.build: expected the class to override it")
+    return Entry(cls, frozenset(_SHORT_NAMES.get(word, word) for word in supports))
+
+
+def _discover() -> None:
+    """Load the installed plugins, once. An entry point is a class, or a module that registers."""
+    global _discovering, _discovered
+    with setup_lock:
+        if _discovering:
+            return
+        _discovering = True
+        from importlib import metadata
+
+        try:
+            for point in metadata.entry_points(group=ENTRY_POINT_GROUP):
+                _load(point)
+        finally:
+            _discovered = True
+
+
+def _load(point: Any) -> None:
+    before = dict(_entries)
+    try:
+        loaded = point.load()
+        if point.attr and not _is_registered(loaded):
+            register(loaded)
+    except Exception as error:
+        _entries.update({op: before.get(op, ()) for op in _entries})
+        warnings.warn(
+            f"skipping the prim plugin {point.name!r} ({point.value}): {error!r}", stacklevel=2
+        )
