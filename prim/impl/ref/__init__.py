@@ -1,0 +1,1 @@
+"""NumPy implementations that accept every valid descriptor. They compute in float64."""
