@@ -1,0 +1,83 @@
+"""The disk cache: one checksummed file per kernel. Any trouble with it only costs a compilation."""
+
+import contextlib
+import hashlib
+import os
+import re
+import stat
+import uuid
+from pathlib import Path
+
+from prim.engine.environment import cache_folder
+
+MAX_BYTES = 64 << 20
+_OURS = re.compile(r"[0-9a-f]{32}\.(kernel|draft)")
+_READ = os.O_RDONLY | sum(getattr(os, f, 0) for f in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
+
+
+def is_private(status: os.stat_result) -> bool:
+    """Whether only this user (or root) can write it. The files are executable code."""
+    if not hasattr(os, "geteuid"):
+        return True  # Windows has access lists instead, and a private profile folder
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
+
+
+def _checksum(key: str, payload: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + payload).digest()
+
+
+def load(key: str) -> bytes | None:
+    folder = cache_folder()
+    path = folder / f"{key}.kernel"
+    with contextlib.suppress(OSError):
+        if not is_private(folder.stat()):
+            return None
+        with open(path, "rb", opener=lambda name, _: os.open(name, _READ)) as file:
+            status = os.fstat(file.fileno())  # of the open file, which nobody can swap any more
+            if not (stat.S_ISREG(status.st_mode) and is_private(status)):
+                return None
+            checksum, payload = file.read(32), file.read(MAX_BYTES)
+        if checksum == _checksum(key, payload):
+            with contextlib.suppress(OSError):
+                os.utime(path)  # eviction goes by last use
+            return payload
+    return None
+
+
+def save(key: str, payload: bytes) -> None:
+    folder = cache_folder()
+    draft = folder / f"{uuid.uuid4().hex}.draft"
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if not is_private(folder.stat()):
+            return
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(_checksum(key, payload) + payload)
+        draft.replace(folder / f"{key}.kernel")
+    except OSError:
+        _remove(draft)
+    else:
+        trim(MAX_BYTES)
+
+
+def files() -> list[tuple[Path, os.stat_result]]:
+    """The cache's own files, most recently used first. The folder may hold others."""
+    found = []
+    with contextlib.suppress(OSError), os.scandir(cache_folder()) as entries:
+        for entry in entries:
+            with contextlib.suppress(OSError):
+                if _OURS.fullmatch(entry.name):
+                    found.append((Path(entry.path), entry.stat(follow_symlinks=False)))
+    return sorted(found, key=lambda file: -file[1].st_mtime)
+
+
+def trim(max_bytes: int) -> None:
+    for path, status in files():
+        max_bytes -= max(status.st_size, 1)
+        if max_bytes < 0:
+            _remove(path)
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()

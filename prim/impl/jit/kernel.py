@@ -1,0 +1,101 @@
+"""Kernels: traced, compiled and cached once for each tier and set of options."""
+
+import enum
+import functools
+import hashlib
+import json
+import uuid
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from prim.desc import checks
+from prim.desc.errors import InvalidArguments, Unimplemented
+from prim.desc.locks import setup_lock
+from prim.engine import cache, environment, isa
+from prim.impl.jit import disk, sources, target
+from prim.impl.jit.frame import kernel_frame
+
+
+class CompiledKernel(NamedTuple):
+    """Machine code that is ready for `parallel`."""
+
+    address: int
+    parameters: dict[str, str]
+    """The names of its run-time values, in order, each with its kind."""
+    array_count: int
+
+
+class Kernel:
+    """A function of a `Frame` and of compile-time options. Use it as a decorator."""
+
+    def __init__(self, body: Callable[..., None]) -> None:
+        self._body, self._fingerprint = body, sources.fingerprint(body)
+        self._compiled: dict[tuple[str, tuple[Any, ...]], CompiledKernel] = {}
+        functools.update_wrapper(self, body)
+
+    def compile(self, tier: str, *options: Any) -> CompiledKernel:
+        """The kernel for a tier. Options are strings, numbers, None, enums or tuples of those."""
+        try:
+            return self._compiled[tier, options]
+        except (KeyError, TypeError):
+            _check_options(options)
+        if environment.jit_disabled():
+            raise Unimplemented("NUMBA_DISABLE_JIT is set")
+        checks.choice("tier", tier, isa.available_tiers())
+        with setup_lock:
+            if (tier, options) not in self._compiled:
+                identity = self._fingerprint and repr((self._fingerprint, options))
+                address, facts = load_or_compile(
+                    identity, tier, lambda symbol: self._trace(symbol, tier, options)
+                )
+                self._compiled[tier, options] = CompiledKernel(address, *facts)
+            return self._compiled[tier, options]
+
+    def assembly(self, tier: str, *options: Any) -> str:
+        """The assembly text, also for a tier that this CPU lacks."""
+        with setup_lock:
+            tier = checks.choice("tier", tier, isa.TIERS)
+            return target.assembly(self._trace("kernel", tier, options)[0], tier)
+
+    def _trace(self, symbol: str, tier: str, options: tuple[Any, ...]) -> tuple[str, Any]:
+        module = ir.Module()
+        with kernel_frame(module, symbol, tier) as frame:
+            self._body(frame, *options)
+        if not all(block.is_terminated for block in module.get_global(symbol).blocks):
+            raise TypeError("a kernel must not leave a loop() by break or return")
+        return str(module), (frame._parameters, frame._array_count)
+
+
+def load_or_compile(
+    identity: str | None, tier: str, trace: Callable[[str], tuple[str, Any]]
+) -> tuple[int, Any]:
+    """The address of a function, and the facts that `trace(symbol)` gave beside its IR.
+
+    Without an identity the disk cache is left out.
+    """
+    described = repr((identity or uuid.uuid4(), target.signature(tier)))
+    key = hashlib.sha256(described.encode()).hexdigest()[:32]
+    symbol = f"prim_{key}"
+    if payload := identity and disk.load(key):
+        cache.counts["kernels_loaded"] += 1
+    else:
+        source, facts = trace(symbol)
+        payload = json.dumps(facts).encode() + b"\n" + target.object_code(source, tier)
+        cache.counts["kernels_compiled"] += 1
+        if identity:
+            disk.save(key, payload)
+    header, _, code = payload.partition(b"\n")
+    return target.load(code, symbol), json.loads(header)
+
+
+def _check_options(option: Any) -> None:
+    """The disk cache goes by repr, which must therefore say everything."""
+    if isinstance(option, tuple):
+        for member in option:
+            _check_options(member)
+    elif not isinstance(option, str | int | float | enum.Enum | None):
+        raise InvalidArguments(
+            f"options: expected strings, numbers, None, enums or tuples of those, got {option!r}"
+        )

@@ -1,0 +1,74 @@
+"""From LLVM IR to callable code. Callers hold the setup lock."""
+
+import functools
+from typing import Any
+
+import llvmlite
+from llvmlite import binding
+
+from prim.engine import isa
+
+
+def signature(tier: str) -> tuple[str, ...]:
+    """Everything about the machine and the compiler that the object code depends on."""
+    triple, features = binding.get_process_triple(), _features(tier)
+    llvm = str(binding.llvm_version_info)
+    return triple, isa.host()[0], tier, features, llvmlite.__version__, llvm
+
+
+def _is_x86() -> bool:
+    return bool(binding.get_process_triple().startswith("x86_64"))
+
+
+def _features(tier: str) -> str:
+    return ",".join(f"+{feature}" for feature in isa.TIER_FEATURES[tier])
+
+
+def _new_machine(features: str) -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    # The baseline CPU plus the tier's features: a capped tier gets no higher instruction.
+    return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+        cpu="x86-64" if _is_x86() else "generic", features=features, opt=2, jit=True
+    )
+
+
+_machine = functools.cache(_new_machine)
+
+
+def _optimised(source: str, tier: str) -> Any:
+    machine = _machine(_features(tier))
+    attributes = f'nounwind "no-builtins" "tune-cpu"="{isa.host()[0]}"'
+    source = source.replace(" nounwind\n", f" {attributes}\n")
+    module = binding.parse_assembly(source, binding.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    options = binding.create_pipeline_tuning_options(speed_level=2)
+    # Kernels spell out their own vectors and unrolling.
+    options.loop_vectorization = options.slp_vectorization = False
+    options.loop_unrolling = options.loop_interleaving = False
+    passes = binding.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+def object_code(source: str, tier: str) -> bytes:
+    return _machine(_features(tier)).emit_object(_optimised(source, tier))
+
+
+def assembly(source: str, tier: str) -> str:
+    return _machine(_features(tier)).emit_assembly(_optimised(source, tier))
+
+
+@functools.cache
+def _linker() -> Any:
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), _new_machine(""))
+
+
+def load(code: bytes, symbol: str) -> int:
+    """Map object code into the process for good, and return the address of `symbol`."""
+    _linker().add_object_file(binding.ObjectFileRef.from_data(code))
+    _linker().finalize_object()
+    if not (address := _linker().get_function_address(symbol)):
+        raise RuntimeError(f"the compiled code lacks {symbol}")
+    return address

@@ -1,0 +1,13 @@
+"""How much work is worth how many threads. Work is counted in elements of a softmax."""
+
+from prim.engine.environment import usable_cores
+
+# The least work that repays a thread, given how long each layer takes to start one.
+WORK_PER_THREAD = {"omp": 4_000, "tbb": 16_000, "workqueue": 250_000}
+_LEAST = min(WORK_PER_THREAD.values())
+_MOST_WORKERS = max(4 * usable_cores(), 16)
+
+
+def count_workers(threads: int, tasks: int, work: float) -> int:
+    """Into how many shares to cut the tasks."""
+    return max(1, min(threads, tasks, int(work // _LEAST), _MOST_WORKERS))

@@ -1,0 +1,1 @@
+"""The vector layer. Running a kernel's Python body on these objects emits its machine code."""

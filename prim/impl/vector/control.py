@@ -1,0 +1,65 @@
+"""Run-time loops, branches and variables. Python's own `for` and `if` act at compile time."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from prim.impl.vector.emitter import I64, builder, current
+from prim.impl.vector.value import Operand, Value, as_value, maximum, minimum
+
+
+class Var:
+    """A Value that a loop or a branch may change. Its first value fixes its type."""
+
+    def __init__(self, initial: Operand) -> None:
+        self._first = as_value(initial)
+        self._slots = [current().allocate(part.type) for part in self._first.parts]
+        self.value = self._first
+
+    @property
+    def value(self) -> Value:
+        part_type = self._first.parts[0].type
+        return Value(*(builder().load(slot, typ=part_type) for slot in self._slots))
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        parts = self.value.like(new).parts
+        if parts[0].type != self._first.parts[0].type or len(parts) != len(self._slots):
+            raise TypeError(f"cannot assign {new} to a Var that holds {self._first}")
+        for part, slot in zip(parts, self._slots, strict=True):
+            builder().store(part, slot)
+
+
+def loop(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+    """`range` at run time. The body is run once, to emit it, and must not `break`."""
+    b = builder()
+    first, last, stride = (as_value(bound).to(I64) for bound in (start, stop, step))
+    before, body, after = b.block, b.append_basic_block(), b.append_basic_block()
+    b.cbranch((first < last).ir, body, after)
+    b.position_at_end(body)
+    index = b.phi(I64)
+    index.add_incoming(first.ir, before)
+    yield Value(index)
+    following = Value(b.add(index, stride.ir, flags=["nsw"]))
+    index.add_incoming(following.ir, b.block)
+    b.cbranch((following < last).ir, body, after)
+    b.position_at_end(after)
+
+
+def spans(first: Value, last: Value, size: Value) -> Iterator[tuple[Value, Value, Value]]:
+    """Cut [first, last) at the multiples of `size`: each piece's number, and its range within."""
+    for number in loop(first // size, (last + size - 1) // size):
+        start = number * size
+        yield number, maximum(first - start, 0), minimum(last - start, size)
+
+
+@contextlib.contextmanager
+def when(condition: Value, *, likely: bool | None = None) -> Iterator[None]:
+    """`if` at run time, on a scalar condition."""
+    with builder().if_then(condition.ir, likely):
+        yield
+
+
+def either(condition: Value, *, likely: bool | None = None) -> Any:
+    """`with either(c) as (then, otherwise):`, followed by a `with` block for each."""
+    return builder().if_else(condition.ir, likely)

@@ -1,0 +1,83 @@
+"""The LLVM function that is being written, and the tier that it is for."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from llvmlite import ir
+
+from prim.engine.isa import TIER_FEATURES
+
+F32, F64, VOID, POINTER = ir.FloatType(), ir.DoubleType(), ir.VoidType(), ir.PointerType()
+I1, I8, I16, I32, I64 = (ir.IntType(width) for width in (1, 8, 16, 32, 64))
+
+
+class Emitter:
+    def __init__(self, function: ir.Function, tier: str) -> None:
+        self.function, self.tier = function, tier
+        self.features = frozenset(TIER_FEATURES[tier])
+        entry, body = function.append_basic_block(), function.append_basic_block()
+        self.builder, self._entry = ir.IRBuilder(body), ir.IRBuilder(entry)
+        self._entry.position_before(self._entry.branch(body))
+
+    @contextlib.contextmanager
+    def at_entry(self) -> Iterator[None]:
+        """Emit at the start of the function, where the result is in scope everywhere."""
+        builder, self.builder = self.builder, self._entry
+        try:
+            yield
+        finally:
+            self.builder = builder
+
+    def allocate(self, element: ir.Type, count: int = 1) -> ir.Value:
+        slot = self._entry.alloca(ir.ArrayType(element, count) if count > 1 else element)
+        slot.type = POINTER
+        return slot
+
+    def call(self, name: str, result: ir.Type, *arguments: ir.Value) -> Any:
+        module = self.function.module
+        function = module.globals.get(name) or ir.Function(
+            module, ir.FunctionType(result, [argument.type for argument in arguments]), name
+        )
+        return self.builder.call(function, arguments)
+
+
+_current: ContextVar[Emitter] = ContextVar("emitter")
+
+
+@contextlib.contextmanager
+def emitting(function: ir.Function, tier: str) -> Iterator[Emitter]:
+    token = _current.set(Emitter(function, tier))
+    try:
+        yield _current.get()
+    finally:
+        _current.reset(token)
+
+
+def current() -> Emitter:
+    try:
+        return _current.get()
+    except LookupError:
+        raise RuntimeError("vector operations work only inside a @kernel function") from None
+
+
+def builder() -> Any:
+    return current().builder
+
+
+def has(feature: str) -> bool:
+    """Whether the tier being compiled has this x86 feature."""
+    return feature in current().features
+
+
+def width(element: ir.Type) -> int:
+    """The bits in a scalar type."""
+    return 32 if element == F32 else 64 if element == F64 else element.width
+
+
+def mangled(llvm_type: ir.Type) -> str:
+    """A type as it is spelled in the names of intrinsics."""
+    if isinstance(llvm_type, ir.VectorType):
+        return f"v{llvm_type.count}{llvm_type.element.intrinsic_name}"
+    return llvm_type.intrinsic_name

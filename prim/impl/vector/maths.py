@@ -1,0 +1,151 @@
+"""exp, log and rounding on f32 and f64 vectors."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from prim.desc.data_type import DataType
+from prim.impl.vector import x86
+from prim.impl.vector.convert import rounder
+from prim.impl.vector.emitter import F32, I32, has
+from prim.impl.vector.value import Operand, Value, maximum, minimum, muladd, where
+
+LN2 = math.log(2)
+# ln 2 in two parts. The first ends in enough zero bits that its multiples are exact.
+_LN2_PARTS = {
+    32: (0.693145751953125, 1.4286068203094173e-06),
+    64: (0.6931471803691238, 1.9082149292705877e-10),
+}
+
+# Minimax coefficients of exp(r) = 1 + c1 r + c2 r^2 + ... on |r| <= ln 2 / (2 * table size),
+# keyed by the table size. With the constant term at 1, exp(0) is exact.
+_F32_POLYNOMIALS = {
+    1: (0.9999997, 0.49999148, 0.16667639, 0.04189816, 0.008290272),  # relative error 9e-8
+    4: (1.0000008, 0.50025934, 0.16657193),  # 4e-7
+    8: (1.0, 0.50006485, 0.16664296),  # 3e-8
+    32: (1.0000147, 0.50000006),  # 5e-8
+}
+_SHORT_POLYNOMIALS = {
+    DataType.bf16: (1.0001962, 0.50413454, 0.1651783),  # 1e-4: 3% of its last place
+    DataType.f16: (0.9999668, 0.5000302, 0.16787592, 0.041513685),  # 3e-6: 0.6%
+}
+_TAYLOR = tuple(1 / math.factorial(power) for power in range(1, 14))  # 4e-18
+
+
+def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
+    """c0 + c1 x + c2 x^2 + ..."""
+    total = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        total = muladd(x, total, coefficient)
+    return x.like(total)
+
+
+def _format(x: Value) -> tuple[int, int, int]:
+    """The width, the mantissa bits and the exponent bias."""
+    return (32, 23, 127) if x.element == F32 else (64, 52, 1023)
+
+
+def exp_nonpositive(x: Value, scale: Operand = 1.0, stored_as: DataType | None = None) -> Value:
+    """exp(x * scale) for x <= 0 and a scalar scale from 1e-9 to 1e9. NaN stays NaN.
+
+    In f32, results below the normal range are 0 or some subnormal. A result that is only
+    going to be `stored_as` a 16-bit float gets a shorter polynomial.
+    """
+    if x.element != F32:
+        # 2^n is built 2^600 too large, so that the last product underflows gradually.
+        rounded, mantissa = _reduce(maximum(-1623 * LN2, x * scale), _TAYLOR, 1623)
+        return mantissa * (rounded.bits << 52).view(x.element) * 2.0**-600
+    size = 1 if stored_as in _SHORT_POLYNOMIALS else x86.table_size()
+    coefficients = _SHORT_POLYNOMIALS.get(stored_as, _F32_POLYNOMIALS[size])  # type: ignore[arg-type]
+    if not has("fma"):
+        rounded, mantissa = _reduce(maximum(-127 * LN2, x * scale), coefficients, 127)
+        return mantissa * (rounded.bits << 23).view(F32)
+    # The scale goes into the constants, where it costs nothing. At the clamp the power of
+    # two is exactly 0, so the -inf of a masked logit never takes the slow path of underflow.
+    x = maximum((-127 * LN2) / scale, x)
+    magic = rounder(F32) + 127 * size
+    rounded = muladd(x, (size / LN2) * scale, magic)
+    remainder = muladd(rounded - magic, (-LN2 / size) / scale, x)
+    scaled = [math.prod([scale] * power, start=c) for power, c in enumerate(coefficients, 1)]  # type: ignore[call-overload]
+    shift = 24 - size.bit_length()
+    power_of_two = rounded.bits << shift
+    if size > 1:
+        # An entry swaps the index bits, which the shift leaves in the mantissa, for 2^(i/size).
+        fractions = np.exp2(np.arange(size) / size).astype(np.float32).view(np.int32) & 0x7FFFFF
+        table = [int(bits) - (index << shift) for index, bits in enumerate(fractions)]
+        power_of_two += x86.lookup(table, rounded.bits)
+    return polynomial(remainder, [1.0, *scaled]) * power_of_two.view(F32)
+
+
+def _reduce(x: Value, coefficients: Sequence[float], bias: int) -> tuple[Value, Value]:
+    """exp(x) = 2^n * mantissa: a float with n + bias in its low bits, and the mantissa."""
+    magic = rounder(x.element) + bias
+    rounded = muladd(x, 1 / LN2, magic)
+    high, low = _LN2_PARTS[_format(x)[0]]
+    n = rounded - magic
+    return rounded, polynomial(muladd(n, -low, muladd(n, -high, x)), [1.0, *coefficients])
+
+
+def exp(x: Value) -> Value:
+    """e to the power of any x."""
+    _, mantissa_bits, bias = _format(x)
+    x = minimum((bias + 2) * LN2, maximum(-(bias + mantissa_bits + 3) * LN2, x))
+    coefficients = _F32_POLYNOMIALS[1] if x.element == F32 else _TAYLOR
+    rounded, mantissa = _reduce(x, coefficients, 2 * bias)
+    # 2^n itself may be out of range, so it is applied in two halves.
+    both = rounded.bits & 0xFFF
+    half = both >> 1
+    for exponent in (half, both - half):
+        mantissa *= (exponent << mantissa_bits).view(x.element)
+    return mantissa
+
+
+def expm1_nonpositive(x: Value) -> Value:
+    """exp(x) - 1 for x <= 0, accurate near 0."""
+    series = x * polynomial(x, _TAYLOR[:7] if x.element == F32 else _TAYLOR)
+    return where(x > -0.3, series, exp_nonpositive(x) - 1.0)
+
+
+def _biased_exponent(x: Value) -> Value:
+    """bias + e, where x / 2^e lies between sqrt(1/2) and sqrt(2)."""
+    shift = x.like(1.0).bits - x.like(math.sqrt(0.5)).bits
+    return (x.bits + shift) >> _format(x)[1]
+
+
+def _assemble_log(biased: Value, fraction: Value, offset: Operand = 0.0) -> Value:
+    """log(2^(e + offset) * (1 + fraction)), from the series of 2 atanh(s)."""
+    width, _, bias = _format(fraction)
+    s = fraction / (fraction + 2.0)
+    series = polynomial(s * s, [2 / (2 * k + 3) for k in range(4 if width == 32 else 10)])
+    log_mantissa = muladd(s, muladd(series, s * s, -fraction), fraction)
+    exponent = (biased.to(I32) - bias).to(fraction.element) + offset
+    high, low = _LN2_PARTS[width]
+    return muladd(exponent, high, muladd(exponent, low, log_mantissa))
+
+
+def log(x: Value) -> Value:
+    """The natural logarithm of any x."""
+    _, mantissa_bits, bias = _format(x)
+    subnormal = x < 2.0 ** (1 - bias)
+    normal = where(subnormal, x * 2.0**64, x)
+    biased = _biased_exponent(normal)
+    mantissa = (normal.bits - ((biased - bias) << mantissa_bits)).view(x.element)
+    result = _assemble_log(biased, mantissa - 1.0, where(subnormal, x.like(-64.0), 0.0))
+    special = where(x == 0.0, -math.inf, where(x == math.inf, x, math.nan))
+    return where((x > 0.0) & (x < math.inf), result, special)
+
+
+def log1p_nonnegative(x: Value) -> Value:
+    """log(1 + x) for 0 <= x < 2^100, accurate near 0. NaN stays NaN."""
+    _, mantissa_bits, bias = _format(x)
+    biased = _biased_exponent(x + 1.0)
+    shrink = ((2 * bias - biased) << mantissa_bits).view(x.element)
+    return _assemble_log(biased, muladd(x, shrink, shrink - 1.0))
+
+
+def round_even(x: Value) -> Value:
+    """The nearest integer; ties go to the even one."""
+    whole = 2.0 ** _format(x)[1]
+    magnitude = where(abs(x) < whole, abs(x) + whole - whole, abs(x))
+    return (magnitude.bits | (x.bits ^ abs(x).bits)).view(x.element)

@@ -1,0 +1,177 @@
+"""Pointers that know their element type, and the vectors that they load."""
+
+from typing import Any
+
+import attrs
+from llvmlite import ir
+
+from prim.desc.data_type import DataType, data_type_of
+from prim.impl.vector.control import loop
+from prim.impl.vector.convert import Narrowing, narrow, storage, widen
+from prim.impl.vector.emitter import I32, I64, POINTER, VOID, builder, current, mangled
+from prim.impl.vector.lanes import concatenate, constants
+from prim.impl.vector.value import Operand, Value, as_value, splat, where
+
+
+@attrs.frozen
+class VectorType:
+    """The lanes that a kernel computes on. With 0 lanes it is a scalar."""
+
+    data_type: DataType = attrs.field(converter=data_type_of)
+    lanes: int
+
+    @property
+    def element(self) -> Any:
+        return storage(self.data_type)
+
+    def of(self, data_type: Any) -> "VectorType":
+        """As many lanes of another type."""
+        return VectorType(data_type, self.lanes)
+
+    def full(self, scalar: Operand, parts: int = 1) -> Value:
+        """`scalar` in every lane."""
+        converted = as_value(scalar).to(self.element).ir
+        return Value(*[splat(converted, self.lanes) if self.lanes else converted] * parts)
+
+    def first(self, count: Operand) -> Value:
+        """The condition that holds in the first `count` lanes."""
+        return constants(I32, range(self.lanes)) < count
+
+
+@attrs.frozen(eq=False)
+class Pointer:
+    """An address. Indices count elements, which lie `stride` apart; no alignment is needed."""
+
+    address: Any
+    data_type: DataType
+    vector: VectorType
+    stride: Operand = 1
+
+    @staticmethod
+    def stack(vector: VectorType, count: int, data_type: DataType | None = None) -> "Pointer":
+        """Room for `count` elements on the stack, zero when the kernel starts."""
+        data_type = data_type or vector.data_type
+        slot = current().allocate(storage(data_type), count)
+        slot.align = 64
+        with current().at_entry():
+            builder().store(ir.ArrayType(storage(data_type), count)(None), slot)
+        return Pointer(slot, data_type, vector)
+
+    @staticmethod
+    def at(address: Value, data_type: DataType, vector: VectorType) -> "Pointer":
+        return Pointer(builder().inttoptr(address.ir, POINTER), data_type, vector)
+
+    def as_integer(self) -> Value:
+        return Value(builder().ptrtoint(self.address, I64))
+
+    def cast(self, data_type: Any, vector: VectorType | None = None) -> "Pointer":
+        """The same address, read as another type."""
+        return Pointer(self.address, data_type_of(data_type), vector or self.vector)
+
+    def every(self, stride: Operand) -> "Pointer":
+        """The same address with elements `stride` apart; 0 repeats the first."""
+        return Pointer(self.address, self.data_type, self.vector, stride)
+
+    def __add__(self, index: Operand) -> "Pointer":
+        if isinstance(index, int) and index == 0:
+            return self
+        offset = index if self._stride_is(1) else as_value(index) * self.stride
+        position = [as_value(offset).to(I64).ir]
+        address = builder().gep(self.address, position, source_etype=storage(self.data_type))
+        return Pointer(address, self.data_type, self.vector, self.stride)
+
+    def __getitem__(self, index: Operand) -> Value:
+        """One element, as a scalar of the vector's type."""
+        return widen(self.read(index, 0), self.data_type, self.vector.element)
+
+    def __setitem__(self, index: Operand, scalar: Operand) -> None:
+        self.write(index, narrow(as_value(scalar), self.data_type))
+
+    def load(
+        self, index: Operand = 0, count: Value | None = None, fill: Operand = 0, *, parts: int = 1
+    ) -> Value:
+        """A vector from `index` on. With `count`, only that many elements are read, then `fill`."""
+        lanes, here = self.vector.lanes, self + index
+        if count is None:
+            stored = Value.join(here.read(part * lanes, lanes) for part in range(parts))
+            return widen(stored, self.data_type, self.vector.element)
+        x = widen(here.read(0, lanes, count), self.data_type, self.vector.element)
+        return where(self.vector.first(count), x, fill)
+
+    def store(
+        self,
+        index: Operand,
+        x: Value,
+        count: Value | None = None,
+        *,
+        narrowing: Narrowing = Narrowing.EXACT,
+    ) -> None:
+        """Convert and store a vector at `index`; with `count`, only its first lanes."""
+        stored = narrow(x if x.lanes else self.vector.full(x), self.data_type, narrowing)
+        self.write(index, stored, count)
+
+    def read(self, index: Operand, lanes: int, count: Value | None = None) -> Value:
+        """Elements as they are stored, without conversion; one scalar if `lanes` is 0."""
+        here, element = self + index, storage(self.data_type)
+        if count is not None:
+            return here._read_first(count)
+        if not lanes or self._stride_is(1):
+            loaded = ir.VectorType(element, lanes) if lanes else element
+            return Value(builder().load(here.address, typ=loaded, align=1))
+        vector = splat(here.read(0, 0).ir, lanes)
+        for lane in range(1, 0 if self._stride_is(0) else lanes):
+            vector = builder().insert_element(vector, here.read(lane, 0).ir, I32(lane))
+        return Value(vector)
+
+    def write(
+        self, index: Operand, stored: Value, count: Value | None = None, *, streaming: bool = False
+    ) -> None:
+        """The inverse of `read`. A streaming write skips the cache, and must be 64-byte aligned."""
+        here, pieces = self + index, stored.split()
+        if count is not None:
+            here._write_first(stored, count)
+            return
+        if stored.lanes and not self._stride_is(1):
+            pieces = [part.lane(lane) for part in pieces for lane in range(stored.lanes)]
+        elif len(pieces) > 1 and self.data_type.itemsize < 4:
+            # Narrow elements pack better when they fill a register together.
+            step = min(len(pieces), 4 // self.data_type.itemsize)
+            pieces = [concatenate(pieces[i : i + step]) for i in range(0, len(pieces), step)]
+        lanes = pieces[0].lanes or 1
+        for number, piece in enumerate(pieces):
+            align = min(lanes * self.data_type.itemsize, 64) if streaming else 1
+            store = builder().store(piece.ir, (here + number * lanes).address, align)
+            if streaming:
+                store.set_metadata("nontemporal", builder().module.add_metadata([I32(1)]))
+
+    def prefetch(self, index: Operand = 0, level: int = 3) -> None:
+        """Ask for the cache line. Any address is safe."""
+        address = (self + index).address
+        current().call("llvm.prefetch.p0", VOID, address, I32(0), I32(level), I32(1))
+
+    def _read_first(self, count: Value) -> Value:
+        lanes = self.vector.lanes
+        if not self._stride_is(1):
+            buffer = Pointer.stack(self.vector, lanes, self.data_type)
+            copy_elements(self, buffer, count)
+            return buffer.read(0, lanes)
+        zeros, mask = ir.VectorType(storage(self.data_type), lanes)(None), self.vector.first(count)
+        name = f"llvm.masked.load.{mangled(zeros.type)}.p0"
+        return Value(current().call(name, zeros.type, self.address, I32(1), mask.ir, zeros))
+
+    def _write_first(self, stored: Value, count: Value) -> None:
+        if not self._stride_is(1):
+            buffer = Pointer.stack(self.vector, stored.lanes, self.data_type)
+            buffer.write(0, stored)
+            copy_elements(buffer, self, count)
+            return
+        name = f"llvm.masked.store.{mangled(stored.ir.type)}.p0"
+        current().call(name, VOID, stored.ir, self.address, I32(1), self.vector.first(count).ir)
+
+    def _stride_is(self, constant: int) -> bool:
+        return isinstance(self.stride, int) and self.stride == constant
+
+
+def copy_elements(source: Pointer, target: Pointer, count: Operand) -> None:
+    for index in loop(0, count):
+        target.write(index, source.read(index, 0))

@@ -1,0 +1,20 @@
+"""The loop over a run of elements, with its tail."""
+
+from collections.abc import Iterator
+
+from prim.impl.vector.control import loop, when
+from prim.impl.vector.pointer import VectorType
+from prim.impl.vector.value import Operand, Value, as_value
+
+
+def sweep(vector: VectorType, length: Operand) -> Iterator[tuple[Value, Value | None]]:
+    """Yield (index, count) to pass to `load` and `store`, covering `length` elements.
+
+    The body is emitted twice: for the whole vectors, with count None, and for the rest.
+    """
+    length = as_value(length)
+    whole = length & -vector.lanes
+    for index in loop(0, whole, vector.lanes):
+        yield index, None
+    with when(whole < length):
+        yield whole, length - whole

@@ -1,0 +1,238 @@
+"""Run-time numbers and vectors, with Python's operators."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+
+from prim.impl.vector.emitter import F32, F64, I1, I32, I64, builder, current, mangled, width
+
+Operand: TypeAlias = "Value | float | int"
+
+
+def _operator(floats: str, integers: str, reflected: bool = False) -> Callable[..., "Value"]:
+    def apply(self: "Value", other: Operand) -> "Value":
+        def emit(x: ir.Value, y: ir.Value) -> ir.Value:
+            instruction = floats if _is_float(x.type) else integers
+            if not instruction:
+                raise TypeError(f"this operator is not defined for {x.type}")
+            return getattr(builder(), instruction)(x, y)
+
+        return lanewise(emit, other, self) if reflected else lanewise(emit, self, other)
+
+    return apply
+
+
+def _comparison(symbol: str) -> Callable[..., "Value"]:
+    def emit(x: ir.Value, y: ir.Value) -> ir.Value:
+        if not _is_float(x.type):
+            return builder().icmp_signed(symbol, x, y)
+        compare = builder().fcmp_unordered if symbol == "!=" else builder().fcmp_ordered
+        return compare(symbol, x, y)
+
+    return lambda self, other: lanewise(emit, self, other)
+
+
+class Value:
+    """A scalar, a vector, or several vectors (`parts`) that every operation handles in turn.
+
+    Scalars and Python numbers take the type of the vector that they meet. `//` and `%` are for
+    non-negative integers, and `>>` shifts zeros in.
+    """
+
+    __slots__ = ("parts",)
+    __array_ufunc__ = None
+
+    def __init__(self, *parts: ir.Value) -> None:
+        self.parts = parts
+
+    @staticmethod
+    def join(values: Iterable["Value"]) -> "Value":
+        return Value(*(part for value in values for part in value.parts))
+
+    def split(self) -> list["Value"]:
+        return [Value(part) for part in self.parts]
+
+    @property
+    def ir(self) -> Any:
+        (only,) = self.parts
+        return only
+
+    @property
+    def element(self) -> Any:
+        return _element(self.parts[0].type)
+
+    @property
+    def lanes(self) -> int:
+        """The lanes in each part; 0 for a scalar."""
+        return getattr(self.parts[0].type, "count", 0)
+
+    def like(self, other: Operand) -> "Value":
+        """`other` in this value's type and shape."""
+        return lanewise(lambda _, y: y, self, other)
+
+    def to(self, element: Any, *, signed: bool = True) -> "Value":
+        """Convert each lane as C would."""
+        return Value(*(_convert(part, element, signed) for part in self.parts))
+
+    def view(self, element: Any) -> "Value":
+        """The same bits, read as another element type of the same width."""
+        return Value(*(builder().bitcast(p, _shaped(element, p.type)) for p in self.parts))
+
+    @property
+    def bits(self) -> "Value":
+        return self.view(ir.IntType(width(self.element)))
+
+    def lane(self, index: Operand) -> "Value":
+        return Value(builder().extract_element(self.ir, as_value(index).ir))
+
+    __add__, __radd__ = _operator("fadd", "add"), _operator("fadd", "add", True)
+    __sub__, __rsub__ = _operator("fsub", "sub"), _operator("fsub", "sub", True)
+    __mul__, __rmul__ = _operator("fmul", "mul"), _operator("fmul", "mul", True)
+    __truediv__, __rtruediv__ = _operator("fdiv", ""), _operator("fdiv", "", True)
+    __floordiv__, __mod__ = _operator("", "udiv"), _operator("", "urem")
+    __and__, __or__, __xor__ = _operator("", "and_"), _operator("", "or_"), _operator("", "xor")
+    __lshift__, __rshift__ = _operator("", "shl"), _operator("", "lshr")
+    __lt__, __le__ = _comparison("<"), _comparison("<=")
+    __gt__, __ge__ = _comparison(">"), _comparison(">=")
+    __eq__, __ne__ = _comparison("=="), _comparison("!=")  # type: ignore[assignment]
+
+    def __neg__(self) -> "Value":
+        return lanewise(builder().fneg, self) if _is_float(self.element) else 0 - self
+
+    def __invert__(self) -> "Value":
+        return self ^ -1
+
+    def __abs__(self) -> "Value":
+        return intrinsic("fabs", self) if _is_float(self.element) else maximum(self, -self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Value is only known at run time: use when() or where(), not if or max")
+
+    def __repr__(self) -> str:
+        return f"<Value {len(self.parts)} x {self.parts[0].type}>"
+
+
+def as_value(operand: Operand) -> Value:
+    """A Python integer as an s64 scalar, a float as an f64 one."""
+    if isinstance(operand, Value):
+        return operand
+    return Value(_constant(F64 if isinstance(operand, float | np.floating) else I64, operand))
+
+
+def lanewise(emit: Callable[..., ir.Value], *operands: Operand) -> Value:
+    """Bring the operands to one type and shape, and emit one instruction for each part."""
+    values = [operand for operand in operands if isinstance(operand, Value)]
+    if not any(value.lanes for value in values):
+        values += [as_value(x) for x in operands if isinstance(x, float)]
+        floats = [value for value in values if _is_float(value.element)]
+        given = [value for value in floats if any(value is operand for operand in operands)]
+        values = given or floats or values or [as_value(operands[0])]
+    leader = max(values, key=lambda v: (v.lanes, len(v.parts), width(v.element)))
+    columns = [_matched(operand, leader) for operand in operands]
+    return Value(*(emit(*row) for row in zip(*columns, strict=True)))
+
+
+def _matched(operand: Operand, leader: Value) -> tuple[ir.Value, ...]:
+    wanted, count = leader.parts[0].type, len(leader.parts)
+    if not isinstance(operand, Value):
+        return (_constant(wanted, operand),) * count
+    if not operand.lanes:
+        scalar = _convert(operand.ir, leader.element, True)
+        return (splat(scalar, leader.lanes) if leader.lanes else scalar,) * count
+    if operand.parts[0].type != wanted or len(operand.parts) not in (1, count):
+        raise TypeError(f"cannot combine {operand} with {leader}")
+    return operand.parts * (count // len(operand.parts))
+
+
+def splat(scalar: ir.Value, lanes: int) -> ir.Value:
+    empty = ir.VectorType(scalar.type, lanes)(ir.Undefined)
+    first = builder().insert_element(empty, scalar, I32(0))
+    return builder().shuffle_vector(first, empty, ir.VectorType(I32, lanes)(None))
+
+
+def _constant(llvm_type: Any, number: Any) -> ir.Value:
+    element = _element(llvm_type)
+    if element == F32:
+        with np.errstate(over="ignore"):
+            number = float(np.float32(number))
+    elif element == F64:
+        number = float(number)
+    elif isinstance(number, float | np.floating):
+        raise TypeError(f"cannot combine the float {number} with integer lanes")
+    else:
+        number = int(number)
+    if element is llvm_type:
+        return element(number)
+    constant = ir.FormattedConstant(element, f"splat ({element(number)})")
+    constant.type = llvm_type  # llvmlite would spell out every lane, which slows compilation
+    return constant
+
+
+def _element(llvm_type: Any) -> Any:
+    return llvm_type.element if isinstance(llvm_type, ir.VectorType) else llvm_type
+
+
+def _shaped(element: Any, like: Any) -> Any:
+    return ir.VectorType(element, like.count) if isinstance(like, ir.VectorType) else element
+
+
+def _is_float(llvm_type: Any) -> bool:
+    return not isinstance(_element(llvm_type), ir.IntType)
+
+
+def _convert(x: ir.Value, element: Any, signed: bool) -> ir.Value:
+    old, b = _element(x.type), builder()
+    if old == element:
+        return x
+    signed = signed and old != I1
+    if _is_float(old) != _is_float(element):
+        convert = b.fptosi if _is_float(old) else b.sitofp if signed else b.uitofp
+    elif _is_float(old):
+        convert = b.fpext if element == F64 or isinstance(old, ir.HalfType) else b.fptrunc
+    else:
+        convert = b.trunc if element.width < old.width else b.sext if signed else b.zext
+    return convert(x, _shaped(element, x.type))
+
+
+def intrinsic(name: str, *operands: Operand) -> Value:
+    def emit(*parts: ir.Value) -> ir.Value:
+        return current().call(f"llvm.{name}.{mangled(parts[0].type)}", parts[0].type, *parts)
+
+    return lanewise(emit, *operands)
+
+
+def where(condition: Value, x: Operand, y: Operand) -> Value:
+    """x in the lanes where the condition holds, else y."""
+    shape = lanewise(lambda first, _: first, x, y)
+    if condition.lanes and (not shape.lanes or len(shape.parts) < len(condition.parts)):
+        one = shape.parts[0] if shape.lanes else splat(shape.ir, condition.lanes)
+        shape = Value(*[one] * len(condition.parts))
+    tests = condition.parts * (len(shape.parts) // len(condition.parts))
+    rows = zip(tests, shape.parts, shape.like(y).parts, strict=True)
+    return Value(*(builder().select(*row) for row in rows))
+
+
+def maximum(x: Operand, y: Operand) -> Value:
+    """The larger; y if either is NaN."""
+    return where(lanewise(lambda first, _: first, x, y) > y, x, y)
+
+
+def minimum(x: Operand, y: Operand) -> Value:
+    """The smaller; y if either is NaN."""
+    return where(lanewise(lambda first, _: first, x, y) < y, x, y)
+
+
+def muladd(x: Operand, y: Operand, z: Operand) -> Value:
+    """x * y + z, with one rounding where the tier has FMA."""
+    return intrinsic("fmuladd", x, y, z)
+
+
+def sqrt(x: Value) -> Value:
+    """The square root, correctly rounded."""
+    return intrinsic("sqrt", x)
+
+
+def is_nan(x: Value) -> Value:
+    return x != x

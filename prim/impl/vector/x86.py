@@ -1,0 +1,53 @@
+"""Every x86 intrinsic that prim uses. Callers check the tier's features first."""
+
+from collections.abc import Sequence
+
+from llvmlite import ir
+
+from prim.impl.vector.emitter import F32, I16, I32, VOID, builder, current, has
+from prim.impl.vector.lanes import constants
+from prim.impl.vector.value import Value
+
+DEFAULT_FLOAT_MODE, FLUSH_TO_ZERO = 0x1F80, 0x8000
+
+
+class _BFloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+def table_size() -> int:
+    """How many 32-bit entries `lookup` reaches in one cheap instruction."""
+    return 32 if has("avx512f") else 4 if has("avx2") else 1
+
+
+def lookup(table: Sequence[int], index: Value) -> Value:
+    """table[index % len(table)] in each s32 lane."""
+    if len(table) == 32:
+        low, high = constants(I32, table[:16]).ir, constants(I32, table[16:]).ir
+        name = "llvm.x86.avx512.vpermi2var.d.512"
+        return Value(*(current().call(name, low.type, low, part, high) for part in index.parts))
+    if len(table) == 8:
+        both = constants(I32, table).ir
+        return Value(
+            *(current().call("llvm.x86.avx2.permd", both.type, both, part) for part in index.parts)
+        )
+    both = constants(I32, [*table, *table]).view(F32).ir
+    name = "llvm.x86.avx.vpermilvar.ps.256"
+    return Value(*(current().call(name, both.type, both, part) for part in index.parts)).bits
+
+
+def to_bfloat16(x: Value) -> Value:
+    """The bits of 16 f32 lanes rounded to nearest even. Subnormals become zero."""
+    name, result = "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(_BFloat(), 16)
+    return Value(*(current().call(name, result, part) for part in x.parts)).view(I16)
+
+
+def swap_float_mode(mode: Value) -> Value:
+    """Set MXCSR, and return what it was."""
+    slot = current().allocate(I32)
+    current().call("llvm.x86.sse.stmxcsr", VOID, slot)
+    old = Value(builder().load(slot, typ=I32))
+    builder().store(mode.to(I32).ir, slot)
+    current().call("llvm.x86.sse.ldmxcsr", VOID, slot)
+    return old
