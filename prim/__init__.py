@@ -1,0 +1,70 @@
+"""oneDNN's descriptor / primitive-descriptor / primitive model, on SIMD kernels."""
+
+import prim.impl  # noqa: F401  Registers the built-in implementations.
+from prim.caches import clear_caches
+from prim.desc.attr import Attr, Binary, Eltwise
+from prim.desc.axis_desc import AxisPrimitiveDesc
+from prim.desc.data_type import DataType
+from prim.desc.errors import DataNotBound, InvalidArguments, PrimError, Unimplemented
+from prim.desc.logsumexp import LogSumExp
+from prim.desc.loss import SoftmaxLossBackward, SoftmaxLossForward
+from prim.desc.memory_desc import MemoryDesc
+from prim.desc.op_desc import OpDesc
+from prim.desc.primitive_desc import PrimitiveDesc
+from prim.desc.reorder import Reorder
+from prim.desc.softmax import SoftmaxBackward, SoftmaxForward
+from prim.desc.sum import Sum
+from prim.engine.cache import cache_info
+from prim.engine.context import ExecContext
+from prim.engine.engine import Engine
+from prim.engine.implementation import Implementation
+from prim.engine.memory import Memory
+from prim.engine.primitive import Primitive
+from prim.engine.registry import implementations, register, unregister
+from prim.functions.elementwise import convert, scaled_sum
+from prim.functions.loss import cross_entropy, cross_entropy_with_grad
+from prim.functions.plans import using
+from prim.functions.softmax import log_softmax, logsumexp, softmax, softmax_backward
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Attr",
+    "AxisPrimitiveDesc",
+    "Binary",
+    "DataNotBound",
+    "DataType",
+    "Eltwise",
+    "Engine",
+    "ExecContext",
+    "Implementation",
+    "InvalidArguments",
+    "LogSumExp",
+    "Memory",
+    "MemoryDesc",
+    "OpDesc",
+    "PrimError",
+    "Primitive",
+    "PrimitiveDesc",
+    "Reorder",
+    "SoftmaxBackward",
+    "SoftmaxForward",
+    "SoftmaxLossBackward",
+    "SoftmaxLossForward",
+    "Sum",
+    "Unimplemented",
+    "cache_info",
+    "clear_caches",
+    "convert",
+    "cross_entropy",
+    "cross_entropy_with_grad",
+    "implementations",
+    "log_softmax",
+    "logsumexp",
+    "register",
+    "scaled_sum",
+    "softmax",
+    "softmax_backward",
+    "unregister",
+    "using",
+]

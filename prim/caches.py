@@ -1,0 +1,17 @@
+"""Clearing the caches."""
+
+from prim.engine import cache
+from prim.functions.plans import default_engine
+
+
+def clear_caches(*, disk: bool = False) -> None:
+    """Forget the cached primitives and reset the statistics; with `disk`, delete the kernel files.
+
+    Existing primitives and contexts keep working: loaded machine code stays in the process.
+    """
+    cache.clear()
+    default_engine.cache_clear()
+    if disk:
+        from prim.impl.jit import disk as kernel_files
+
+        kernel_files.trim(0)

@@ -1,0 +1,1 @@
+"""One-call functions: thin, cached fronts for the descriptors."""

@@ -1,0 +1,116 @@
+"""Turns the functions' arguments into arrays that a descriptor can describe."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from prim.desc.data_type import DataType, data_type_of, find_data_type
+from prim.desc.errors import InvalidArguments
+from prim.desc.memory_desc import MemoryDesc
+from prim.desc.strides import overlaps_itself, stride_order
+from prim.engine.arrays import real_array, shared_array
+from prim.engine.binding import overlap
+
+_FLOATS = frozenset(map(np.dtype, ("float32", "float64", "float16")))
+
+
+def floats(name: str, value: Any) -> np.ndarray:
+    """Floats keep their type; integers and booleans become f64."""
+    if type(value) is np.ndarray and value.dtype in _FLOATS and value.flags.forc:
+        return value
+    array = real_array(name, value)
+    return numbers(name, array.astype(np.float64) if array.dtype.kind in "iub" else array)
+
+
+def numbers(name: str, value: Any) -> np.ndarray:
+    """Any real array. An integer type that prim lacks widens to one that it has."""
+    array = real_array(name, value)
+    if find_data_type(array.dtype) is None:
+        if array.dtype.kind == "f":
+            raise InvalidArguments(f"{name}: {array.dtype} is not supported; use float64")
+        if array.dtype == np.uint64 and array.size and array.max() >= 2**63:
+            raise InvalidArguments(f"{name}: {array.max()} does not fit in s64")
+        array = array.astype(np.int32 if array.itemsize < 4 else np.int64)
+    return array if _is_describable(array) else array.copy(order="K")
+
+
+def _is_describable(array: np.ndarray) -> bool:
+    if array.flags.forc:
+        return True
+    steps = [step for step, size in zip(array.strides, array.shape, strict=True) if size > 1]
+    if any(step < 0 or step % array.itemsize for step in steps):
+        return False
+    return not overlaps_itself(array.shape, [step // array.itemsize for step in array.strides])
+
+
+def new_like(
+    array: np.ndarray, dtype: Any = None, shape: Sequence[int] | None = None
+) -> np.ndarray:
+    """An empty, dense array whose dimensions nest as `array`'s do."""
+    if array.flags.forc or 0 not in array.strides:
+        return np.empty_like(array, dtype, shape=shape)
+    order = stride_order(array.shape, array.strides)  # NumPy would put broadcast dimensions last
+    permuted = [(shape or array.shape)[dim] for dim in order]
+    return np.empty(permuted, dtype or array.dtype).transpose(np.argsort(order))
+
+
+class Destination:
+    """Where a result goes. `array` is safe to write while the inputs are read.
+
+    It is `out` itself if that can be, and else a new array that `finish` copies.
+    """
+
+    __slots__ = ("_out", "_target", "array")
+
+    def __init__(
+        self,
+        out: Any,
+        dtype: Any,
+        inputs: Sequence[np.ndarray],
+        never_in_place: Sequence[np.ndarray] = (),
+    ) -> None:
+        wanted = None if dtype is None else data_type_of(dtype, "dtype")
+        self._out, self._target, like = out, None, inputs[0]
+        if out is None:
+            self.array = new_like(like, wanted and wanted.numpy)
+            return
+        target = shared_array("out", out)
+        data_type = _check_out(target, like, wanted)
+        clashes = [a for a in (*inputs, *never_in_place) if np.may_share_memory(a, target)]
+        is_direct = target.dtype.isnative and _is_describable(target)
+        if is_direct and not any(
+            overlap(a, target) and (any(a is b for b in never_in_place) or not _is_same(a, target))
+            for a in clashes
+        ):
+            self.array = target
+        else:
+            self._target, self.array = target, new_like(like, data_type.numpy)
+
+    def finish(self) -> Any:
+        if self._target is not None:
+            self._target[...] = self.array
+        return self.array if self._out is None else self._out
+
+
+def _check_out(out: np.ndarray, like: np.ndarray, wanted: DataType | None) -> DataType:
+    if out.shape != like.shape:
+        raise InvalidArguments(f"out: expected shape {like.shape}, got {out.shape}")
+    dtype = out.dtype if out.dtype.isnative else out.dtype.newbyteorder("=")
+    data_type = data_type_of(dtype, "out's dtype")
+    if wanted not in (None, data_type):
+        raise InvalidArguments(f"out: expected the data type {wanted}, got {data_type}")
+    if not out.flags.writeable:
+        raise InvalidArguments("out: expected a writable array, got a read-only one")
+    if not out.flags.forc:
+        steps = [abs(step) for step in out.strides]
+        repeats = any(step == 0 and size > 1 for step, size in zip(steps, out.shape, strict=True))
+        if repeats or overlaps_itself((*out.shape, out.itemsize), (*steps, 1)):
+            raise InvalidArguments(f"out: its elements overlap one another (strides {out.strides})")
+    return data_type
+
+
+def _is_same(a: np.ndarray, b: np.ndarray) -> bool:
+    return a is b or (
+        a.ctypes.data == b.ctypes.data and MemoryDesc.of(a).same_layout(MemoryDesc.of(b))
+    )

@@ -1,0 +1,51 @@
+"""Treats several axes, or all, as one."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from prim.desc import checks
+from prim.desc.errors import InvalidArguments
+from prim.desc.strides import stride_order
+
+
+def is_single(axis: Any, ndims: int) -> bool:
+    return ndims > 0 and not isinstance(axis, tuple | list | None)
+
+
+def axes_of(axis: Any, ndims: int) -> tuple[int, ...]:
+    """The axes counted from the front. A scalar has none, but may be said to have axis 0 or -1."""
+    if axis is None:
+        return tuple(range(ndims))
+    if not isinstance(axis, tuple | list):
+        return (checks.axis(axis, ndims or 1),)[:ndims]
+    axes = tuple(checks.axis(each, ndims) for each in axis)
+    if len(set(axes)) < len(axes):
+        raise InvalidArguments(f"axis: expected distinct axes, got {axis}")
+    return axes
+
+
+class Folding:
+    """Moves some axes to the end and merges them, in the order that avoids a copy if any does."""
+
+    def __init__(self, like: np.ndarray, axis: Any) -> None:
+        self.axes, self._shape = axes_of(axis, like.ndim), like.shape
+        self._others = [dim for dim in range(like.ndim) if dim not in self.axes]
+        self._merged = [dim for dim in stride_order(like.shape, like.strides) if dim in self.axes]
+
+    def fold(self, array: np.ndarray) -> np.ndarray:
+        """`array` may broadcast to the shape; it is expanded only along the merged axes."""
+        array = array.reshape((1,) * (len(self._shape) - array.ndim) + array.shape)
+        moved, kept = array.transpose(self._others + self._merged), len(self._others)
+        if any(size != 1 for size in moved.shape[kept:]):
+            sizes = [self._shape[dim] for dim in self._merged]
+            if list(moved.shape[kept:]) != sizes:
+                moved = np.broadcast_to(moved, (*moved.shape[:kept], *sizes))
+        return moved.reshape(*moved.shape[:kept], math.prod(moved.shape[kept:]))
+
+    def unfold_into(self, array: np.ndarray, folded: np.ndarray) -> None:
+        """Put the values back, unless `folded` is a view of `array` already."""
+        if not np.may_share_memory(array, folded):
+            moved = array.transpose(self._others + self._merged)
+            moved[...] = folded.reshape(moved.shape)
