@@ -1,0 +1,5 @@
+import sys
+
+from prim.cli import main
+
+sys.exit(main())

@@ -1,0 +1,96 @@
+"""`prim bench`."""
+
+import argparse
+import math
+import statistics
+import sys
+import time
+from typing import Any
+
+import numpy as np
+
+from prim.cli import problem
+from prim.desc.errors import InvalidArguments
+from prim.desc.primitive_desc import flatten
+from prim.engine.context import ExecContext
+from prim.engine.engine import Engine
+from prim.engine.memory import Memory
+from prim.engine.primitive import Primitive
+from prim.testing.data import input_values, map_arguments
+
+_ROUNDS = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--seconds", type=float, default=0.3, help="to spend on each implementation (default: 0.3)"
+    )
+
+
+class _Progress:
+    """A bar on standard error, once a run on a terminal has taken a second."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps, self._done, self._started = steps, 0, time.perf_counter()
+
+    def advance(self) -> None:
+        self._done += 1
+        if sys.stderr.isatty() and time.perf_counter() - self._started > 1:
+            bar = f"[{'#' * (30 * self._done // self._steps):<30}] {self._done}/{self._steps}"
+            shown = bar if self._done < self._steps else " " * len(bar) + "\r"
+            print(f"\r{shown}", end="", file=sys.stderr, flush=True)
+
+
+def _bind(pd: Any, values: dict[str, Any]) -> ExecContext:
+    memories = map_arguments(lambda _, md: Memory(md), {**pd.inputs, **pd.outputs})
+    for name, memory in flatten({name: memories[name] for name in pd.inputs}):
+        memory.write(values[name])
+    return Primitive(pd).bind(**memories)
+
+
+def _seconds_per_call(context: ExecContext, budget: float) -> float:
+    calls, started = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - started) < budget or not calls:
+        context.execute()
+        calls += 1
+    return elapsed / calls
+
+
+def _error(context: ExecContext, reference: ExecContext) -> float:
+    """The largest difference from the reference, relative to its largest value."""
+    errors = []
+    for name in context.pd.outputs:
+        got, expected = (c[name].numpy().astype(np.float64) for c in (context, reference))
+        errors.append(np.abs(got - expected).max(initial=0) / (np.abs(expected).max(initial=0) or 1))
+    return float(np.max(errors))
+
+
+def run(engine: Engine, arguments: argparse.Namespace) -> tuple[Any, str]:
+    if not 0 < arguments.seconds < math.inf:
+        raise InvalidArguments(f"--seconds: expected a positive number, got {arguments.seconds}")
+    desc = problem.describe(arguments)
+    pds, reference_pd = list(engine.primitive_descs(desc)), engine.primitive_desc(desc, impl="ref")
+    progress = _Progress(len(pds) * (_ROUNDS + 1))
+    values = input_values(reference_pd, np.random.default_rng(0))
+    reference, contexts = _bind(reference_pd, values), []
+    reference.execute()
+    for pd in pds:
+        contexts.append(_bind(pd, values))
+        contexts[-1].execute()
+        progress.advance()
+    samples: list[list[float]] = [[] for _ in pds]
+    for _ in range(_ROUNDS):
+        for context, own in zip(contexts, samples, strict=True):
+            if len(own) < 3 or own[0] < arguments.seconds:  # a slow one gets fewer turns
+                own.append(_seconds_per_call(context, arguments.seconds / _ROUNDS))
+            progress.advance()
+    nbytes = sum(md.size * md.data_type.itemsize for _, md in flatten(reference_pd._arguments))
+    results, lines = [], [repr(desc), f"{'implementation':<24}{'time':>15}{'GB/s':>9}{'error':>10}"]
+    for context, own in zip(contexts, samples, strict=True):
+        name, seconds, error = context.pd.impl_name, statistics.median(own), _error(context, reference)
+        speed = nbytes / seconds / 1e9
+        shown_error = error if math.isfinite(error) else None  # JSON has no NaN
+        results.append({"name": name, "seconds": seconds, "gb_per_second": speed, "error": shown_error})
+        lines.append(f"{name:<24}{seconds * 1e6:>12.1f} us{speed:>9.2f}{error:>10.1e}")
+    data = {"problem": repr(desc), "tier": engine.isa, "threads": engine.threads, "results": results}
+    return data, "\n".join(lines)
