@@ -32,7 +32,9 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if unknown := set(arguments.groups) - set(names):
         parser.error(f"unknown groups: {', '.join(unknown)}")
-    arguments.groups += ["length"] if arguments.chart else [] if arguments.groups else _DEFAULT_GROUPS
+    arguments.groups += (
+        ["length"] if arguments.chart else [] if arguments.groups else _DEFAULT_GROUPS
+    )
     return arguments
 
 
@@ -47,7 +49,9 @@ def measure(arguments: argparse.Namespace, threads: int, is_last: bool) -> Itera
     groups = [name for name in arguments.groups if name != "fixed" or is_last]
     request = json.dumps({"groups": groups, "types": arguments.types, "match": arguments.match})
     command = [sys.executable, "-m", "benchmarks.measure", request]
-    with subprocess.Popen(command, cwd=_ROOT, env=os.environ | settings, stdout=subprocess.PIPE) as run:
+    with subprocess.Popen(
+        command, cwd=_ROOT, env=os.environ | settings, stdout=subprocess.PIPE
+    ) as run:
         yield from map(json.loads, run.stdout or ())
     if run.returncode:
         sys.exit("the measurement failed")
@@ -63,7 +67,9 @@ def main() -> None:
         about = next(lines)
         if not title:
             title = f"{cpu}, tier {about['isa']}"
-            print(title, *(f"{name} {version}" for name, version in about["peers"].items()), sep=", ")
+            print(
+                title, *(f"{name} {version}" for name, version in about["peers"].items()), sep=", "
+            )
             for name, advice in about["missing"].items():
                 print(f"{name} is missing, so the ratios leave it out. To install it: {advice}")
             print(f"\n{report.table(report.CASE_HEADER, [])}")

@@ -24,7 +24,9 @@ _FIRST_RESULT = "import numpy, prim; prim.softmax(numpy.ones((96, 1000), 'float3
 
 def _process_seconds(code: str, cache: str) -> float:
     start = time.perf_counter()
-    subprocess.run([sys.executable, "-c", code], env=os.environ | {"PRIM_CACHE_DIR": cache}, check=True)
+    subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | {"PRIM_CACHE_DIR": cache}, check=True
+    )
     return time.perf_counter() - start
 
 

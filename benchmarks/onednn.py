@@ -45,7 +45,9 @@ class OneDnn:
     def _bind(self, pd: c_void_p, arrays: dict[int, np.ndarray]) -> Callable[[], object]:
         table = (_Argument * len(arrays))()
         for entry, (index, array) in zip(table, arrays.items(), strict=True):
-            memory = self._create("memory", self._md(array), self._engine, c_void_p(array.ctypes.data))
+            memory = self._create(
+                "memory", self._md(array), self._engine, c_void_p(array.ctypes.data)
+            )
             entry.index, entry.memory = index, memory
         execute, primitive = self._library.dnnl_primitive_execute, self._create("primitive", pd)
         return functools.partial(execute, primitive, self._stream, len(table), table)
@@ -77,4 +79,6 @@ class OneDnn:
 
     def reorder(self, src: np.ndarray, dst: np.ndarray) -> Callable[[], object]:
         arguments = self._md(src), self._engine, self._md(dst), self._engine, None
-        return self._bind(self._create("reorder_primitive_desc", *arguments), {_SRC: src, _DST: dst})
+        return self._bind(
+            self._create("reorder_primitive_desc", *arguments), {_SRC: src, _DST: dst}
+        )

@@ -72,7 +72,9 @@ def softmax(
     else:  # SciPy allocates its result, so prim does too
         problem.contenders["prim"] = functools.partial(getattr(prim, algorithm), x, axis)
     if data_type != "bf16":
-        problem.add("SciPy", special, lambda: functools.partial(getattr(special, algorithm), x, axis))
+        problem.add(
+            "SciPy", special, lambda: functools.partial(getattr(special, algorithm), x, axis)
+        )
     return problem
 
 

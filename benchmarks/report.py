@@ -52,7 +52,9 @@ def summary(rows: list[Row]) -> str:
         if own := [row for row in rows if row["group"] == group.name and ratio(row)]:
             by_type = [_mean(r for r in own if r["type"] == name) for name in ("f32", "bf16")]
             worst = _times(min(ratio(row) or 0 for row in own))
-            lines.append([group.name, f"{group.goal:g}x", _mean(own), *by_type, worst, _mean(own, "oneDNN")])
+            lines.append(
+                [group.name, f"{group.goal:g}x", _mean(own), *by_type, worst, _mean(own, "oneDNN")]
+            )
     header = "op", "goal", "geometric mean", "f32", "bf16", "worst case", "against oneDNN alone"
     return table(header, lines)
 

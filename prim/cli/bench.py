@@ -61,7 +61,9 @@ def _error(context: ExecContext, reference: ExecContext) -> float:
     errors = []
     for name in context.pd.outputs:
         got, expected = (c[name].numpy().astype(np.float64) for c in (context, reference))
-        errors.append(np.abs(got - expected).max(initial=0) / (np.abs(expected).max(initial=0) or 1))
+        errors.append(
+            np.abs(got - expected).max(initial=0) / (np.abs(expected).max(initial=0) or 1)
+        )
     return float(np.max(errors))
 
 
@@ -87,10 +89,21 @@ def run(engine: Engine, arguments: argparse.Namespace) -> tuple[Any, str]:
     nbytes = sum(md.size * md.data_type.itemsize for _, md in flatten(reference_pd._arguments))
     results, lines = [], [repr(desc), f"{'implementation':<24}{'time':>15}{'GB/s':>9}{'error':>10}"]
     for context, own in zip(contexts, samples, strict=True):
-        name, seconds, error = context.pd.impl_name, statistics.median(own), _error(context, reference)
+        name, seconds, error = (
+            context.pd.impl_name,
+            statistics.median(own),
+            _error(context, reference),
+        )
         speed = nbytes / seconds / 1e9
         shown_error = error if math.isfinite(error) else None  # JSON has no NaN
-        results.append({"name": name, "seconds": seconds, "gb_per_second": speed, "error": shown_error})
+        results.append(
+            {"name": name, "seconds": seconds, "gb_per_second": speed, "error": shown_error}
+        )
         lines.append(f"{name:<24}{seconds * 1e6:>12.1f} us{speed:>9.2f}{error:>10.1e}")
-    data = {"problem": repr(desc), "tier": engine.isa, "threads": engine.threads, "results": results}
+    data = {
+        "problem": repr(desc),
+        "tier": engine.isa,
+        "threads": engine.threads,
+        "results": results,
+    }
     return data, "\n".join(lines)

@@ -55,7 +55,9 @@ def describe(arguments: argparse.Namespace) -> OpDesc[Any]:
         case "logsumexp":
             given = arguments.dst_type or arguments.dst_layout
             reduced = (*dims[:axis], 1, *dims[axis + 1 :])
-            return LogSumExp(src, MemoryDesc(reduced, dst_type, dst.tag) if given else None, axis=axis)
+            return LogSumExp(
+                src, MemoryDesc(reduced, dst_type, dst.tag) if given else None, axis=axis
+            )
         case "loss":
             return SoftmaxLossForward(src, labels, diff_src=dst, axis=axis)
         case "loss_backward":

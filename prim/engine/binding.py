@@ -17,8 +17,10 @@ Bound = dict[str, Memory | tuple[Memory, ...]]
 _OVERLAP_EFFORT = 10**6
 
 
-def bind_arguments(pd: PrimitiveDesc[Any], given: dict[str, Any]) -> tuple[Bound, Memory | None]:
-    """The pd's arguments as Memory objects, in its order, and the user's scratchpad."""
+def bind_arguments(
+    pd: PrimitiveDesc[Any], given: dict[str, Any], scratchpad: Memory | None
+) -> Bound:
+    """The pd's arguments as Memory objects, in its order."""
     takes = [*pd._arguments, *(["scratchpad"] if pd.attr.scratchpad == "user" else [])]
     if unknown := [name for name in given if name not in takes]:
         raise InvalidArguments(
@@ -38,9 +40,8 @@ def bind_arguments(pd: PrimitiveDesc[Any], given: dict[str, Any]) -> tuple[Bound
         else:
             got = len(value) if isinstance(value, list | tuple) else type(value).__name__
             raise InvalidArguments(f"{name}: expected a list of {len(md)} tensors, got {got}")
-    scratchpad = _bind_scratchpad(pd, given.get("scratchpad"))
     _check_overlaps(pd, bound, scratchpad)
-    return bound, scratchpad
+    return bound
 
 
 def _bind(name: str, md: MemoryDesc, value: Any, is_output: bool) -> Memory:
@@ -98,9 +99,12 @@ def _check_match(name: str, expected: MemoryDesc, got: MemoryDesc) -> None:
             )
 
 
-def _bind_scratchpad(pd: PrimitiveDesc[Any], value: Any) -> Memory | None:
+def bind_scratchpad(pd: PrimitiveDesc[Any], value: Any) -> Memory | None:
+    """The user's scratchpad; None if the context is to have its own."""
+    if pd.attr.scratchpad != "user":
+        return None
     if value is None:
-        if pd.attr.scratchpad == "user" and pd.scratch_bytes:
+        if pd.scratch_bytes:
             raise DataNotBound(f"scratchpad: missing argument; expected {pd.scratchpad_md!r}")
         return None
     try:

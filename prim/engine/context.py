@@ -21,10 +21,14 @@ class ExecContext:
     __slots__ = ("_arrays", "_bound", "_movable", "_native", "_padded", "_pd", "_runner")
 
     def __init__(
-        self, pd: PrimitiveDesc[Any], runner: Callable[..., object], arguments: dict[str, Any]
+        self,
+        pd: PrimitiveDesc[Any],
+        runner: Callable[..., object],
+        arguments: dict[str, Any],
+        scratchpad: Memory | None,
     ) -> None:
         self._pd, self._runner = pd, runner
-        self._bound, scratchpad = bind_arguments(pd, arguments)
+        self._bound = bind_arguments(pd, arguments, scratchpad)
         memories = [memory for _, memory in flatten(self._bound)]
         scratch = np.empty(pd.scratch_bytes, np.uint8) if scratchpad is None else scratchpad.raw()
         self._arrays = (*[memory._first for memory in memories], scratch)

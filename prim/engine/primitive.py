@@ -7,6 +7,7 @@ from typing import Any
 from prim.desc.errors import InvalidArguments
 from prim.desc.primitive_desc import PrimitiveDesc
 from prim.engine import cache, log
+from prim.engine.binding import bind_scratchpad
 from prim.engine.context import ExecContext
 from prim.engine.implementation import blame
 
@@ -42,11 +43,12 @@ class Primitive:
 
     def bind(self, /, **arguments: Any) -> ExecContext:
         """Check the arguments (Memory objects or arrays, never copied) once, for many runs."""
-        return ExecContext(self._pd, self._runner, arguments)
+        scratchpad = bind_scratchpad(self._pd, arguments.get("scratchpad"))
+        return ExecContext(self._pd, self._runner, arguments, scratchpad)
 
     def execute(self, /, **arguments: Any) -> None:
         """Check the arguments and run."""
-        ExecContext(self._pd, self._runner, arguments).execute()
+        self.bind(**arguments).execute()
 
     def __reduce__(self) -> Any:
         raise TypeError("a Primitive holds this process's code; pickle its op descriptor instead")

@@ -11,10 +11,12 @@ from prim.desc.memory_desc import MemoryDesc
 from prim.desc.primitive_desc import flatten
 from prim.desc.rounding import cast
 
-_SPECIAL = (-np.inf, -np.inf, np.inf, np.nan, 0.0, -1e30, 200.0)
+_SPECIAL = (-np.inf, -np.inf, np.inf, np.nan, 0.0, -1e30, 100.0)
 
 
-def map_arguments(function: Callable[[str, Any], Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+def map_arguments(
+    function: Callable[[str, Any], Any], arguments: Mapping[str, Any]
+) -> dict[str, Any]:
     """Apply `function(name, tensor)` to each tensor, keeping the sequences as tuples."""
     return {
         name: tuple(function(*member) for member in flatten({name: value}))

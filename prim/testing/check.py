@@ -1,0 +1,167 @@
+"""check_implementation: generate, compare, shrink."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from prim.desc.attr import DEFAULT_ATTR
+from prim.desc.errors import InvalidArguments
+from prim.desc.op_desc import OpDesc
+from prim.desc.primitive_desc import flatten
+from prim.desc.strides import Dims
+from prim.engine import registry
+from prim.engine.engine import Engine, Verdict
+from prim.engine.implementation import Implementation
+from prim.testing.data import input_values
+from prim.testing.problems import GENERATORS, SHAPES, Problem, Unavailable, generate
+from prim.testing.trial import Allocate, Trial, in_place_pairs, with_guard_bytes
+
+Reference = Callable[[Any, Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
+
+
+class Report(NamedTuple):
+    """How many problems the implementation accepted, and so passed, and how many it declined."""
+
+    accepted: int
+    declined: int
+
+
+class CheckFailed(AssertionError):
+    """`desc` and `attr` are the smallest failing problem found; None if none was accepted."""
+
+    desc: OpDesc[Any] | None = None
+    attr: Any = None
+
+
+def check_implementation(
+    cls: type[Implementation],
+    *,
+    engine: Engine | None = None,
+    variants: int = 12,
+    seed: int = 0,
+    problems: Iterable[OpDesc[Any]] | None = None,
+    reference: Reference | None = None,
+) -> Report:
+    """Compare `cls`, registered or not, with the reference; raise CheckFailed if they differ.
+
+    It draws `variants` sets of types, layouts and options from `cls.supports`, and runs each
+    on some forty shapes: with plain and special values, in place, and between guard bytes.
+    A new op needs its own `problems`, and a `reference(pd, inputs)` that returns the outputs
+    by name, unless an implementation called "ref..." is registered for it.
+    """
+    checker = Checker(cls, engine or Engine(), reference, seed)
+    if problems is not None:
+        for desc in sorted(problems, key=checker.size):
+            if failure := checker.failure(Problem(desc)):
+                raise failure
+    elif cls.op not in GENERATORS:
+        raise InvalidArguments(
+            f"problems: expected some for the new op {cls.op.__name__}, got none"
+        )
+    else:
+        seeds = [0, *range(seed * variants + 1, (seed + 1) * variants)]
+        for dims, axis in sorted(SHAPES, key=lambda shape: math.prod(shape[0]) or math.inf):
+            for variant in seeds:
+                checker.check_generated(variant, dims, axis)
+    if not checker.accepted:
+        reasons = "; ".join(dict.fromkeys(str(verdict.reason) for verdict in checker.declined))
+        raise CheckFailed(
+            f"{cls.name} accepted no problem, so nothing was checked: {reasons[:500]}"
+        )
+    return Report(checker.accepted, len(checker.declined))
+
+
+class Checker:
+    def __init__(
+        self,
+        cls: type[Implementation],
+        engine: Engine,
+        reference: Reference | None = None,
+        seed: int = 0,
+        allocate: Allocate = with_guard_bytes,
+    ) -> None:
+        self.entry, self.engine, self.reference = registry.entry_for(cls), engine, reference
+        self.seed, self.allocate = seed, allocate
+        self.accepted = 0
+        self.declined: list[Verdict] = []
+
+    def size(self, desc: OpDesc[Any]) -> int:
+        if not isinstance(desc, self.entry.cls.op):
+            raise InvalidArguments(f"problems: expected {self.entry.cls.op.__name__}, got {desc!r}")
+        return sum(md.size for _, md in flatten(self.engine._blank_pd(desc, None).inputs))
+
+    def check_generated(self, variant: int, dims: Dims, axis: int) -> None:
+        make = functools.partial(generate, self.entry.cls.op, self.entry.supports, variant)
+        try:
+            failure = self.failure(make(dims, axis))
+        except Unavailable as reason:
+            self.declined.append(Verdict(self.entry.cls.name, str(reason)))
+            return
+        while failure:
+            for smaller in _smaller(dims):
+                if found := self.failure(make(smaller, axis)):
+                    dims, failure = smaller, found
+                    break
+            else:
+                raise failure
+
+    def failure(self, problem: Problem) -> CheckFailed | None:
+        circumstances, cause = "at creation", None
+        try:
+            blank = self.engine._blank_pd(*problem)
+            pd = self.engine._first_acceptor(blank, (self.entry,), self.declined)
+            if pd is None:
+                return None
+            self.accepted += any(md.size for _, md in flatten(pd.inputs))
+            fault = None
+            for circumstances, values, expected, alias in self._runs(pd):  # noqa: B007
+                if fault := Trial(pd, values, alias, self.allocate).fault(expected):
+                    break
+        except _NoReference as error:
+            raise InvalidArguments(*error.args) from None
+        except Exception as error:
+            fault, cause = f"it raised {error!r}", error
+        if fault is None:
+            return None
+        attr = "" if problem.attr == DEFAULT_ATTR else f" with {problem.attr!r}"
+        failure = CheckFailed(
+            f"{self.entry.cls.name} fails {circumstances}: {fault}\n"
+            f"smallest failing problem: {problem.desc!r}{attr} on {self.engine!r}"
+        )
+        failure.desc, failure.attr, failure.__cause__ = problem.desc, problem.attr, cause
+        return failure
+
+    def _runs(self, pd: Any) -> Iterator[tuple[str, Any, Any, tuple[str, str] | None]]:
+        rng = np.random.default_rng([self.seed, *next(flatten(pd.inputs))[1].dims])
+        values = input_values(pd, rng)
+        expected = self._expected(pd, values)
+        yield "on ordinary values", values, expected, None
+        pairs = in_place_pairs(pd)
+        for alias in pairs if len(pairs) < 4 else (pairs[0], pairs[-1]):
+            yield f"in place ({alias[0]} is {alias[1]})", values, expected, alias
+        values = input_values(pd, rng, special=True)
+        yield "on special values (inf, NaN, large)", values, self._expected(pd, values), None
+
+    def _expected(self, pd: Any, values: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+        if self.reference:
+            with np.errstate(all="ignore"):
+                return self.reference(pd, values)
+        known = [e for e in registry.entries(type(pd.op_desc)) if e.cls.name.startswith("ref")]
+        blank = self.engine._blank_pd(pd.op_desc, pd.attr)
+        if not (reference := self.engine._first_acceptor(blank, tuple(reversed(known)), [])):
+            raise _NoReference(f"reference: expected one for {pd.op_desc!r}, got none")
+        return Trial(reference, values).outputs()
+
+
+class _NoReference(Exception):
+    pass
+
+
+def _smaller(dims: Dims) -> Iterator[Dims]:
+    for dim, extent in enumerate(dims):
+        for size in sorted({1, extent // 2, extent * 7 // 8, extent - 1}):
+            if 0 < size < extent:
+                yield (*dims[:dim], size, *dims[dim + 1 :])
