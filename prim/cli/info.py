@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from prim import __version__
-from prim.engine import environment, isa, registry
+from prim.engine import isa, registry
 from prim.engine.engine import Engine
 from prim.impl.jit import disk, pool
 
@@ -22,7 +22,7 @@ def _cpu() -> str:
 
 
 def run(engine: Engine, _: argparse.Namespace) -> tuple[Any, str]:
-    folder, threads = environment.cache_folder(), pool.get_pool()
+    folder, threads = disk.cache_folder(), pool.get_pool()
     sizes = [status.st_size for _, status in disk.files()]
     ops: dict[str, list[dict[str, Any]]] = {}
     for cls in registry.implementations():

@@ -150,14 +150,18 @@ def class_axis(axis: Any, ndims: int) -> int:
     return checks.axis(-1 if axis is None else axis, ndims)
 
 
-def check_labels(labels: np.ndarray, classes: int, ignore_index: int) -> None:
-    """Raise for the first class index that is neither in range nor ignored."""
+def check_labels(labels: np.ndarray, classes: int, ignore_index: int, origin: Any = 0) -> None:
+    """Raise for the first class index that is neither in range nor ignored.
+
+    If `labels` is a part of a larger array, `origin` is the index at which it starts.
+    """
     bad = ((labels < 0) | (labels >= classes)) & (labels != ignore_index)
     if bad.any():
-        row = tuple(map(int, np.unravel_index(np.argmax(bad), labels.shape)))
+        index = np.unravel_index(np.argmax(bad), labels.shape)
+        row = tuple(map(int, np.add(index, origin)))
         raise InvalidArguments(
             f"labels: expected a class in [0, {classes}) or ignore_index ({ignore_index}), "
-            f"got {labels[row]} in row {row[0] if len(row) == 1 else row}"
+            f"got {labels[index]} in row {row[0] if len(row) == 1 else row}"
         )
 
 

@@ -60,8 +60,8 @@ class MemoryDesc:
         elif layout.lower() == "any":
             if offset:
                 raise InvalidArguments(f"offset: the layout 'any' takes none, got {offset}")
-            vars(self).update(vars(MemoryDesc(dims, data_type)))
-            vars(self).update(strides=(), is_any=True, nbytes=0, is_row_major=False)
+            _check_size(dims, data_type, 0)
+            self._set(dims, data_type, (), 0, (), dims, 0, False, is_any=True)
         else:
             self._fill_dense(dims, data_type, *parse_tag(layout, len(dims)), offset)
 
@@ -104,17 +104,11 @@ class MemoryDesc:
             elif not row_major and overlaps_itself(dims, strides):
                 raise InvalidArguments(f"strides: {strides} make elements of {dims} overlap")
         _check_size(padded, data_type, max(last + 1, offset))
-        vars(self).update(
-            dims=dims,
-            data_type=data_type,
-            strides=strides,
-            offset=offset,
-            inner_blocks=blocks,
-            padded_dims=padded,
-            is_any=False,
-            nbytes=0 if 0 in dims else (last + 1) * data_type.itemsize,
-            is_row_major=row_major,
-        )
+        nbytes = 0 if 0 in dims else (last + 1) * data_type.itemsize
+        return self._set(dims, data_type, strides, offset, blocks, padded, nbytes, row_major)
+
+    def _set(self, *values: Any, is_any: bool = False) -> "MemoryDesc":
+        vars(self).update(zip(_FIELDS, values, strict=True), is_any=is_any)
         return self
 
     @classmethod
@@ -127,15 +121,15 @@ class MemoryDesc:
             )
         data_type, dims = data_type_of(array.dtype, "array's dtype"), array.shape
         _check_rank(dims)
-        strides = dense_strides(dims, range(len(dims)))
-        if not array.flags.c_contiguous:
-            size = data_type.itemsize
-            steps = [(n, step) for n, step in zip(dims, array.strides, strict=True)]
-            if any(step % size for n, step in steps if n > 1):
-                raise InvalidArguments(
-                    f"strides: expected multiples of {size} bytes, got {array.strides}"
-                )
-            strides = tuple([(step if n > 1 else abs(step)) // size for n, step in steps])
+        if array.flags.c_contiguous:  # valid as it is, and common enough to skip the checks
+            strides = dense_strides(dims, range(len(dims)))
+            return _blank()._set(dims, data_type, strides, 0, (), dims, array.nbytes, True)
+        size, steps = data_type.itemsize, list(zip(dims, array.strides, strict=True))
+        if any(step % size for n, step in steps if n > 1):
+            raise InvalidArguments(
+                f"strides: expected multiples of {size} bytes, got {array.strides}"
+            )
+        strides = tuple([(step if n > 1 else abs(step)) // size for n, step in steps])
         return _blank()._fill(dims, data_type, strides, 0)
 
     @property
@@ -270,6 +264,9 @@ class MemoryDesc:
         if gaps:
             text += f", strides={self.strides}"
         return text + (f", offset={self.offset})" if self.offset else ")")
+
+
+_FIELDS = tuple(field.name for field in attrs.fields(MemoryDesc) if field.name != "is_any")
 
 
 def _blank() -> MemoryDesc:

@@ -55,8 +55,9 @@ class PrimitiveDesc(Generic[Op]):
         self._inputs = {name: md for name, md in inputs.items() if md}
         self._outputs = {name: md for name, md in outputs.items() if md}
         self._arguments = self._inputs | self._outputs
-        for name, md in flatten(self._outputs):
-            writable(name, md)
+        for name, md in self._outputs.items():
+            for each in md if isinstance(md, tuple) else (md,):
+                writable(name, each)
 
     def declare(self) -> tuple[Declared, Declared]:
         """The inputs and the outputs, each in order and with concrete layouts. None is absent."""

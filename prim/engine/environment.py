@@ -1,7 +1,7 @@
 """The PRIM_* environment variables. An empty one counts as unset."""
 
+import functools
 import os
-from pathlib import Path
 
 from prim.desc.errors import InvalidArguments
 
@@ -35,11 +35,6 @@ def default_threads() -> int:
     return count("PRIM_NUM_THREADS", 1) or openmp or usable_cores()
 
 
-def cache_folder() -> Path:
-    """Where compiled kernels are kept."""
-    default = os.path.join(text("XDG_CACHE_HOME") or "~/.cache", "prim")
-    return Path(os.path.expanduser(text("PRIM_CACHE_DIR") or default))
-
-
+@functools.cache
 def jit_disabled() -> bool:
     return text("NUMBA_DISABLE_JIT").lstrip("0") != ""

@@ -6,7 +6,13 @@ import numpy as np
 
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
-from prim.desc.loss import REDUCTIONS, SoftmaxLossForward, check_labels, class_axis
+from prim.desc.loss import (
+    REDUCTIONS,
+    SoftmaxLossBackward,
+    SoftmaxLossForward,
+    check_labels,
+    class_axis,
+)
 from prim.desc.memory_desc import MemoryDesc
 from prim.engine.arrays import real_array
 from prim.functions.arguments import Destination, floats, numbers
@@ -87,12 +93,17 @@ class LossCall:
     ) -> np.ndarray:
         """The loss. `second` receives the workspace or the gradient."""
         loss = np.empty(self.loss_shape, self.loss_type)
-        run(_describe, (is_gradient, loss_weight, *self.options), *self.inputs, loss, second)
+        run(
+            _describe_forward, (is_gradient, loss_weight, *self.options), *self.inputs, loss, second
+        )
         return loss
 
+    def backward(self, workspace: np.ndarray, diff_loss: np.ndarray, diff_src: np.ndarray) -> None:
+        logits, *others = self.inputs
+        run(_describe_backward, self.options, logits, workspace, *others, diff_loss, diff_src)
 
-def loss_fields(axis: int, reduction: str, ignore_index: int, smoothing: float) -> dict[str, Any]:
-    """`LossCall.options` as fields of a descriptor."""
+
+def _fields(axis: int, reduction: str, ignore_index: int, smoothing: float) -> dict[str, Any]:
     return {
         "axis": axis,
         "reduction": reduction,
@@ -101,16 +112,29 @@ def loss_fields(axis: int, reduction: str, ignore_index: int, smoothing: float) 
     }
 
 
-def _describe(
+def _describe_forward(
     mds: list[MemoryDesc], is_gradient: bool, loss_weight: float, *options: Any
 ) -> SoftmaxLossForward:
+    src, labels, *weight, _, second = mds
     return SoftmaxLossForward(
-        mds[0],
-        mds[1],
-        weight=mds[2] if len(mds) == 5 else None,
-        diff_src=mds[-1] if is_gradient else None,
+        src,
+        labels,
+        weight=weight[0] if weight else None,
+        diff_src=second if is_gradient else None,
         loss_weight=loss_weight,
-        **loss_fields(*options),
+        **_fields(*options),
+    )
+
+
+def _describe_backward(mds: list[MemoryDesc], *options: Any) -> SoftmaxLossBackward:
+    src, _, labels, *weight, diff_loss, diff_src = mds
+    return SoftmaxLossBackward(
+        labels,
+        src=src,
+        weight=weight[0] if weight else None,
+        diff_loss=diff_loss,
+        diff_src=diff_src,
+        **_fields(*options),
     )
 
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,6 +16,8 @@ from prim.engine import cache, log
 from prim.engine.engine import Engine
 from prim.engine.implementation import ArrayRunner
 from prim.engine.primitive import Primitive
+
+Describe = Callable[..., OpDesc[Any]]
 
 _chosen: ContextVar[Engine | None] = ContextVar("engine", default=None)
 default_engine = functools.cache(Engine)
@@ -32,51 +35,70 @@ def using(engine: Engine) -> Iterator[Engine]:
         _chosen.reset(token)
 
 
-def chosen_engine() -> Engine | None:
-    return _chosen.get()
+chosen_engine = _chosen.get
+_BYTES = np.dtype(np.uint8)
 
 
-class _Plan:
-    __slots__ = ("native", "primitive", "scratch_bytes")
+class Plan:
+    """A primitive, ready to run on arrays of one signature."""
 
-    def __init__(self, desc: OpDesc[Any]) -> None:
+    __slots__ = ("_native", "_primitive", "_scratch_bytes", "result_type")
+
+    def __init__(self, desc: OpDesc[Any], result_type: np.dtype) -> None:
         pd = (_chosen.get() or default_engine()).primitive_desc(desc)
-        self.primitive, self.scratch_bytes = Primitive(pd), pd.scratch_bytes
-        runner = self.primitive._runner
-        self.native = runner.run if isinstance(runner, ArrayRunner) and not log.events else None
+        self._primitive, self._scratch_bytes = Primitive(pd), pd.scratch_bytes
+        runner, self.result_type = self._primitive._runner, result_type
+        self._native = runner.run if isinstance(runner, ArrayRunner) and not log.events else None
 
-    def run_checked(self, arrays: tuple[np.ndarray, ...]) -> None:
-        remaining = iter(arrays)
-        self.primitive.execute(
-            **{
+    def run(self, *arrays: np.ndarray) -> None:
+        """The arrays come in the pd's order.
+
+        The outputs must be writable, and apart from the inputs or exactly one of them.
+        """
+        # Native code only reports that values are bad; the checked path says which.
+        if self._native is None or self._native((*arrays, np.empty(self._scratch_bytes, _BYTES))):
+            remaining = iter(arrays)
+            arguments = {
                 name: [next(remaining) for _ in md] if isinstance(md, tuple) else next(remaining)
-                for name, md in self.primitive.pd._arguments.items()
+                for name, md in self._primitive.pd._arguments.items()
             }
-        )
+            self._primitive.execute(**arguments)
 
 
-def run(
-    describe: Callable[..., OpDesc[Any]], options: tuple[Any, ...], *arrays: np.ndarray
-) -> None:
-    """Execute `describe(mds, *options)` on the arrays, which come in the pd's order.
-
-    The outputs must be writable, and apart from the inputs or exactly one of them.
-    """
-    # The types are in the key because True, 1 and 1.0 are equal but not equally valid.
-    key: Hashable = (describe, _chosen.get(), options, *map(type, options))
-    for array in arrays:
-        key += array.shape, array.strides, array.dtype  # type: ignore[operator]
+def find_plan(key: Hashable) -> Plan | None:
     try:
         plan = cache.plans.get(key)
     except TypeError:  # an unhashable option, such as a 0-d array
-        plan = key = None
-    if plan is None:
-        generation = cache.generation
-        plan = _Plan(describe([MemoryDesc.of(array) for array in arrays], *options))
-        if key is not None and not log.events:
-            cache.remember_plan(key, plan, generation)
-    else:
+        return None
+    if plan is not None:
         cache.counts["hits"] += 1
-    # Native code only reports that values are bad; the checked path says which.
-    if plan.native is None or plan.native((*arrays, np.empty(plan.scratch_bytes, np.uint8))):
-        plan.run_checked(arrays)
+    return plan
+
+
+def make_plan(
+    key: Hashable, describe: Describe, options: tuple[Any, ...], arrays: Sequence[np.ndarray]
+) -> Plan:
+    generation, mds = cache.generation, [MemoryDesc.of(arrays[0])]
+    for before, array in itertools.pairwise(arrays):
+        same = (before.shape, before.strides, before.dtype) == (
+            array.shape,
+            array.strides,
+            array.dtype,
+        )
+        mds.append(mds[-1] if same else MemoryDesc.of(array))
+    plan = Plan(describe(mds, *options), arrays[-1].dtype)
+    if not log.events:  # each call logs its creation, a cache hit included
+        try:
+            cache.remember_plan(key, plan, generation)
+        except TypeError:
+            return plan
+    return plan
+
+
+def run(describe: Describe, options: tuple[Any, ...], *arrays: np.ndarray) -> None:
+    """Execute `describe(mds, *options)` on the arrays."""
+    # The types are in the key because True, 1 and 1.0 are equal but not equally valid.
+    key: tuple[Any, ...] = (describe, _chosen.get(), options, *map(type, options))
+    for array in arrays:
+        key += array.shape, array.strides, array.dtype
+    (find_plan(key) or make_plan(key, describe, options, arrays)).run(*arrays)

@@ -13,7 +13,7 @@ from prim.desc.softmax import SoftmaxBackward, SoftmaxForward
 from prim.desc.tensors import check_broadcast
 from prim.functions.arguments import Destination, floats, new_like, numbers
 from prim.functions.axes import Folding, is_single
-from prim.functions.plans import run
+from prim.functions.plans import chosen_engine, find_plan, make_plan, run
 
 Axis = int | Sequence[int] | None
 
@@ -34,7 +34,7 @@ def softmax(
     A bool mask keeps its True entries. `causal` keeps j <= i + (cols - rows) in the last two
     axes. A row with nothing left is NaN, or 0 with `masked_rows="zero"`.
     """
-    return _forward(x, axis, mask, dtype, out, "softmax", temperature, causal, masked_rows)
+    return _forward(x, axis, mask, dtype, out, ("softmax", temperature, causal, masked_rows))
 
 
 def log_softmax(
@@ -49,7 +49,7 @@ def log_softmax(
     out: Any = None,
 ) -> np.ndarray:
     """The logarithm of `softmax` with the same arguments, computed without its underflow."""
-    return _forward(x, axis, mask, dtype, out, "log_softmax", temperature, causal, masked_rows)
+    return _forward(x, axis, mask, dtype, out, ("log_softmax", temperature, causal, masked_rows))
 
 
 def _describe_forward(
@@ -67,16 +67,29 @@ def _describe_forward(
     )
 
 
-def _forward(x: Any, axis: Any, mask: Any, dtype: Any, out: Any, *options: Any) -> np.ndarray:
-    x = floats("x", x)
-    if mask is None and dtype is None and out is None and type(axis) is int and x.ndim:
-        result = new_like(x)  # the usual call skips what follows, a third of its overhead
-        run(_describe_forward, (axis, *options), x, result)
-        return result
-    inputs = [x] if mask is None else [x, numbers("mask", mask)]
+def _forward(x: Any, axis: Any, mask: Any, dtype: Any, out: Any, options: Any) -> np.ndarray:
+    key = None
+    if out is None and type(x) is np.ndarray and type(axis) is int:
+        # A call that ran on its arguments as they came needs no vetting the next time.
+        if mask is None:
+            key = chosen_engine(), x.shape, x.strides, x.dtype, axis, dtype, options
+        elif type(mask) is np.ndarray:
+            masking = mask.shape, mask.strides, mask.dtype
+            key = chosen_engine(), x.shape, x.strides, x.dtype, axis, dtype, (options, masking)
+        if plan := find_plan(key):
+            result = np.empty_like(x, plan.result_type)
+            plan.run(x, result) if mask is None else plan.run(x, mask, result)
+            return result
+    inputs = [floats("x", x)] if mask is None else [floats("x", x), numbers("mask", mask)]
+    as_given = inputs[0] is x and (mask is None or inputs[1] is mask) and 0 not in x.strides
+    x = inputs[0]
     destination = Destination(out, dtype, inputs)
     if is_single(axis, x.ndim):
-        run(_describe_forward, (axis, *options), *inputs, destination.array)
+        arrays = *inputs, destination.array
+        if key and as_given:
+            make_plan(key, _describe_forward, (axis, *options), arrays).run(*arrays)
+        else:
+            run(_describe_forward, (axis, *options), *arrays)
         return destination.finish()
     folding = Folding(x, axis)
     if checks.flag("causal", options[2]) and folding.axes != (x.ndim - 1,):

@@ -8,11 +8,16 @@ import stat
 import uuid
 from pathlib import Path
 
-from prim.engine.environment import cache_folder
+from prim.engine import environment
 
 MAX_BYTES = 64 << 20
 _OURS = re.compile(r"[0-9a-f]{32}\.(kernel|draft)")
 _READ = os.O_RDONLY | sum(getattr(os, f, 0) for f in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
+
+
+def cache_folder() -> Path:
+    default = os.path.join(environment.text("XDG_CACHE_HOME") or "~/.cache", "prim")
+    return Path(os.path.expanduser(environment.text("PRIM_CACHE_DIR") or default))
 
 
 def is_private(status: os.stat_result) -> bool:

@@ -6,7 +6,7 @@ import hashlib
 import json
 import uuid
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from llvmlite import ir
 
@@ -18,13 +18,15 @@ from prim.impl.jit import disk, sources, target
 from prim.impl.jit.frame import kernel_frame
 
 
-class CompiledKernel(NamedTuple):
+class CompiledKernel:
     """Machine code that is ready for `parallel`."""
 
-    address: int
-    parameters: dict[str, str]
-    """The names of its run-time values, in order, each with its kind."""
-    array_count: int
+    def __init__(self, address: int, parameters: dict[str, str], array_count: int) -> None:
+        self.address, self.array_count = address, array_count
+        self.parameters = parameters
+        """The names of its run-time values, in order, each with its kind."""
+        self.codes = "".join("d" if kind == "real" else "q" for kind in parameters.values())
+        self.tables = [i for i, kind in enumerate(parameters.values()) if kind == "table"]
 
 
 class Kernel:

@@ -33,17 +33,12 @@ def pack_stage(
         # OpenMP ends and restarts threads when a team shrinks and grows, so keep it whole.
         team = min(threads if shared.layer == "omp" else workers, shared.size)
         parallel_for = shared.parallel_for
-    words, tables, codes = [], [], ""
-    for name, kind in kernel.parameters.items():
-        codes += "d" if kind == "real" else "q"
-        if kind == "table":
-            words.append(len(kernel.parameters) + len(tables))
-            tables += values[name]
-        else:
-            words.append(values[name])
-    size = HEADER + len(words) + len(tables)
-    header = kernel.address, tasks, workers, team, parallel_for, _BUSY, size
-    return struct.pack(f"{HEADER}q{codes}{len(tables)}q", *header, *words, *tables)
+    words = list(map(values.__getitem__, kernel.parameters))
+    for place in kernel.tables:  # a table goes to the end, and its word says where
+        words += words[place]
+        words[place] = len(words) - len(words[place])
+    header = kernel.address, tasks, workers, team, parallel_for, _BUSY, HEADER + len(words)
+    return struct.pack(f"{HEADER}q{kernel.codes}{len(words) - len(kernel.codes)}q", *header, *words)
 
 
 def program(stages: Sequence[bytes]) -> Callable[[Any], int]:

@@ -29,7 +29,12 @@ def _new_machine(features: str) -> Any:
     binding.initialize_native_asmprinter()
     # The baseline CPU plus the tier's features: a capped tier gets no higher instruction.
     return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        cpu="x86-64" if _is_x86() else "generic", features=features, opt=2, jit=True
+        cpu="x86-64" if _is_x86() else "generic",
+        features=features,
+        opt=2,
+        reloc="pic",
+        codemodel="small",
+        jit=True,
     )
 
 
@@ -62,7 +67,7 @@ def assembly(source: str, tier: str) -> str:
 
 @functools.cache
 def _linker() -> Any:
-    return binding.create_mcjit_compiler(binding.parse_assembly(""), _new_machine(""))
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), _new_machine(""), use_lmm=True)
 
 
 def load(code: bytes, symbol: str) -> int:

@@ -3,7 +3,7 @@
 from prim.engine.environment import usable_cores
 
 # The least work that repays a thread, given how long each layer takes to start one.
-WORK_PER_THREAD = {"omp": 4_000, "tbb": 16_000, "workqueue": 250_000}
+WORK_PER_THREAD = {"omp": 7_000, "tbb": 40_000, "workqueue": 1_000_000}
 _LEAST = min(WORK_PER_THREAD.values())
 _MOST_WORKERS = max(4 * usable_cores(), 16)
 

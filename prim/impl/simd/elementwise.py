@@ -47,7 +47,7 @@ class _Elementwise(Simd):
         axis, rows, *outer = [*box.loops, still, still][: max(len(box.loops), 2)]
         values: dict[str, Any]
         values, planes = describe(operands, box.offsets, outer, rows, axis)
-        types = [DataType(each.data_type) for each in operands]
+        types = [each.data_type for each in operands]
         sizes, elements = [each.itemsize for each in types], planes * rows[0] * axis[0]
         strided = axis[1] != still[1]
         streaming = elements * sum(sizes) >= _STREAMING_BYTES and axis[0] >= CHUNK and not strided
@@ -109,13 +109,16 @@ class SimdReorder(_Elementwise):
         if rows[0] < vector_lanes(self.tier, real):
             rows, axis = axis, rows
         others = [loop for loop in box.loops if loop not in (rows, axis)]
-        problem, stages = RowProblem("elementwise.transpose", (), {}, operands, real, cost=0.5), []
+        problem, stages = (
+            RowProblem("elementwise.transpose", (), {}, operands, real, cost=0.5, width=2),
+            [],
+        )
         for run in runs([1, _TILE_LENGTH], 0, axis[0]):
             *tiles, length = run.sizes
             tiled = [(count, tuple(_TILE_LENGTH * step for step in axis[1])) for count in tiles]
             offsets = [o + run.start * step for o, step in zip(box.offsets, axis[1], strict=True)]
             part = Box(offsets, [rows, *tiled, *others])
-            stages.append(plan_across(self, problem, part, (length, axis[1]), length))
+            stages.append(plan_across(self, problem, part, (length, axis[1])))
         return stages
 
 

@@ -2,9 +2,10 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from prim.desc.blocking import runs
+from prim.desc.data_type import DataType
 from prim.desc.errors import Unimplemented
 from prim.desc.memory_desc import MemoryDesc
 
@@ -20,7 +21,7 @@ class Operand(NamedTuple):
     """A tensor as a kernel sees it, with a stride (0 to broadcast) for each of the op's dims."""
 
     name: str
-    data_type: str
+    data_type: DataType
     slot: int
     """Its place among the arrays of a launch."""
     strides: Sequence[int]
@@ -113,7 +114,7 @@ def describe(
     rows: Loop,
     axis: Loop,
     segment_strides: Sequence[int] | None = None,
-) -> tuple[dict[str, object], int]:
+) -> tuple[dict[str, Any], int]:
     """The values that tell a kernel of `outer` loops over rows x axis planes; and the planes."""
     planes, columns = 1, [offsets, rows[1], axis[1], segment_strides or axis[1]]
     for size, strides in outer:

@@ -93,7 +93,9 @@ class _SimdLoss(Simd):
 
     def plan_main(self, kernel: str, **fields: Any) -> list[Stage]:
         options = (self.pd.op_desc.label_smoothing > 0 and self.pd.has_class_indices,)
-        problem = RowProblem(kernel, options, self.values, self.operands, self.real, **fields)
+        problem = RowProblem(
+            kernel, options, self.values, self.operands, self.real, width=2, **fields
+        )
         return plan_rows(self, problem, self.dims, self.pd.axis)
 
 
@@ -116,7 +118,7 @@ class SimdLossForward(_SimdLoss):
         # Probabilities as labels may be the output itself, and are read in the last pass.
         if outputs and outputs[-1].data_type is self.real and self.pd.has_class_indices:
             keep_in = outputs[-1].name
-        stages += self.plan_main("loss.forward", kept=bool(outputs), reread=1, keep_in=keep_in)
+        stages += self.plan_main("loss.forward", keeps=bool(outputs), keep_in=keep_in)
         if reduces:
             values = self.values | {"loss": self.slots["loss"]}
             stages.append(Stage("labels.total", (self.real, self.pd.has_class_indices), values))

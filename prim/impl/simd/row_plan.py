@@ -15,15 +15,20 @@ from prim.impl.jit.work import count_workers
 from prim.impl.simd.base import Simd, Stage, aligned_size
 from prim.impl.simd.geometry import Box, Loop, Operand, boxes, describe, shared_cuts
 
-SHORTEST_ALONG = 16
+UNROLL = 4
+"""The vectors in one step of a pass."""
 BLOCK = 32
 """The vectors that are summed in their own precision before the sum moves on to f64."""
+WIDE = 32
+"""The most vectors in a strip across rows."""
 MAX_SUMS = 4
 
-_GROUP_BYTES = 8 << 10  # the rows that go through each pass together stay in L1
+_GROUP_BYTES = 16 << 10  # the rows that go through each pass together stay in L1
 _KEPT_BYTES = 1 << 20  # past this, computing again beats keeping values between passes
 _TILE_BYTES = 4 << 20
+_CONFLICTING_STRIDE = 1024  # its multiples put a whole strip into a few cache sets
 _PREFETCH_FROM = 1 << 16
+_ELEMENTWISE = ("in", "out")
 
 
 class RowLayout(NamedTuple):
@@ -32,12 +37,15 @@ class RowLayout(NamedTuple):
     along: bool
     real: DataType
     """The type of the arithmetic."""
-    tensors: tuple[tuple[str, str, str, str], ...]
+    tensors: tuple[tuple[str, DataType, str, str], ...]
     """Name, data type, role, and access: "unit", "broadcast", "strided" or "staged"."""
     keep: str
     """Where values wait for the next pass: "scratch", an output's name, or "" for nowhere."""
-    width: int = 1
-    """Across rows, the vectors that go together."""
+    width: int
+    """The vectors in a per-row value."""
+    prefetch: bool
+    long: bool = False
+    """Along rows, whether one may have more than a block."""
 
 
 class RowProblem(NamedTuple):
@@ -50,89 +58,87 @@ class RowProblem(NamedTuple):
     real: DataType
     reductions: int = 0
     """The reductions that threads sharing a row meet after; 0 keeps a row on one thread."""
-    kept: int = 0
-    """The values per element that are costly to compute twice."""
-    reread: int = 0
-    """The values per element that are worth copying when the axis is strided."""
+    keeps: bool = False
+    """Whether it has a value per element that is costly to compute twice."""
     keep_in: str = ""
     """An output of type `real` that may hold the kept value."""
     cost: float = 1.0
+    """Per element. Below a softmax's 1 there is too little arithmetic to hide a prefetch."""
+    width: int = UNROLL
+    """The vectors of staged rows to take at once. Above UNROLL it allows wide strips too."""
 
 
 def plan_rows(impl: Simd, problem: RowProblem, dims: Sequence[int], axis: int) -> list[Stage]:
     operands, length = problem.operands, dims[axis]
-    segment, segment_strides = length, None
+    segments = None
     if any([each.blocked for each in operands]):
         cuts = shared_cuts(operands, axis)
         if len(cuts) > 2:
             raise Unimplemented(f"the axis has more than one level of blocks: {cuts[1:]}")
         if len(cuts) == 2 and cuts[1] < length:
-            segment, segment_strides = cuts[1], [o.index_offset(axis, cuts[1]) for o in operands]
+            segments = cuts[1], tuple(each.index_offset(axis, cuts[1]) for each in operands)
         steps = tuple([each.index_offset(axis, 1) for each in operands])
     else:
         steps = tuple([each.strides[axis] for each in operands])
-    if length == 1:
-        steps = (1,) * len(operands)
-    stages = []
+    loop = length, steps if length > 1 else (1,) * len(operands)
+    lanes, stages = vector_lanes(impl.tier, problem.real), []
     for box in boxes(dims, operands, axis):
-        if segment_strides is None and _runs_along(impl, problem, box, (length, steps)):
-            stages += _plan_along(impl, problem, box, (length, steps))
+        if segments is None and _runs_along(problem, box, loop, lanes):
+            stages += _plan_along(impl, problem, box, loop, lanes)
         else:
-            stages.append(
-                plan_across(impl, problem, box, (length, steps), segment, segment_strides)
-            )
+            stages.append(plan_across(impl, problem, box, loop, segments))
     return stages
 
 
-def _runs_along(impl: Simd, problem: RowProblem, box: Box, axis: Loop) -> bool:
+def _runs_along(problem: RowProblem, box: Box, axis: Loop, lanes: int) -> bool:
     length, steps = axis
-    if length < SHORTEST_ALONG or steps[0] == 1:
-        return length >= SHORTEST_ALONG  # by length alone: a row's bits never depend on its batch
-    lanes = vector_lanes(impl.tier, problem.real)
+    if length < 2 * lanes + 8:
+        return False
+    if steps[0] == 1:  # whatever the batch, so that a row's bits never depend on it
+        return True
     if not box.loops or box.loops[0][1][0] != 1 or box.loops[0][0] < lanes:
         return True
-    size, strides = box.loops[0]
-    staged = [
-        o for o, s in zip(problem.operands, strides, strict=True) if s > 1 and o.role != "row"
-    ]
-    return len(staged) * length * lanes * problem.real.itemsize > _TILE_BYTES
+    pairs = zip(problem.operands, box.loops[0][1], strict=True)
+    staged = sum(stride > 1 and each.role in _ELEMENTWISE for each, stride in pairs)
+    return staged * length * lanes * problem.real.itemsize > _TILE_BYTES
 
 
-def _plan_along(impl: Simd, problem: RowProblem, box: Box, axis: Loop) -> list[Stage]:
+def _plan_along(impl: Simd, problem: RowProblem, box: Box, axis: Loop, lanes: int) -> list[Stage]:
     operands, real, length = problem.operands, problem.real, axis[0]
-    lanes, row_bytes = vector_lanes(impl.tier, real), length * real.itemsize
+    row_bytes, long = length * real.itemsize, length > BLOCK * lanes
     rows = box.loops[0] if box.loops else (1, (0,) * len(operands))
     values, planes = describe(operands, box.offsets, box.loops[1:], rows, axis)
-    tensors, keep = [], "scratch" if problem.kept and row_bytes <= _KEPT_BYTES else ""
+    tensors, keep = [], "scratch" if problem.keeps and row_bytes <= _KEPT_BYTES else ""
     for each, step in zip(operands, axis[1], strict=True):
         access = "unit" if step == 1 else "strided" if step else "broadcast"
         tensors.append((each.name, each.data_type, each.role, access))
         if step == 1 and each.name == problem.keep_in:
             keep = each.name
-    group = max(1, min(lanes, _GROUP_BYTES // row_bytes))
-    elements = planes * rows[0] * length
-    tasks, work, slices = planes * -(-rows[0] // group), elements * problem.cost, 1
-    if problem.reductions and group == 1 and 2 * tasks <= impl.threads:
+    width, count = 1 if long else 2, planes * rows[0]
+    group = max(1, min(width * lanes, _GROUP_BYTES // row_bytes, count // (4 * impl.threads)))
+    tasks, work, slices = planes * -(-rows[0] // group), count * length * problem.cost, 1
+    if long and problem.reductions and 2 * count <= impl.threads:
         # The threads of one row meet after each reduction, so each stage must repay them.
-        share = work / tasks / (problem.reductions + 1)
-        slices = count_workers(impl.threads // tasks, length // (BLOCK * lanes), share)
-    workers = tasks * slices if slices > 1 else count_workers(impl.threads, tasks, work)
+        share = work / count / (problem.reductions + 1)
+        slices = count_workers(impl.threads // count, length // (BLOCK * lanes), share)
+    workers = count * slices if slices > 1 else count_workers(impl.threads, tasks, work)
     blocks = length // (BLOCK * lanes) + 1
     kept_bytes = aligned_size(row_bytes + 64) if keep == "scratch" else 0
     area = aligned_size(blocks * lanes * real.itemsize * (MAX_SUMS + 1)) + group * kept_bytes
-    values |= problem.values
-    values |= {
-        "group": group,
-        "slices": slices,
-        "phase": -1,
-        "blocks": blocks,
-        "kept_pitch": kept_bytes // real.itemsize,
-        "ahead": group * (elements >= _PREFETCH_FROM and slices == 1),
-        "scratch": impl.scratch_slot,
-        "area_start": impl.reserve(area * (workers // slices)),
-        "area_bytes": area,
-    }
-    options = (RowLayout(True, real, tuple(tensors), keep), *problem.options)
+    values.update(
+        problem.values,
+        group=group,
+        slices=slices,
+        phase=-1,
+        blocks=blocks,
+        kept_pitch=kept_bytes // real.itemsize,
+        ahead=group * (count * length >= _PREFETCH_FROM and slices == 1),
+        scratch=impl.scratch_slot,
+        area_start=impl.reserve(area * (workers // slices)),
+        area_bytes=area,
+    )
+    layout = RowLayout(True, real, tuple(tensors), keep, width, problem.cost >= 1, long)
+    options = layout, *problem.options
     if slices == 1:
         return [Stage(problem.kernel, options, values, tasks, workers, work)]
     phases = range(problem.reductions + 1)
@@ -143,49 +149,50 @@ def _plan_along(impl: Simd, problem: RowProblem, box: Box, axis: Loop) -> list[S
 
 
 def plan_across(
-    impl: Simd,
-    problem: RowProblem,
-    box: Box,
-    axis: Loop,
-    segment: int,
-    segment_strides: Sequence[int] | None = None,
+    impl: Simd, problem: RowProblem, box: Box, axis: Loop, segments: Loop | None = None
 ) -> Stage:
-    """The lanes take the first of the box's loops that fills them, or else the longest."""
+    """The lanes take the first of the box's loops that fills them, or else the longest.
+
+    A blocked axis comes in `segments`: their length, and each tensor's stride between them.
+    """
     operands, real, length = problem.operands, problem.real, axis[0]
     lanes, outer = vector_lanes(impl.tier, real), list(box.loops)
     rows = max(outer, key=lambda loop: min(loop[0], lanes), default=(1, (0,) * len(operands)))
     if outer:
         outer.remove(rows)
-    values, planes = describe(operands, box.offsets, outer, rows, axis, segment_strides)
+    values, planes = describe(operands, box.offsets, outer, rows, axis, segments and segments[1])
     tensors, tile_bytes, direct = [], 0, False
     for each, stride in zip(operands, rows[1], strict=True):
-        access = "staged"
-        if segment_strides is None and length > 1 and each.role in ("in", "out"):
-            if stride == 1 and rows[0] >= lanes:
-                access, direct = "unit", True
-            elif stride == 0 and rows[0] > 1:
-                access = "broadcast"
-        if access == "staged" and each.role in ("in", "out"):
-            tile_bytes += DataType(each.data_type).itemsize
+        access, reachable = "staged", each.role in _ELEMENTWISE and not segments and length > 1
+        if reachable and stride == 1 and rows[0] >= lanes:
+            access, direct = "unit", True
+        elif reachable and stride == 0 and rows[0] > 1:
+            access = "broadcast"
+        elif each.role in _ELEMENTWISE:
+            tile_bytes += each.data_type.itemsize
         tensors.append((each.name, each.data_type, each.role, access))
-    kept = max(problem.kept, problem.reread * direct)
-    strips = planes * -(-rows[0] // (4 * lanes))
-    if direct:  # at least two vectors, so that one can overlap the other at the end of the rows
-        width = 4 if rows[0] > 2 * lanes and strips >= impl.threads else 2
+    if direct:
+        conflicts = axis[1][0] * operands[0].data_type.itemsize % _CONFLICTING_STRIDE == 0
+        can_be_wide = conflicts and not tile_bytes and rows[0] % (UNROLL * lanes) == 0
+        width = max(problem.width, UNROLL) if can_be_wide else UNROLL
+        # No fewer than two vectors, so that one can overlap the other at the end of the rows.
+        while width > 2 and (
+            rows[0] <= width * lanes // 2 or planes * -(-rows[0] // (width * lanes)) < impl.threads
+        ):
+            width //= 2
     else:
-        width = 2 if length <= 256 else 1
+        width = min(problem.width, UNROLL) if length <= 64 and rows[0] > lanes else 1
     elements = length * width * lanes
-    if elements * kept * real.itemsize > _KEPT_BYTES:
-        kept = 0
-    area = aligned_size(elements * (tile_bytes + kept * real.itemsize))
+    keep = "scratch" if problem.keeps and elements * real.itemsize <= _KEPT_BYTES else ""
+    area = aligned_size(elements * (tile_bytes + bool(keep) * real.itemsize))
     tasks, work = planes * -(-rows[0] // (width * lanes)), planes * rows[0] * length * problem.cost
     workers = count_workers(impl.threads, tasks, work)
-    values |= problem.values
-    values |= {
-        "segment": segment,
-        "scratch": impl.scratch_slot,
-        "area_start": impl.reserve(area * workers),
-        "area_bytes": area,
-    }
-    layout = RowLayout(False, real, tuple(tensors), "scratch" if kept else "", width)
+    values.update(
+        problem.values,
+        segment=segments[0] if segments else length,
+        scratch=impl.scratch_slot,
+        area_start=impl.reserve(area * workers),
+        area_bytes=area,
+    )
+    layout = RowLayout(False, real, tuple(tensors), keep, width, width <= UNROLL)
     return Stage(problem.kernel, (layout, *problem.options), values, tasks, workers, work)

@@ -5,7 +5,7 @@ from typing import Any
 import attrs
 
 from prim.desc.attr import DEFAULT_ATTR, Binary
-from prim.desc.data_type import ALL_TYPES, FLOATS, arithmetic_type
+from prim.desc.data_type import ALL_TYPES, FLOATS, DataType, arithmetic_type
 from prim.desc.errors import Unimplemented
 from prim.desc.logsumexp import LogSumExp
 from prim.desc.memory_desc import MemoryDesc
@@ -13,7 +13,7 @@ from prim.desc.softmax import FORWARD_TYPES, SoftmaxBackward, SoftmaxForward
 from prim.engine.implementation import ArrayRunner
 from prim.impl.simd.base import LAYOUTS, Simd, Stage, find_kernel, require_s32
 from prim.impl.simd.geometry import Operand, operand, require_plain
-from prim.impl.simd.row_plan import SHORTEST_ALONG, RowProblem, plan_rows
+from prim.impl.simd.row_plan import UNROLL, WIDE, RowProblem, plan_rows
 
 _UNFUSED = ("pow", "soft_relu", "mish", "gelu_erf", "gelu_tanh", "tanh")
 _TEMPERATURES = 1e-9, 1e9  # the kernel folds up to the fourth power of it into f32 constants
@@ -54,7 +54,7 @@ class SimdSoftmaxForward(Simd):
         # A post-op's operand may be dst itself, which must then survive until the last pass.
         keep_in = "dst" if dst.data_type is real and not (is_log or steps) else ""
         problem = RowProblem(
-            "softmax.forward", (is_log, steps), values, operands, real, 2, not is_log, 1, keep_in
+            "softmax.forward", (is_log, steps), values, operands, real, 2, not is_log, keep_in
         )
         return plan_rows(self, problem, dims, op.axis)
 
@@ -88,7 +88,7 @@ class SimdSoftmaxForward(Simd):
             return
         if op.mask and op.mask.dims[-1:] == op.src.dims[-1:]:
             mds["mask"] = op.mask
-        for length in (SHORTEST_ALONG - 1, SHORTEST_ALONG):
+        for length in (2, 64, 1024):  # one for each walk
             resized = {
                 k: MemoryDesc((*md.dims[:-1], length), md.data_type) for k, md in mds.items()
             }
@@ -102,7 +102,7 @@ def _diagonal(dims: tuple[int, ...]) -> Operand:
     rows, cols = (1, *dims)[-2:]
     require_s32("a causal mask's size", max(rows, cols))
     strides = [0] * (len(dims) - 2) + [1, 0]
-    return Operand("diagonal", "s32", 0, strides[-len(dims) :], "counter", cols - rows + 1)
+    return Operand("diagonal", DataType.s32, 0, strides[-len(dims) :], "counter", cols - rows + 1)
 
 
 class SimdSoftmaxBackward(Simd):
@@ -123,8 +123,8 @@ class SimdSoftmaxBackward(Simd):
             operands,
             arithmetic_type(*(md.data_type for md in mds.values())),
             reductions=1,
-            reread=1 if is_log else 2,
             cost=1.0 if is_log else 0.5,
+            width=UNROLL if is_log else WIDE,
         )
         return plan_rows(self, problem, op.dst.dims, op.axis)
 
@@ -137,5 +137,5 @@ class SimdLogSumExp(Simd):
         src, dst = self.pd.src_md, require_plain("dst", self.pd.dst_md)
         operands = [operand("src", src, 0, src.dims), operand("dst", dst, 1, src.dims, "row")]
         real = arithmetic_type(src.data_type, dst.data_type)
-        problem = RowProblem("softmax.logsumexp", (), {}, operands, real, reductions=2, reread=1)
+        problem = RowProblem("softmax.logsumexp", (), {}, operands, real, reductions=2)
         return plan_rows(self, problem, src.dims, self.pd.axis)

@@ -10,7 +10,7 @@ from prim.impl.vector import x86
 from prim.impl.vector.control import Var, when
 from prim.impl.vector.emitter import F32, F64, I16, I32, has
 from prim.impl.vector.lanes import any_lane
-from prim.impl.vector.value import Value, is_nan, maximum, minimum, where
+from prim.impl.vector.value import Value, is_nan, maximum, minimum, opaque, where
 
 _SIGN, _MAGNITUDE, _INFINITY = 0x80000000, 0x7FFFFFFF, 0x7F800000
 
@@ -42,7 +42,7 @@ def rounder(element: Any) -> float:
 
 def widen(stored: Value, data_type: DataType, element: Any) -> Value:
     if data_type is DataType.bf16:
-        stored = (stored.to(I32, signed=False) << 16).view(F32)
+        stored = _from_bfloat16(stored)
     elif data_type is DataType.f16:
         stored = _from_half(stored)
     elif data_type is DataType.bool and element in (F32, F64):
@@ -73,6 +73,13 @@ def _to_odd_float(x: Value) -> Value:
     nearest = x.to(F32)
     back = nearest.to(F64)
     return ((nearest.bits - (abs(back) > abs(x)).to(I32)) | (back != x).to(I32)).view(F32)
+
+
+def _from_bfloat16(stored: Value) -> Value:
+    if stored.lanes == 8 and has("avx2"):
+        return opaque(x86.to_upper_halves(stored).view(F32))
+    # Seeing through to the integers, LLVM would turn a maximum into a compare and a blend.
+    return opaque((stored.to(I32, signed=False) << 16).view(F32))
 
 
 def _to_bfloat16(x: Value, narrowing: Narrowing) -> Value:

@@ -234,5 +234,10 @@ def sqrt(x: Value) -> Value:
     return intrinsic("sqrt", x)
 
 
+def opaque(x: Value) -> Value:
+    """The float x, but LLVM cannot tell where it came from."""
+    return intrinsic("arithmetic.fence", x)
+
+
 def is_nan(x: Value) -> Value:
     return x != x

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from prim.impl.vector.emitter import F32, I16, I32, VOID, builder, current, has
-from prim.impl.vector.lanes import constants
-from prim.impl.vector.value import Value
+from prim.impl.vector.emitter import F32, I8, I16, I32, VOID, builder, current, has
+from prim.impl.vector.lanes import concatenate, constants
+from prim.impl.vector.value import Value, opaque
 
 DEFAULT_FLOAT_MODE, FLUSH_TO_ZERO = 0x1F80, 0x8000
 
@@ -18,7 +18,7 @@ class _BFloat(ir.Type):
 
 def table_size() -> int:
     """How many 32-bit entries `lookup` reaches in one cheap instruction."""
-    return 32 if has("avx512f") else 4 if has("avx2") else 1
+    return 32 if has("avx512f") else 8 if has("avx2") else 1
 
 
 def lookup(table: Sequence[int], index: Value) -> Value:
@@ -27,14 +27,21 @@ def lookup(table: Sequence[int], index: Value) -> Value:
         low, high = constants(I32, table[:16]).ir, constants(I32, table[16:]).ir
         name = "llvm.x86.avx512.vpermi2var.d.512"
         return Value(*(current().call(name, low.type, low, part, high) for part in index.parts))
-    if len(table) == 8:
-        both = constants(I32, table).ir
-        return Value(
-            *(current().call("llvm.x86.avx2.permd", both.type, both, part) for part in index.parts)
-        )
-    both = constants(I32, [*table, *table]).view(F32).ir
-    name = "llvm.x86.avx.vpermilvar.ps.256"
-    return Value(*(current().call(name, both.type, both, part) for part in index.parts)).bits
+    entries, name = constants(I32, table).ir, "llvm.x86.avx2.permd"
+    return Value(*(current().call(name, entries.type, entries, part) for part in index.parts))
+
+
+def to_upper_halves(x: Value) -> Value:
+    """Eight 16-bit lanes, each as the top of a 32-bit one: a broadcast load and one shuffle."""
+    picks = constants(I32, [(2 * lane + 1) << 24 | 2 * lane << 16 | 0x8080 for lane in range(8)])
+    as_bytes = ir.VectorType(I8, 32)
+    control = builder().bitcast(opaque(picks.view(F32)).ir, as_bytes)  # or LLVM takes three steps
+    parts = []
+    for part in x.split():
+        twice = builder().bitcast(concatenate([part, part]).ir, as_bytes)
+        moved = current().call("llvm.x86.avx2.pshuf.b", as_bytes, twice, control)
+        parts.append(builder().bitcast(moved, picks.ir.type))
+    return Value(*parts)
 
 
 def to_bfloat16(x: Value) -> Value:

@@ -7,7 +7,7 @@ from prim.impl.jit.frame import WORD, Frame
 from prim.impl.jit.kernel import Kernel
 from prim.impl.simd.elementwise import CHUNK, TYPE_CODES, StreamLayout
 from prim.impl.simd.geometry import ROW_STRIDE, SLOT, STEP
-from prim.impl.simd.row_plan import RowLayout
+from prim.impl.simd.row_plan import UNROLL, RowLayout
 from prim.impl.simd.rows import Step, walk
 from prim.impl.simd.rows.records import plane_offsets, record, scratch_area
 from prim.impl.vector.control import Var, loop, spans, when
@@ -75,7 +75,8 @@ class _Stream:
     def _row(self, start: Value, stop: Value) -> None:
         dst, lanes = self._pointer(0, self.layout.dst), self.vector.lanes
         first = None if self.layout.is_sum else self._pointer(1, self.layout.sources[0])
-        parts = 1 if self.layout.strided else 8 if self.layout.is_sum else 4
+        parts = 1 if self.layout.strided else UNROLL
+        distance = 256 if self.layout.is_sum else 2048  # many sources share the cache
         head, end = start, stop
         if self.layout.streaming:
             size, gap = dst.data_type.itemsize, -(dst + start).as_integer() & 63
@@ -86,6 +87,9 @@ class _Stream:
         for index in loop(head, tail, parts * lanes):
 
             def load(source: Pointer) -> Value:
+                size = source.data_type.itemsize
+                for ahead in range(0, 0 if self.layout.strided else parts * lanes * size, 64):
+                    source.prefetch(index + (distance + ahead) // size)
                 if self.copies:
                     return Value.join(source.read(index + k * lanes, lanes) for k in range(parts))
                 return source.load(index, parts=parts)

@@ -8,7 +8,7 @@ from prim.impl.jit.kernel import Kernel
 from prim.impl.simd.kernels import normaliser
 from prim.impl.simd.kernels.labels import FACTOR, TOTAL_WEIGHT, summary
 from prim.impl.simd.row_plan import RowLayout
-from prim.impl.simd.rows import Rows, Step, walk
+from prim.impl.simd.rows import Patch, Rows, Step, walk
 from prim.impl.vector.convert import Narrowing
 from prim.impl.vector.maths import exp_nonpositive, expm1_nonpositive, log1p_nonnegative
 from prim.impl.vector.value import Value, muladd, where
@@ -68,25 +68,27 @@ def _write_gradient(
         factor *= rows.load("diff_loss")
     scale, narrowing = mass * inverse_total * factor, _narrowing(rows, targets)
 
+    negated, counted = -factor, None
+    if "probabilities" in rows and targets.indices is not None:  # else the rows' limits serve
+        counted = where(targets.counted, mass.like(1.0), 0.0)
+
     def write(at: Step) -> None:
         e = numerator(at)
         gradient = e * at[scale]
         if targets.is_spread:
-            gradient = muladd(targets.spread(at, e), at[-factor], gradient)
+            gradient = muladd(targets.spread(at, e), at[negated], gradient)
         if "probabilities" in rows:
             at.store("probabilities", e * at[inverse_total])
-            if targets.indices is not None:
-                counted = where(targets.counted, mass.like(1.0), 0.0)
-                gradient = where(at[counted] != 0.0, gradient, 0.0)
+        if counted is not None:
+            gradient = where(at[counted] != 0.0, gradient, 0.0)
         at.store("diff_src", at.visible(gradient, 0.0), narrowing)
 
-    if targets.indices is None:
-        rows.each(write)
-        return
-    p, p_less_one = at_label()
-    own = targets.own * p_less_one + (p * targets.spread_total - targets.spread_at_label)
-    rows.each(write)
-    rows.put("diff_src", targets.indices, own * factor)
+    patch = None
+    if targets.indices is not None:
+        p, p_less_one = at_label()
+        own = targets.own * p_less_one + (p * targets.spread_total - targets.spread_at_label)
+        patch = Patch("diff_src", targets.indices, own * factor)
+    rows.each(write, patch)
 
 
 def _narrowing(rows: Rows, targets: _Targets) -> Narrowing:
@@ -97,17 +99,15 @@ def _narrowing(rows: Rows, targets: _Targets) -> Narrowing:
 @Kernel
 def forward(frame: Frame, layout: RowLayout, smoothed: bool) -> None:
     rows = walk(frame, layout)
-    x = rows.cached(lambda at: at.load("src"), cheap=True)
     for _ in rows:
         targets = _Targets(rows, smoothed)
-        top = rows.max(x)
+        top = rows.max(lambda at: at.load("src"))
         if targets.indices is not None:  # before an in-place pass overwrites it
             own_distance = rows.pick("src", targets.indices) - top
-        writes = "diff_src" in rows or "probabilities" in rows
-        exponential = rows.cached(lambda at: exp_nonpositive(x(at) - at[top]), cheap=not writes)
+        exponential = rows.cached(lambda at: exp_nonpositive(at.load("src") - at[top]))
 
         def terms(at: Step) -> list[Value]:
-            distance = x(at) - at[top]
+            distance = at.load("src") - at[top]
             found = normaliser.terms(distance, exponential(at))
             if targets.is_spread:
                 spread = targets.spread(at, distance)
@@ -133,7 +133,7 @@ def forward(frame: Frame, layout: RowLayout, smoothed: bool) -> None:
 
         if "diff_src" in rows:
             _write_gradient(rows, targets, exponential, inverse_total, mass, at_label)
-        elif writes:
+        elif "probabilities" in rows:
             rows.each(lambda at: at.store("probabilities", exponential(at) * at[inverse_total]))
 
 

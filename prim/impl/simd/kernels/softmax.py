@@ -26,7 +26,7 @@ def forward(frame: Frame, layout: RowLayout, is_log: bool, post_steps: tuple[str
         Narrowing.MAY_FLUSH if post_steps else normaliser.narrowing(rows, estimate=not is_log)
     )
 
-    def masked_logits(at: Step) -> Value:
+    def logits(at: Step) -> Value:
         z = at.load("src")
         if adds_mask:
             z = muladd(z, sharpness, at.load("mask"))
@@ -34,7 +34,6 @@ def forward(frame: Frame, layout: RowLayout, is_log: bool, post_steps: tuple[str
             z = where(at.is_true("mask"), z, -math.inf)
         return at.visible(z, -math.inf)
 
-    logits = rows.cached(masked_logits, cheap=True)
     for _ in rows:
         if "diagonal" in rows:
             rows.limit(rows.counter("diagonal"))
@@ -71,16 +70,19 @@ def forward(frame: Frame, layout: RowLayout, is_log: bool, post_steps: tuple[str
 @Kernel
 def backward(frame: Frame, layout: RowLayout, is_log: bool) -> None:
     rows = walk(frame, layout)
-    gradient = rows.cached(lambda at: at.load("diff_dst"), cheap=True)
-    y = rows.cached(lambda at: at.load("dst"), cheap=True, slot=1)
+
+    def term(at: Step) -> list[Value]:
+        return [at.load("diff_dst") if is_log else at.load("diff_dst") * at.load("dst")]
+
     for _ in rows:
-        (total,) = rows.sums(lambda at: [gradient(at) if is_log else gradient(at) * y(at)], 1)
+        correction = -rows.sums(term, 1)[0]
 
         def write(at: Step) -> None:
+            y, gradient = at.load("dst"), at.load("diff_dst")
             if is_log:
-                result = muladd(exp(at.load("dst")), at[-total], gradient(at))
+                result = muladd(exp(y), at[correction], gradient)
             else:
-                result = y(at) * (gradient(at) - at[total])
+                result = y * (gradient + at[correction])
             scaled = result * frame.real("inverse_temperature")
             at.store("diff_src", scaled, normaliser.narrowing(rows))
 
@@ -90,13 +92,12 @@ def backward(frame: Frame, layout: RowLayout, is_log: bool) -> None:
 @Kernel
 def logsumexp(frame: Frame, layout: RowLayout) -> None:
     rows = walk(frame, layout)
-    x = rows.cached(lambda at: at.load("src"), cheap=True)
     for _ in rows:
-        top = rows.max(x)
+        top = rows.max(lambda at: at.load("src"))
         finite_top = where(abs(top) == math.inf, 0.0, top)
 
         def terms(at: Step) -> list[Value]:
-            distance = minimum(0.0, x(at) - at[finite_top])  # positive only beside +inf
+            distance = minimum(0.0, at.load("src") - at[finite_top])  # positive only beside +inf
             return normaliser.terms(distance, exp_nonpositive(distance))
 
         rows.store("dst", top + log1p_nonnegative(normaliser.excess(*rows.sums(terms, 2))))

@@ -5,9 +5,9 @@ from prim.impl.jit.frame import Frame
 from prim.impl.simd.row_plan import RowLayout
 from prim.impl.simd.rows.across import Across
 from prim.impl.simd.rows.along import Along
-from prim.impl.simd.rows.base import Rows, Step
+from prim.impl.simd.rows.base import Patch, Rows, Step
 
-__all__ = ["Rows", "Step", "walk"]
+__all__ = ["Patch", "Rows", "Step", "walk"]
 
 
 def walk(frame: Frame, layout: RowLayout, *, keep_subnormals: bool = False) -> Rows:

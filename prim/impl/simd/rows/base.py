@@ -11,20 +11,22 @@ from prim.impl.simd import geometry
 from prim.impl.simd.row_plan import RowLayout
 from prim.impl.simd.rows.records import plane_offsets, record
 from prim.impl.simd.rows.staging import copy_rows
-from prim.impl.vector.control import Var, loop, spans, when
+from prim.impl.vector.control import Var, loop, spans
 from prim.impl.vector.convert import Narrowing, narrow, widen
-from prim.impl.vector.emitter import F64, I32
+from prim.impl.vector.emitter import F64, I32, builder
 from prim.impl.vector.lanes import Combine, concatenate, constants, cut
 from prim.impl.vector.pointer import Pointer, VectorType
-from prim.impl.vector.value import Operand, Value, maximum
+from prim.impl.vector.value import Operand, Value, maximum, minimum
 
 
 class Tensor:
     """An operand, with its run-time strides. `start` is its first row in the present plane."""
 
-    def __init__(self, frame: Frame, number: int, vector: VectorType, *spec: str) -> None:
-        self.name, data_type, self.role, self.access = spec
-        self.data_type, self.record = DataType(data_type), record(frame, number)
+    def __init__(
+        self, frame: Frame, number: int, vector: VectorType, spec: tuple[str, DataType, str, str]
+    ) -> None:
+        self.name, self.data_type, self.role, self.access = spec
+        self.record = record(frame, number)
         self.data = frame.array(self.record[geometry.SLOT], self.data_type, vector)
         self.row_stride, self.step = self.record[geometry.ROW_STRIDE], self.record[geometry.STEP]
         self.offset = self.record[geometry.OFFSET]
@@ -41,6 +43,14 @@ class Reduction(NamedTuple):
 
 MAX = Reduction(maximum, -math.inf)
 SUM = Reduction(operator.add, 0.0)
+
+
+class Patch(NamedTuple):
+    """In an output, each row's element at its s32 index is to be this value. -1 is no index."""
+
+    name: str
+    indices: Value
+    values: Value
 
 
 class Total:
@@ -69,9 +79,8 @@ class Total:
 class Step:
     """Some vectors' worth of elements in one pass. Its stores happen after all its loads."""
 
-    def __init__(self, rows: "Rows") -> None:
-        self._rows = rows
-        self._memo: dict[object, Value] = {}
+    def __init__(self, rows: "Rows", parts: int) -> None:
+        self._rows, self.parts = rows, parts
         self.pending: list[tuple[Callable[[Value], None], Value]] = []
 
     def load(self, name: str) -> Value:
@@ -97,15 +106,12 @@ class Step:
     def write(self, name: str, stored: Value) -> None:
         raise NotImplementedError
 
-    def kept(self, slot: int) -> Pointer:
+    def kept(self) -> Pointer:
         """Where this step's values wait between passes."""
         raise NotImplementedError
 
-    def parts(self) -> int:
-        raise NotImplementedError
-
     def __getitem__(self, per_row: Value) -> Value:
-        """For each element here, its row's value."""
+        """For each element here, its row's value, which must have been computed before the pass."""
         raise NotImplementedError
 
     def visible(self, x: Value, fill: float) -> Value:
@@ -122,13 +128,15 @@ class Rows:
     `max`, `sums` and `each` are passes over the group's elements.
     """
 
-    rereads_are_slow = False
+    start: Value
+    stop: Value
+    """The present group's rows within their plane."""
 
     def __init__(self, frame: Frame, layout: RowLayout) -> None:
         self.frame, self.layout, self.vector = frame, layout, frame.vector(layout.real)
         self.lanes, self.length = self.vector.lanes, frame.integer("length")
         self.tensors = {
-            spec[0]: Tensor(frame, number, self.vector, *spec)
+            spec[0]: Tensor(frame, number, self.vector, spec)
             for number, spec in enumerate(layout.tensors)
         }
         self.limits: Value | None = None
@@ -140,14 +148,14 @@ class Rows:
     def __iter__(self) -> Iterator["Rows"]:
         raise NotImplementedError
 
-    def _groups(self, first: Value, last: Value, per_plane: Value) -> Iterator[Value]:
-        """Loop over the tasks, moving the tensors from plane to plane."""
+    def _planes(self, first: Value, last: Value, per_plane: Value) -> Iterator[tuple[Value, Value]]:
+        """Move the tensors from plane to plane, giving the range of the tasks in each."""
         tensors = self.tensors.values()
         for plane, start, stop in spans(first, last, per_plane):
             offsets = plane_offsets(self.frame, plane, [tensor.record for tensor in tensors])
             for tensor, offset in zip(tensors, offsets, strict=True):
                 tensor.offset = offset
-            yield from loop(start, stop)
+            yield start, stop
 
     def max(self, body: Body) -> Value:
         """Each row's largest value. A NaN may be lost."""
@@ -157,36 +165,32 @@ class Rows:
 
     def sums(self, body: Callable[[Step], Sequence[Value]], count: int) -> list[Value]:
         """Each row's sum of each of `count` terms. The pass hides the fetching of later data."""
-        totals = self._reduce(SUM, body, count, True)
+        totals = self._reduce(SUM, body, count, self.layout.prefetch)
         self._passes += 1
         return totals
 
-    def each(self, body: Callable[[Step], None]) -> None:
+    def each(self, body: Callable[[Step], None], patch: Patch | None = None) -> None:
+        raise NotImplementedError
+
+    def pick(self, name: str, indices: Value) -> Value:
+        """Each row's element at its s32 index. A negative index gives any value."""
         raise NotImplementedError
 
     def limit(self, counts: Value) -> None:
         """Only so many leading elements of each row count; see `Step.visible`."""
         self.limits = counts
 
-    def cached(self, body: Body, *, cheap: bool = False, slot: int = 0) -> Body:
-        """`body`, computed in the first pass that asks and, if there is room, kept for the rest.
-
-        A later value in the same slot replaces it. A cheap one is kept only where reading the
-        tensors again would miss the cache.
-        """
-        keeps = self.layout.keep and (self.rereads_are_slow or not cheap)
-        computed_in: list[int] = []
+    def cached(self, body: Body) -> Body:
+        """`body`, computed in the present pass and, if there is room, kept for the later ones."""
+        first_pass = self._passes
 
         def value(at: Step) -> Value:
-            computed_in.append(self._passes)
-            if body not in at._memo:
-                if keeps and computed_in[0] != self._passes:
-                    at._memo[body] = at.kept(slot).load(parts=at.parts())
-                else:
-                    at._memo[body] = body(at)
-                    if keeps:
-                        at.pending.append((lambda x: at.kept(slot).store(0, x), at._memo[body]))
-            return at._memo[body]
+            if self.layout.keep and self._passes != first_pass:
+                return at.kept().load(parts=at.parts)
+            x = body(at)
+            if self.layout.keep:
+                at.pending.append((lambda kept: at.kept().store(0, kept), x))
+            return x
 
         return value
 
@@ -213,29 +217,16 @@ class Rows:
             for part in range(self.layout.width)
         )
 
-    def pick(self, name: str, indices: Value) -> Value:
-        """Each row's element at its s32 index. A negative index gives any value."""
-        buffer = self._buffer(self.tensors[name].data_type)
-        for lane, element, _ in self._elements(name, maximum(indices, 0)):
-            buffer.write(lane, element.read(0, 0))
-        return buffer.load(parts=self.layout.width)
+    def _start_pass(self) -> None:
+        self._before_pass = builder().block
 
-    def put(self, name: str, indices: Value, per_row: Value) -> None:
-        """Replace each row's element at its index, unless that is negative."""
-        buffer = self._buffer(self.tensors[name].data_type)
-        buffer.store(0, per_row, narrowing=Narrowing.MAY_FLUSH)
-        for lane, element, index in self._elements(name, indices):
-            with when(index >= 0, likely=True):
-                element.write(0, buffer.read(lane, 0))
-
-    def _elements(self, name: str, indices: Value) -> Iterator[tuple[Value, Pointer, Value]]:
-        stored = self._buffer(DataType.s32, DataType.s64)
-        stored.write(0, indices)
-        for part, start, count in self._parts():
-            for row in loop(0, count):
-                lane = part * self.lanes + row
-                index = stored[lane]
-                yield lane, self._element(self.tensors[name], start + row, lane, index), index
+    def in_memory(self, per_row: Value) -> Pointer:
+        """The lanes of a per-row value, to index in a pass. They are stored once, before it."""
+        data_type = self.layout.real if per_row.element == self.vector.element else DataType.s32
+        lanes = self._buffer(data_type, data_type)
+        with builder().goto_block(self._before_pass):
+            lanes.write(0, per_row)
+        return lanes
 
     def _buffer(self, stored: DataType, loaded: DataType | None = None) -> Pointer:
         vector = self.vector.of(loaded) if loaded else self.vector
@@ -247,10 +238,8 @@ class Rows:
 
     def _span(self, part: Operand) -> tuple[Value, Value]:
         """The first row that one vector of a per-row value stands for, and how many."""
-        raise NotImplementedError
-
-    def _element(self, tensor: Tensor, row: Value, lane: Value, index: Value) -> Pointer:
-        return tensor.row(row) + index * tensor.step
+        start = self.start + part * self.lanes
+        return start, maximum(minimum(self.stop - start, self.lanes), 0)
 
     def _reduce(
         self,
