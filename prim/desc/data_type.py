@@ -30,7 +30,7 @@ class DataType(enum.StrEnum):
     s64 = "s64", "int64", 8
     bool = "bool", "bool", 1
 
-    def __new__(cls, name: str, numpy_name: str = "", itemsize: int = 0) -> "DataType":
+    def __new__(cls, name: Any, numpy_name: str = "", itemsize: int = 0) -> "DataType":
         member = str.__new__(cls, name)
         member._value_ = name
         member.numpy_name, member.itemsize = numpy_name, itemsize

@@ -37,10 +37,11 @@ class OpDesc(Generic[PD_co]):
         object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
-        defaults, changed = _defaults(type(self)), changed_fields(self)
+        cls: Any = type(self)
+        defaults, changed = _defaults(cls), changed_fields(self)
         shown = [
             f"{field.name}={getattr(self, field.name)!r}"
-            for field in attrs.fields(type(self))
+            for field in attrs.fields(cls)
             if field.name in changed or field.name not in defaults
         ]
         return f"{type(self).__name__}({', '.join(shown)})"
@@ -49,7 +50,7 @@ class OpDesc(Generic[PD_co]):
 def changed_fields(instance: Any) -> dict[str, Any]:
     """The fields of an attrs instance that have a default and differ from it."""
     changed = {}
-    for name, default in _defaults(type(instance)).items():
+    for name, default in _defaults(instance.__class__).items():
         value = getattr(instance, name)
         if value is not default and (default is None or value != default):
             changed[name] = value

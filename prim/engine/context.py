@@ -102,6 +102,9 @@ class ExecContext:
             raise DataNotBound(f"{name}: not an argument here; there are {', '.join(self._bound)}")
         return self._bound[name]
 
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._bound.get(name, default)
+
     def __contains__(self, name: str) -> bool:
         return name in self._bound
 

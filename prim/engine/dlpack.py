@@ -77,10 +77,10 @@ def from_tensor(name: str, tensor: Any) -> np.ndarray:
             return array.view(DataType.bf16.numpy) if exporter.renamed else array
     except (AttributeError, BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidArguments(f"{name}: cannot read the DLPack tensor: {error}") from error
-    raise _not_on_cpu(name, f"DLPack device {tuple(map(int, tensor.__dlpack_device__()))}")
+    raise not_on_cpu(name, f"DLPack device {tuple(map(int, tensor.__dlpack_device__()))}")
 
 
-def _not_on_cpu(name: str, device: Any) -> InvalidArguments:
+def not_on_cpu(name: str, device: Any) -> InvalidArguments:
     return InvalidArguments(
         f"{name}: expected a CPU tensor, got one on {device}; move it with tensor.cpu() or "
         "jax.device_get(), or use the GPU framework's own function"
@@ -89,7 +89,7 @@ def _not_on_cpu(name: str, device: Any) -> InvalidArguments:
 
 def _from_torch(name: str, tensor: Any) -> np.ndarray:
     if not tensor.is_cpu:
-        raise _not_on_cpu(name, tensor.device)
+        raise not_on_cpu(name, tensor.device)
     dtype_name = str(tensor.dtype).removeprefix("torch.")
     try:
         dtype = np.dtype("uint16" if dtype_name == "bfloat16" else dtype_name)

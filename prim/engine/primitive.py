@@ -21,7 +21,7 @@ class Primitive:
         if not isinstance(pd, PrimitiveDesc) or pd._impl is None:
             raise InvalidArguments(f"pd: expected a result of Engine.primitive_desc, got {pd!r}")
         self._pd, started = pd, time.perf_counter()
-        key = type(pd._impl), pd._op_desc, pd._attr, pd._engine.isa, pd._engine.threads
+        key: Any = type(pd._impl), pd._op_desc, pd._attr, pd._engine.isa, pd._engine.threads
         self._runner, hit = cache.get_or_build(key, self._build)
         if "create" in log.events:
             operation = "create:cache_hit" if hit else "create:cache_miss"

@@ -46,7 +46,7 @@ def first_difference(
     """A description of the first element that is too far off, if there is one."""
     if np.shape(expected) != got.shape:
         return f"{name} has shape {got.shape}, but the reference gave {np.shape(expected)}"
-    wide = np.float64 if data_type.is_float else np.longdouble
+    wide: Any = np.float64 if data_type.is_float else np.longdouble
     mine, theirs = got.astype(wide), np.asarray(expected).astype(wide)
     close = np.abs(mine - theirs) <= _allowance(pd, name, data_type, theirs)
     good = np.where(

@@ -1,7 +1,6 @@
 """Kernels: traced, compiled and cached once for each tier and set of options."""
 
 import enum
-import functools
 import hashlib
 import json
 import uuid
@@ -35,7 +34,7 @@ class Kernel:
     def __init__(self, body: Callable[..., None]) -> None:
         self._body, self._fingerprint = body, sources.fingerprint(body)
         self._compiled: dict[tuple[str, tuple[Any, ...]], CompiledKernel] = {}
-        functools.update_wrapper(self, body)
+        self.__doc__ = body.__doc__
 
     def compile(self, tier: str, *options: Any) -> CompiledKernel:
         """The kernel for a tier. Options are strings, numbers, None, enums or tuples of those."""

@@ -38,7 +38,7 @@ class RefSoftmaxForward(Reference):
             result = exp(result, arithmetic)
         if "src_scale" in ctx:
             result = result * read(ctx["src_scale"])
-        operands = map(read, ctx["post_op_src"] if "post_op_src" in ctx else ())
+        operands = map(read, ctx.get("post_op_src", ()))
         for post_op in self.pd.attr.post_ops:
             result = post_ops.apply(post_op, result, operands)
         if "dst_scale" in ctx:

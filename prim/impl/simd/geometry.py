@@ -60,6 +60,10 @@ def require_plain(name: str, md: MemoryDesc) -> MemoryDesc:
     return md
 
 
+def is_blocked(operands: Sequence[Operand]) -> bool:
+    return any(each.blocked for each in operands)
+
+
 def shared_cuts(operands: Sequence[Operand], dim: int) -> list[int]:
     cuts = sorted({cut for each in operands for cut in each.cuts(dim)})
     if any(outer % inner for inner, outer in itertools.pairwise(cuts)):
@@ -69,14 +73,14 @@ def shared_cuts(operands: Sequence[Operand], dim: int) -> list[int]:
 
 def boxes(dims: Sequence[int], operands: Sequence[Operand], axis: int = -1) -> list[Box]:
     """Cover all the dimensions except `axis`. Without blocks one box does it."""
-    if not any([each.blocked for each in operands]):
+    if not is_blocked(operands):
         loops = list(zip(dims, zip(*[each.strides for each in operands], strict=True), strict=True))
         if axis >= 0:
             del loops[axis]
         return [Box([each.offset for each in operands], _merged(loops))]
     covered = [dim for dim in range(len(dims)) if dim != axis]
     choices = [list(runs(shared_cuts(operands, dim), 0, dims[dim])) for dim in covered]
-    found = []
+    found: list[Box] = []
     for choice in itertools.product(*choices):
         if len(found) == _MAX_BOXES:
             raise Unimplemented("too many dimensions end in a partial block")

@@ -13,7 +13,7 @@ from prim.desc.errors import Unimplemented
 from prim.impl.jit.lanes import vector_lanes
 from prim.impl.jit.work import count_workers
 from prim.impl.simd.base import Simd, Stage, aligned_size
-from prim.impl.simd.geometry import Box, Loop, Operand, boxes, describe, shared_cuts
+from prim.impl.simd.geometry import Box, Loop, Operand, boxes, describe, is_blocked, shared_cuts
 
 UNROLL = 4
 """The vectors in one step of a pass."""
@@ -71,7 +71,7 @@ class RowProblem(NamedTuple):
 def plan_rows(impl: Simd, problem: RowProblem, dims: Sequence[int], axis: int) -> list[Stage]:
     operands, length = problem.operands, dims[axis]
     segments = None
-    if any([each.blocked for each in operands]):
+    if is_blocked(operands):
         cuts = shared_cuts(operands, axis)
         if len(cuts) > 2:
             raise Unimplemented(f"the axis has more than one level of blocks: {cuts[1:]}")

@@ -2,12 +2,11 @@
 
 import math
 
-from prim.desc.data_type import DataType
 from prim.impl.jit.frame import Frame
 from prim.impl.jit.kernel import Kernel
 from prim.impl.simd.kernels import normaliser, post_ops
 from prim.impl.simd.row_plan import RowLayout
-from prim.impl.simd.rows import Rows, Step, walk
+from prim.impl.simd.rows import Step, walk
 from prim.impl.vector.convert import Narrowing
 from prim.impl.vector.maths import exp, exp_nonpositive, log1p_nonnegative
 from prim.impl.vector.value import Operand, Value, minimum, muladd, where

@@ -1,0 +1,1 @@
+"""Optional bridges, imported on request: `prim.interop.torch` and `prim.interop.dask`."""

@@ -1,0 +1,166 @@
+"""Lazy softmax, log_softmax and logsumexp.
+
+When the axis is split, each chunk reports its maximum and the log of its sum, apart so that
+nothing cancels. A softmax over those gives each chunk's share of the row.
+"""
+
+import functools
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+import prim
+from prim.desc.errors import InvalidArguments
+from prim.functions.arguments import floats
+from prim.functions.axes import axes_of
+from prim.functions.softmax import Axis
+from prim.interop.dask.blocks import blockwise, lazy, one_per_block, sample
+
+
+def softmax(
+    x: Any,
+    axis: Axis = -1,
+    *,
+    temperature: float = 1.0,
+    mask: Any = None,
+    causal: bool = False,
+    masked_rows: str = "nan",
+    dtype: Any = None,
+) -> Any:
+    """As `prim.softmax`."""
+    return _normalise(prim.softmax, x, axis, temperature, mask, causal, masked_rows, dtype)
+
+
+def log_softmax(
+    x: Any,
+    axis: Axis = -1,
+    *,
+    temperature: float = 1.0,
+    mask: Any = None,
+    causal: bool = False,
+    masked_rows: str = "nan",
+    dtype: Any = None,
+) -> Any:
+    """As `prim.log_softmax`."""
+    return _normalise(prim.log_softmax, x, axis, temperature, mask, causal, masked_rows, dtype)
+
+
+def logsumexp(x: Any, axis: Axis = -1, *, keepdims: bool = False) -> Any:
+    """As `prim.logsumexp`."""
+    x = lazy("x", x)
+    real, axes = prim.logsumexp(sample(x), axis, keepdims=keepdims).dtype, axes_of(axis, x.ndim)
+    if _is_split(x, axes):
+        merge, parts = (
+            functools.partial(_merged_logsumexp, real=real),
+            _statistics(x, axes, 1.0, real),
+        )
+    else:
+        merge, parts = functools.partial(prim.logsumexp, keepdims=True), x
+    result = blockwise(merge, parts, axis=axes, result=real, chunks=one_per_block(parts, axes))
+    return result if keepdims else result.squeeze(axes)
+
+
+def _is_split(x: Any, axes: tuple[int, ...]) -> bool:
+    return any(x.numblocks[axis] > 1 for axis in axes)
+
+
+def _normalise(
+    function: Any,
+    x: Any,
+    axis: Axis,
+    temperature: float,
+    mask: Any,
+    causal: bool,
+    masked_rows: str,
+    dtype: Any,
+) -> Any:
+    x, mask = lazy("x", x), None if mask is None else lazy("mask", mask)
+    options: dict[str, Any] = {"temperature": temperature, "masked_rows": masked_rows}
+    masking = {"mask": None if mask is None else sample(mask), "causal": causal}
+    result = function(sample(x), axis, dtype=dtype, **options, **masking).dtype
+    wide = np.float64 in (result, floats("x", sample(x)).dtype)
+    axes, real = axes_of(axis, x.ndim), np.dtype(np.float64 if wide else np.float32)
+    if mask is not None:
+        x = blockwise(_masked, x, _spread(mask, x), result=real, real=real, temperature=temperature)
+        options["temperature"] = temperature if mask.dtype == bool else 1.0
+    if causal:
+        rows, cols = (1, *x.shape)[-2:]
+        visible = da.arange(cols, chunks=x.chunks[-1:])
+        if x.ndim > 1:
+            visible = visible - da.arange(rows, chunks=x.chunks[-2:-1])[:, None]
+        visible = _spread(visible <= cols - rows, x)
+        x = blockwise(_masked, x, visible, result=real, real=real, temperature=1.0)
+    if not _is_split(x, axes):
+        whole = functools.partial(function, axis=axes, dtype=result, **options)
+        return blockwise(whole, x, result=result)
+    statistics = _statistics(x, axes, options["temperature"], real)
+    shares = blockwise(_shares, statistics, result=np.float64, using=function, axis=axes, **options)
+    scale = functools.partial(_scaled, using=function, real=real, result=result, axis=axes)
+    shares = shares.rechunk(one_per_block(x, axes))
+    return blockwise(
+        scale, x, shares, result=result, chunks=x.chunks, temperature=options["temperature"]
+    )
+
+
+def _spread(mask: Any, x: Any) -> Any:
+    """The mask in x's chunks. Each block is a broadcast view."""
+    pairs = list(zip(mask.shape[::-1], x.shape[::-1], x.chunks[::-1], strict=False))
+    if any(own not in (1, size) for own, size, _ in pairs):
+        raise InvalidArguments(f"mask: expected dims that broadcast to {x.shape}, got {mask.shape}")
+    aligned = mask.rechunk(tuple(c if own == size else (1,) for own, size, c in pairs)[::-1])
+    return da.broadcast_to(aligned, x.shape, chunks=x.chunks)
+
+
+def _masked(x: np.ndarray, mask: np.ndarray, real: np.dtype, temperature: float) -> np.ndarray:
+    x = prim.convert(x, real)
+    if mask.dtype == bool:
+        return np.where(mask, x, real.type(-np.inf))
+    return prim.scaled_sum([x, mask], [1 / temperature, 1.0])
+
+
+def _statistics(x: Any, axes: tuple[int, ...], temperature: float, real: np.dtype) -> Any:
+    """Per row and chunk, the maximum and the log-sum as one complex number; a row's together."""
+    options = {"axis": axes, "temperature": temperature, "real": real}
+    chunks = one_per_block(x, axes)
+    parts = blockwise(_chunk_statistics, x, result=np.complex128, chunks=chunks, **options)
+    return parts.rechunk(dict.fromkeys(axes, -1))
+
+
+def _chunk_statistics(x: np.ndarray, axis: Any, temperature: float, real: np.dtype) -> np.ndarray:
+    x = x if x.dtype == real else prim.convert(x, real)
+    log_p = prim.log_softmax(x, axis, temperature=temperature, masked_rows="zero")
+    statistics = x.max(axis, keepdims=True, initial=-np.inf).astype(np.complex128)
+    statistics.imag = -log_p.max(axis, keepdims=True, initial=-np.inf)
+    return statistics
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _log_masses(statistics: np.ndarray, axis: Any, temperature: float) -> tuple[Any, Any]:
+    """Each row's maximum, and each chunk's log-sum relative to that."""
+    tops = statistics.real
+    top = tops.max(axis, keepdims=True)
+    return top, np.where(tops == -np.inf, -np.inf, (tops - top) / temperature + statistics.imag)
+
+
+def _shares(
+    statistics: np.ndarray, using: Any, axis: Any, temperature: float, **options: Any
+) -> Any:
+    return using(_log_masses(statistics, axis, temperature)[1], axis, **options)
+
+
+def _merged_logsumexp(statistics: np.ndarray, axis: Any, real: np.dtype) -> np.ndarray:
+    top, masses = _log_masses(statistics, axis, 1.0)
+    return np.where(np.isinf(top), top, top + prim.logsumexp(masses, axis, keepdims=True)).astype(
+        real
+    )
+
+
+@np.errstate(over="ignore")
+def _scaled(
+    x: np.ndarray, share: np.ndarray, using: Any, real: np.dtype, result: np.dtype, **options: Any
+) -> np.ndarray:
+    values = using(x, masked_rows="zero", dtype=real, **options)
+    combine = np.multiply if using is prim.softmax else np.add
+    combine(values, share.astype(real), out=values)
+    return values if result == real else prim.convert(values, result)

@@ -1,0 +1,103 @@
+"""Lazy cross entropy."""
+
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+import prim
+from prim.desc.errors import InvalidArguments
+from prim.desc.loss import check_labels, class_axis
+from prim.functions.arguments import floats
+from prim.interop.dask.activations import log_softmax
+from prim.interop.dask.blocks import blockwise, lazy, one_per_block, sample
+
+
+def cross_entropy(
+    logits: Any,
+    labels: Any,
+    *,
+    axis: int | None = None,
+    weight: Any = None,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Any:
+    """As `prim.cross_entropy`. A label out of range raises when the result is computed."""
+    logits, labels = lazy("logits", logits), lazy("labels", labels)
+    axis, is_soft = class_axis(axis, logits.ndim), labels.dtype.kind not in "iub"
+    classes, rows = logits.shape[axis], logits.shape[:axis] + logits.shape[axis + 1 :]
+    if labels.shape != (expected := logits.shape if is_soft else rows):
+        raise InvalidArguments(f"labels: expected dims {expected}, got {labels.shape}")
+    weights = None if weight is None else floats("weight", np.asarray(weight)).astype(np.float64)
+    if weights is not None and weights.shape != (classes,):
+        raise InvalidArguments(f"weight: expected dims {(classes,)}, got {weights.shape}")
+    options: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
+    real = prim.cross_entropy(
+        sample(logits), sample(labels), axis=axis, reduction=reduction, **options
+    ).dtype
+
+    logits = da.moveaxis(logits, axis, -1)
+    if is_soft:
+        labels = da.moveaxis(labels, axis, -1).rechunk(logits.chunks)
+    else:
+        labels = labels[..., None].rechunk((*logits.chunks[:-1], 1))
+        labels = blockwise(_checked, labels, result=np.int64, classes=classes, ignored=ignore_index)
+    options |= {"weight": weights, "chunks": one_per_block(logits, (logits.ndim - 1,))}
+    if logits.numblocks[-1] == 1:
+        terms = blockwise(_whole_rows, logits, labels, result=np.float64, **options)
+    else:
+        log_p = log_softmax(logits, dtype=real)
+        terms = blockwise(_partial_rows, log_p, labels, result=np.float64, **options)
+    if reduction.lower() == "none":
+        return terms.sum(-1).astype(real)
+    if reduction.lower() == "sum":
+        return terms.sum().astype(real)
+    divisor = np.prod(rows)
+    if not is_soft:
+        shares = blockwise(
+            _row_weights, labels, result=np.float64, weight=weights, ignored=ignore_index
+        )
+        divisor = shares.sum()
+    return blockwise(_mean, terms.sum(), divisor, result=real, real=real)
+
+
+def _checked(labels: np.ndarray, classes: int, ignored: int, block_info: Any = None) -> np.ndarray:
+    origin = [start for start, _ in block_info[0]["array-location"][:-1]]
+    check_labels(labels[..., 0], classes, ignored, origin)
+    return labels.astype(np.int64)
+
+
+def _whole_rows(logits: np.ndarray, labels: np.ndarray, **options: Any) -> np.ndarray:
+    labels = labels[..., 0] if labels.dtype == np.int64 else labels
+    losses = prim.cross_entropy(logits, labels, axis=-1, reduction="none", **options)
+    return losses[..., None].astype(np.float64)
+
+
+@np.errstate(invalid="ignore")
+def _partial_rows(
+    log_p: np.ndarray,
+    labels: np.ndarray,
+    weight: np.ndarray | None,
+    ignore_index: int,
+    label_smoothing: float,
+    block_info: Any = None,
+) -> np.ndarray:
+    """What this chunk's classes add to each row's loss."""
+    own = np.arange(*block_info[0]["array-location"][-1])
+    is_index = labels.dtype == np.int64
+    targets = (labels == own if is_index else labels).astype(log_p.dtype) * (1 - label_smoothing)
+    targets += label_smoothing / block_info[0]["shape"][-1]
+    if weight is not None:
+        targets *= weight[own]
+    terms = np.where((targets == 0) & (log_p == -np.inf), 0, targets * log_p)
+    losses = -terms.sum(-1, keepdims=True, dtype=np.float64)
+    return np.where(labels == ignore_index, 0, losses) if is_index else losses
+
+
+def _row_weights(labels: np.ndarray, weight: np.ndarray | None, ignored: int) -> np.ndarray:
+    return (labels != ignored) * (1.0 if weight is None else weight.take(labels, mode="clip"))
+
+
+def _mean(total: Any, divisor: Any, real: np.dtype) -> np.ndarray:
+    return np.asarray(total / divisor if divisor else 0, real)

@@ -1,0 +1,14 @@
+"""torch.nn.functional's softmax, log_softmax and cross_entropy on prim, with autograd."""
+
+try:
+    import torch  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        "prim.interop.torch needs PyTorch: pip install torch (prim-dnn's extra 'torch')"
+    ) from error
+
+from prim.interop.torch.activations import log_softmax, softmax
+from prim.interop.torch.linear import linear_cross_entropy
+from prim.interop.torch.losses import causal_lm_loss, cross_entropy
+
+__all__ = ["causal_lm_loss", "cross_entropy", "linear_cross_entropy", "log_softmax", "softmax"]
