@@ -19,8 +19,10 @@ _TORCH_TIERS = {"avx2": "avx2", "avx512_core": "avx512", "avx512_core_bf16": "av
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    names = [*_DEFAULT_GROUPS, *(sweep.name for sweep in SWEEPS)]
-    parser.add_argument("groups", nargs="*", help=f"among {', '.join(names)} (default: no sweeps)")
+    names = [*_DEFAULT_GROUPS, "torch", *(sweep.name for sweep in SWEEPS)]
+    parser.add_argument(
+        "groups", nargs="*", help=f"among {', '.join(names)} (default: up to fixed)"
+    )
     parser.add_argument("--threads", type=int, nargs="+", help="default: 1 and all")
     parser.add_argument("--types", nargs="+", default=[], help="only these, such as bf16")
     parser.add_argument("--match", default="", help="only the cases whose label contains this")
@@ -46,7 +48,7 @@ def measure(arguments: argparse.Namespace, threads: int, is_last: bool) -> Itera
     if arguments.isa:
         settings["PRIM_MAX_CPU_ISA"] = settings["ONEDNN_MAX_CPU_ISA"] = arguments.isa.upper()
         settings["ATEN_CPU_CAPABILITY"] = _TORCH_TIERS[arguments.isa]
-    groups = [name for name in arguments.groups if name != "fixed" or is_last]
+    groups = [name for name in arguments.groups if name not in ("fixed", "torch") or is_last]
     request = json.dumps({"groups": groups, "types": arguments.types, "match": arguments.match})
     command = [sys.executable, "-m", "benchmarks.measure", request]
     with subprocess.Popen(
@@ -75,13 +77,13 @@ def main() -> None:
             print(f"\n{report.table(report.CASE_HEADER, [])}")
         for row in lines:
             if "cost" in row:
-                costs.append([row["cost"], row["measured"], row["goal"]])
+                costs.append(row["cost"])
             else:
                 rows.append(row)
                 print(report.table_line(report.case_cells(row)), flush=True)
     print(f"\n{report.summary(rows)}")
     if costs:
-        print(f"\n{report.table(('fixed cost', 'measured', 'goal'), costs)}")
+        print(f"\n{report.table(('cost', 'measured', 'goal'), costs)}")
     if arguments.chart:
         report.draw_chart(rows, title, arguments.chart)
 

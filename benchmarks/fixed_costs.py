@@ -9,7 +9,6 @@ import tempfile
 import time
 import tracemalloc
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -50,29 +49,26 @@ def _in_place_loss_bytes() -> tuple[int, int]:
     return peak, logits.nbytes
 
 
-def fixed_costs() -> Iterator[dict[str, Any]]:
-    def row(cost: str, measured: str, goal: str) -> dict[str, Any]:
-        return {"cost": cost, "measured": measured, "goal": goal}
-
+def fixed_costs() -> Iterator[tuple[str, str, str]]:
     def beside(seconds: dict[str, float], peer: str) -> str:
         theirs = f"{seconds[peer] * 1e6:.2f} us" if peer in seconds else "missing"
         return f"{seconds['prim'] * 1e6:.2f} us ({peer}: {theirs})"
 
     bound = take_turns(problems.softmax("f32", (1, 10)).contenders)
-    yield row("bound `execute()` on 1x10", beside(bound, "oneDNN"), "no slower than oneDNN")
+    yield ("bound `execute()` on 1x10", beside(bound, "oneDNN"), "no slower than oneDNN")
     x = problems.normal((1, 10), "f32")
     calls = {"prim": lambda: prim.softmax(x)}
     if torch:
         same = tensor(x)
         calls["PyTorch"] = lambda: torch.softmax(same, -1)
-    yield row("`prim.softmax(x)` on 1x10", beside(take_turns(calls), "PyTorch"), "within 2x")
-    yield row("`prim.softmax` on a new shape", f"{_new_shape_seconds() * 1e6:.0f} us", "100 us")
+    yield ("`prim.softmax(x)` on 1x10", beside(take_turns(calls), "PyTorch"), "within 2x")
+    yield ("`prim.softmax` on a new shape", f"{_new_shape_seconds() * 1e6:.0f} us", "100 us")
     imports = [float(subprocess.check_output([sys.executable, "-c", _IMPORT])) for _ in range(5)]
-    yield row("`import prim`, after NumPy", f"{statistics.median(imports):.3f} s", "0.1 s")
+    yield ("`import prim`, after NumPy", f"{statistics.median(imports):.3f} s", "0.1 s")
     with tempfile.TemporaryDirectory() as cache:
         cold, *warm = itertools.starmap(_process_seconds, [(_FIRST_RESULT, cache)] * 4)
-    yield row("a process to its first result, cold", f"{cold:.2f} s", "3 s")
-    yield row("the same from the disk cache", f"{statistics.median(warm):.2f} s", "1 s")
+    yield ("a process to its first result, cold", f"{cold:.2f} s", "3 s")
+    yield ("the same from the disk cache", f"{statistics.median(warm):.2f} s", "1 s")
     peak, logits = _in_place_loss_bytes()
     measured = f"{peak / 1e6:.2f} MB (logits: {logits / 1e6:.0f} MB)"
-    yield row("memory of the in-place loss, 512x50257 bf16", measured, "no second copy")
+    yield ("memory of the in-place loss, 512x50257 bf16", measured, "no second copy")

@@ -81,11 +81,17 @@ def main() -> None:
         if group.name in request["groups"]:
             for row in measure(group, request["types"], request["match"]):
                 print(json.dumps(row | {"threads": engine.threads}), flush=True)
+    costs: list[tuple[str, str, str]] = []
     if "fixed" in request["groups"]:
         from benchmarks.fixed_costs import fixed_costs
 
-        for cost in fixed_costs():
-            print(json.dumps(cost | {"threads": engine.threads}), flush=True)
+        costs += fixed_costs()
+    if "torch" in request["groups"] and peers.torch:
+        from benchmarks.torch_bridge import torch_costs
+
+        costs += torch_costs()
+    for cost in costs:
+        print(json.dumps({"cost": cost}))
 
 
 if __name__ == "__main__":

@@ -174,12 +174,8 @@ def plan_across(
     if direct:
         conflicts = axis[1][0] * operands[0].data_type.itemsize % _CONFLICTING_STRIDE == 0
         can_be_wide = conflicts and not tile_bytes and rows[0] % (UNROLL * lanes) == 0
-        width = max(problem.width, UNROLL) if can_be_wide else UNROLL
-        # No fewer than two vectors, so that one can overlap the other at the end of the rows.
-        while width > 2 and (
-            rows[0] <= width * lanes // 2 or planes * -(-rows[0] // (width * lanes)) < impl.threads
-        ):
-            width //= 2
+        widest = max(problem.width, UNROLL) if can_be_wide else UNROLL
+        width = _strip_width(widest, rows[0], lanes, -(-impl.threads // planes))
     else:
         width = min(problem.width, UNROLL) if length <= 64 and rows[0] > lanes else 1
     elements = length * width * lanes
@@ -196,3 +192,17 @@ def plan_across(
     )
     layout = RowLayout(False, real, tuple(tensors), keep, width, width <= UNROLL)
     return Stage(problem.kernel, (layout, *problem.options), values, tasks, workers, work)
+
+
+def _strip_width(width: int, rows: int, lanes: int, strips_wanted: int) -> int:
+    """Halve `width` while that saves work on padding, or gives idle threads a strip."""
+
+    def strips(vectors: int) -> int:
+        return -(-rows // (vectors * lanes))
+
+    # Rows that end within a vector need a second one in the strip, for it to overlap.
+    while width > (2 if rows > lanes else 1) and (
+        strips(width // 2) < 1.8 * strips(width) or strips(width) < strips_wanted
+    ):
+        width //= 2
+    return width

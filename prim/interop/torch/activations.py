@@ -48,7 +48,7 @@ def _new_gradient(
     return torch.empty_like(result, dtype=dtype)
 
 
-@torch.library.custom_op("prim::softmax", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("prim_dnn::softmax", mutates_args=(), device_types="cpu")
 def _forward(input: Tensor, dim: int, is_log: bool, dtype: torch.dtype) -> Tensor:
     result = _new_result(input, dim, is_log, dtype)
     function = prim.log_softmax if is_log else prim.softmax
@@ -57,7 +57,7 @@ def _forward(input: Tensor, dim: int, is_log: bool, dtype: torch.dtype) -> Tenso
     return result
 
 
-@torch.library.custom_op("prim::softmax_backward", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("prim_dnn::softmax_backward", mutates_args=(), device_types="cpu")
 def _backward(result: Tensor, grad: Tensor, dim: int, is_log: bool, dtype: torch.dtype) -> Tensor:
     gradient = _new_gradient(result, grad, dim, is_log, dtype)
     inputs, algorithm = (array("result", result), array("grad", grad)), "log_" * is_log + "softmax"

@@ -78,7 +78,7 @@ def _new_results(input: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor
     return loss, *(input.new_empty(s if w else 0) for s, w in zip(shapes, wanted, strict=True))
 
 
-@torch.library.custom_op("prim::linear_cross_entropy", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("prim_dnn::linear_cross_entropy", mutates_args=(), device_types="cpu")
 def _chunked(
     input: Tensor,
     weight: Tensor,

@@ -83,7 +83,7 @@ def _new_loss(
     return loss, input.new_empty((*rows, 2), dtype=dtype)
 
 
-@torch.library.custom_op("prim::cross_entropy", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("prim_dnn::cross_entropy", mutates_args=(), device_types="cpu")
 def _forward(
     input: Tensor,
     target: Tensor,
@@ -100,7 +100,7 @@ def _forward(
     return loss, workspace
 
 
-@torch.library.custom_op("prim::cross_entropy_backward", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("prim_dnn::cross_entropy_backward", mutates_args=(), device_types="cpu")
 def _backward(
     grad: Tensor,
     workspace: Tensor,

@@ -1,0 +1,6 @@
+"""An example plugin for prim. It uses public names only."""
+
+from prim_example.rms_norm import RMSNorm, VectorRMSNorm
+from prim_example.softmax import OnlineSoftmax
+
+__all__ = ["OnlineSoftmax", "RMSNorm", "VectorRMSNorm"]
