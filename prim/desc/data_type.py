@@ -47,14 +47,19 @@ class DataType(enum.StrEnum):
     def _missing_(cls, value: object) -> "DataType":
         return data_type_of(value)
 
-    @functools.cached_property
+    @property
     def numpy(self) -> np.dtype:
         """The NumPy dtype. For bf16 this imports ml_dtypes, which is slow."""
-        if self is not DataType.bf16:
-            return np.dtype(self.numpy_name)
-        with setup_lock:
-            import ml_dtypes
-        return np.dtype(ml_dtypes.bfloat16)
+        return _numpy_dtype(self.numpy_name)
+
+
+@functools.cache
+def _numpy_dtype(name: str) -> np.dtype:
+    if name != "bfloat16":
+        return np.dtype(name)
+    with setup_lock:
+        import ml_dtypes
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 ALL_TYPES = tuple(DataType)

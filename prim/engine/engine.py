@@ -78,6 +78,11 @@ class Engine:
         pd = self._blank_pd(desc, attr, hint)
         declined: list[Verdict] = []
         if found := self._first_acceptor(pd, self._candidates(desc, impl), declined):
+            if impl is not None:  # next_impl goes on down the whole list
+                entries = registry.entries(type(desc))
+                found._later_impls = entries[
+                    [e.cls for e in entries].index(type(found._impl)) + 1 :
+                ]
             return found
         raise Unimplemented(f"no implementation accepts {desc!r}:\n{Explanation(declined)!r}")
 

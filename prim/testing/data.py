@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from prim.desc.axis_desc import AxisPrimitiveDesc
 from prim.desc.data_type import DataType
 from prim.desc.loss import LossPrimitiveDesc
 from prim.desc.memory_desc import MemoryDesc
 from prim.desc.primitive_desc import flatten
 from prim.desc.rounding import cast
 
-_SPECIAL = (-np.inf, -np.inf, np.inf, np.nan, 0.0, -1e30, 100.0)
+_SPECIAL: tuple[float, ...] = (-np.inf, -np.inf, np.inf, np.nan, 0.0, 100.0)
+_MASKED = -1e30  # for the ops along an axis; another op may well overflow on it
 
 
 def map_arguments(
@@ -32,14 +34,10 @@ def input_values(pd: Any, rng: np.random.Generator, special: bool = False) -> di
     for name, md in flatten(pd.inputs):
         drawn = _draw(pd, name, md, rng, values)
         if special and md.data_type.is_float and name.partition("[")[0] in ("src", "mask"):
-            drawn = _with_special_values(drawn, getattr(pd, "axis", -1) - len(_dims(pd)), rng)
+            drawn = _with_special_values(pd, drawn, rng)
         repeated = tuple(slice(None if stride else 1) for stride in md.strides)
         values[name] = np.broadcast_to(cast(np.asarray(drawn), md.data_type)[repeated], md.dims)
     return values
-
-
-def _dims(pd: Any) -> tuple[int, ...]:
-    return next(flatten(pd.inputs))[1].dims
 
 
 def _log_softmax(x: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -72,10 +70,12 @@ def _draw(
     return x
 
 
-def _with_special_values(x: np.ndarray, axis: int, rng: np.random.Generator) -> np.ndarray:
+def _with_special_values(pd: Any, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Spoil some rows, each with one kind of value: in a few places, or everywhere."""
-    rows = list(np.shape(x))
-    if -len(rows) <= axis < 0:
-        rows[axis] = 1
+    rows, kinds = list(np.shape(x)), _SPECIAL
+    if isinstance(pd, AxisPrimitiveDesc):
+        kinds = (*kinds, _MASKED)
+        if pd.ndims - pd.axis <= len(rows):
+            rows[pd.axis - pd.ndims] = 1
     density = rng.choice([0, 0, 0.1, 0.5, 1], rows)
-    return np.where(rng.random(np.shape(x)) < density, rng.choice(_SPECIAL, rows), x)
+    return np.where(rng.random(np.shape(x)) < density, rng.choice(kinds, rows), x)

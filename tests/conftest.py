@@ -1,0 +1,100 @@
+import contextlib
+import os
+import shutil
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Idle threads must sleep, not spin, while several test processes share the cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+for name in [name for name in os.environ if name.startswith("PRIM_")]:
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        del os.environ[name]
+
+import emulation  # noqa: E402
+
+import prim  # noqa: E402
+from prim.engine.isa import TIERS  # noqa: E402
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# The lower AVX-512 tier differs from this one only in its bf16 store, which avx2 covers.
+_EMULATED = "emulated avx512_core_bf16"
+
+
+def pytest_configure(config):
+    if "PRIM_CACHE_DIR" not in os.environ:  # the workers of one run share a fresh cache
+        os.environ["PRIM_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="prim-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def _engine_for(name, monkeypatch):
+    tier = name.removeprefix("emulated ")
+    if name == _EMULATED:
+        if tier not in emulation.EMULATED:
+            pytest.skip("nothing to emulate: this CPU has the tier, or lacks AVX2")
+        emulation.emulate(monkeypatch)
+    elif tier not in emulation.NATIVE:
+        pytest.skip(f"this CPU lacks {tier}")
+    engine = prim.Engine(max_isa=tier, threads=3)
+    assert engine.isa == tier
+    return engine
+
+
+@contextlib.contextmanager
+def only(prefix):
+    """Leaves dispatch no choice, so that nothing can quietly fall to another implementation."""
+    others = [cls for cls in prim.implementations() if not cls.name.startswith(prefix)]
+    for cls in others:
+        prim.unregister(cls)
+    try:
+        yield
+    finally:
+        for cls in others:
+            prim.register(cls)
+
+
+@pytest.fixture(params=[*TIERS, _EMULATED])
+def engine(request, monkeypatch):
+    """An engine for each tier, with every implementation."""
+    return _engine_for(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[*TIERS, _EMULATED, "ref"])
+def backend(request, monkeypatch):
+    """Each tier's SIMD code alone, and then the reference alone; the functions use it too."""
+    is_reference = request.param == "ref"
+    chosen = prim.Engine() if is_reference else _engine_for(request.param, monkeypatch)
+    with only("ref" if is_reference else "simd"), prim.using(chosen):
+        yield chosen
+
+
+@pytest.fixture(params=["simd", "ref"])
+def best(request):
+    """The best tier's SIMD code alone, and then the reference alone."""
+    with only(request.param), prim.using(prim.Engine(threads=3)) as chosen:
+        yield chosen
+
+
+@pytest.fixture
+def simd():
+    with only("simd"), prim.using(prim.Engine(threads=3)) as chosen:
+        yield chosen
+
+
+@pytest.fixture
+def register():
+    """prim.register, undone after the test."""
+    before = prim.implementations()
+    yield prim.register
+    for cls in prim.implementations():
+        if cls not in before:
+            prim.unregister(cls)

@@ -1,0 +1,61 @@
+import io
+import json
+import sys
+
+import pytest
+from helpers import run
+
+import prim
+from prim.cli import bench, main
+from prim.cli.problem import OPS
+
+
+def test_info(capsys):
+    data = json.loads(run("-m", "prim", "info", "--json", "--threads", "5").stdout)
+    assert (data["tier"], data["threads"]) == (prim.Engine().isa, 5)
+    assert data["threading_layer"] in ("omp", "tbb", "workqueue")
+    assert main(["info"]) == 0
+    text = capsys.readouterr().out
+    assert all(word in text for word in (data["cpu"], data["cache_folder"], "Reorder", "ref:any"))
+
+
+def test_explain(capsys):
+    main(["explain", "sum", "4x5", "--type", "s32"])
+    assert "declines: does not support s32\nref:any: accepts" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_bench(op, capsys):
+    main(["bench", op, "9x77", "--type", "bf16", "--seconds", "0.001", "--json"])
+    simd, reference = json.loads(capsys.readouterr().out)["results"]
+    assert (simd["name"][:4], reference["name"]) == ("simd", "ref:any")
+    assert simd["seconds"] > 0 < simd["gb_per_second"]
+    assert reference["error"] == 0 <= simd["error"] < 0.01
+
+
+def test_a_long_run_on_a_terminal_shows_progress(monkeypatch):
+    terminal = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})()
+    monkeypatch.setattr(sys, "stderr", terminal)
+    progress = bench._Progress(3)
+    progress.advance()
+    assert terminal.getvalue() == ""
+    progress._started -= 2
+    progress.advance()
+    assert terminal.getvalue() == f"\r[{'#' * 20:<30}] 2/3"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("", "frobnicate", "bench softmax", "bench max 4x5", "bench softmax 4xfive"),
+        *("explain softmax 4x5 --axis 2", "explain softmax 4x5 --type f8", "info --threads 0"),
+        *("explain sum 4 --axis 0", "bench softmax 4x5 --seconds 0", "explain loss 4x5 --type s8"),
+        *("bench softmax 9999999999x9999999999", "bench softmax 999999999x999999999"),
+    ],
+)
+def test_bad_arguments(line, capsys):
+    with pytest.raises(SystemExit) as raised:
+        main(line.split())
+    out, err = capsys.readouterr()
+    assert (raised.value.code, out, err.count("\n")) == (2, "", 1)
+    assert err.startswith("prim: error: ")

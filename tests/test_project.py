@@ -1,0 +1,144 @@
+"""The examples, the docs, the benchmark, and the package as it is installed."""
+
+import ast
+import importlib
+import re
+import shutil
+import subprocess
+
+import pytest
+from helpers import ROOT, run
+
+import prim
+
+PIP = "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--no-index", "--target"
+
+
+def test_classifier_learns():
+    final = re.findall(
+        r"(\w+) +simd:\S+ step 300: .* accuracy (\S+)", run(ROOT / "examples/classifier.py").stdout
+    )
+    assert [(name, float(accuracy) > 0.9) for name, accuracy in final] == [
+        ("f32", True),
+        ("bf16", True),
+    ]
+
+
+@pytest.mark.slow
+def test_the_dask_example():
+    pytest.importorskip("dask.distributed")
+    output = run(ROOT / "examples/dask_larger_than_memory.py").stdout
+    error, loss, expected = map(float, re.findall(r"(?:sum:|loss|expect) ([\d.e-]+)", output))
+    assert error < 1e-6 and abs(loss - expected) < 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "command", ["perplexity.py", "finetune.py --steps 2 --batch 1 --length 32"]
+)
+def test_the_gpt2_examples(command):
+    pytest.importorskip("transformers")
+    lines = run(*command.split(), cwd=ROOT / "examples/gpt2").stdout.splitlines()
+    theirs, ours = (list(map(float, re.findall(r"\d\.\d{5}", line))) for line in lines)
+    assert ours and ours == pytest.approx(theirs, 1e-4)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(source, tmp_path):
+    if source == "wheel":
+        run("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
+        (requirement,) = tmp_path.glob("prim_dnn-*.whl")
+    elif shutil.which("git") and (ROOT / ".git").exists():
+        subprocess.run(["git", "clone", "-q", ROOT, tmp_path / "clone"], check=True)
+        requirement = f"git+{(tmp_path / 'clone').as_uri()}"
+    else:
+        pytest.skip("not a git checkout")
+    run(*PIP, site := tmp_path / "site", requirement)
+    assert (site / "prim/py.typed").exists()
+    where = {"cwd": site, "PYTHONPATH": site}
+    assert run("-c", "import prim; print(prim.__file__)", **where).stdout.startswith(str(site))
+    output = run(ROOT / "examples/quickstart.py", **where).stdout
+    assert output.startswith("simd:") and "[0.25 0.75]" in output
+    assert "tier:" in run(site / "bin/prim", "info", **where).stdout
+
+
+def test_the_example_plugin_is_found_and_right(tmp_path):
+    run(*PIP, tmp_path, ROOT / "examples/plugin")
+    code = """
+import numpy as np, prim
+from prim.testing import check_implementation
+desc = prim.SoftmaxForward(prim.MemoryDesc((4, 6), "f32"))
+assert prim.Engine().primitive_desc(desc).impl_name == "example:softmax"
+from prim_example import OnlineSoftmax, RMSNorm, VectorRMSNorm
+assert prim.implementations(RMSNorm) == (VectorRMSNorm,)
+check_implementation(OnlineSoftmax, variants=4)
+def reference(pd, inputs):
+    x, weight = (inputs[name].astype(float) for name in ("src", "weight"))
+    return {"dst": x / np.sqrt((x * x).mean(-1, keepdims=True) + pd.op_desc.epsilon) * weight}
+problems = [
+    RMSNorm(prim.MemoryDesc((30, n), t), prim.MemoryDesc((n,), "f32"), epsilon=0.01)
+    for n in (1, 7, 33, 1000) for t in ("f32", "bf16")
+]
+assert check_implementation(VectorRMSNorm, problems=problems, reference=reference).accepted == 8
+"""
+    run("-c", code, PYTHONPATH=tmp_path)
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from ((node.module, alias.name) for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from ((alias.name, "") for alias in node.names)
+
+
+def test_the_example_plugin_uses_public_names_only():
+    for path in (ROOT / "examples/plugin").rglob("*.py"):
+        assert set(re.findall(r"\bprim\.([A-Z]\w+)", path.read_text())) <= set(prim.__all__)
+        for module, name in imports(path):
+            if module.startswith("prim."):
+                assert module == "prim.kernel" and name in importlib.import_module(module).__all__
+
+
+def test_imports_point_one_way():
+    layers = ["prim.desc", "prim.engine", "prim.impl"]
+    for count, layer in enumerate(layers, 1):
+        for path in (ROOT / layer.replace(".", "/")).rglob("*.py"):
+            for module, _ in imports(path):
+                assert not module.startswith("prim") or module.startswith(tuple(layers[:count])), (
+                    path
+                )
+                assert not module.startswith("numba") or path.name == "pool.py", path
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/plugins.md", "docs/api.md"])
+def test_the_code_in_the_docs_runs(page, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+    assert blocks
+    (tmp_path / "page.py").write_text("\n".join(blocks))
+    run(tmp_path / "page.py")
+
+
+def test_the_reference_lists_every_public_name():
+    text = "".join((ROOT / "docs" / page).read_text() for page in ("api.md", "plugins.md"))
+    for module in ("prim", "prim.kernel", "prim.testing"):
+        for name in importlib.import_module(module).__all__:
+            assert re.search(rf"`(\w+\.|@)?{name}\b", text), name
+
+
+def test_the_benchmark_runs_and_names_a_missing_peer(tmp_path):
+    arguments = (
+        "softmax",
+        "--match",
+        "256x10",
+        "--types",
+        "f32",
+        "--threads",
+        "1",
+        "--onednn",
+        tmp_path,
+    )
+    (tmp_path / "torch.py").write_text("raise ImportError")
+    output = run("-m", "benchmarks", *arguments, cwd=ROOT, PYTHONPATH=tmp_path).stdout
+    assert "PyTorch is missing" in output
+    assert re.search(r"\| softmax \| 256x10 \| f32 \| 1 \| [\d.]+ \|.* [\d.]+x \|", output)

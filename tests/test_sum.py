@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+from helpers import DTYPES, execute, logits, wide
+from numpy.testing import assert_array_equal
+
+import prim
+from prim import MemoryDesc
+
+
+def left_to_right(arrays, scales, dtype):
+    """In f32 with one rounding at the end; checked against float64 on the way."""
+    terms = [
+        array.astype(np.float32) * np.float32(s) for array, s in zip(arrays, scales, strict=True)
+    ]
+    total = sum(terms[1:], terms[0])
+    exact = sum(wide(array) * scale for array, scale in zip(arrays, scales, strict=True))
+    np.testing.assert_allclose(total, exact, atol=1e-5 * len(arrays))
+    return total.astype(DTYPES[dtype])
+
+
+@pytest.mark.parametrize(
+    ("sources", "dst"),
+    [("f32", "f32"), ("f32", "bf16"), ("bf16", "bf16"), ("f16", "f16"), ("bf16 f32 f16", "f32")],
+)
+def test_any_count_length_and_mix(backend, sources, dst):
+    types = sources.split()
+    for count, length in [(40, 1003), (1, 77), (3, 100001)] + [(3, n) for n in range(1, 70, 3)]:
+        arrays = [logits(length, types[i % len(types)], seed=i) for i in range(count)]
+        scales = logits(count, seed=99) / 3
+        got = prim.scaled_sum(arrays, scales, dtype=dst)
+        assert_array_equal(got, left_to_right(arrays, scales, dst), strict=True)
+
+
+def test_f64(backend):
+    x, y = logits(77, "f64"), logits(77, "f32")
+    assert_array_equal(prim.scaled_sum([x, y], [0.1, 0.3]), x * 0.1 + wide(y) * 0.3)
+
+
+@pytest.mark.parametrize("alias", range(3))
+def test_dst_may_be_any_source(backend, alias):
+    arrays = [logits((40, 1001), seed=i)[:, 3:] for i in range(3)]
+    expected = left_to_right(arrays, [2, 3, 4], "f32")
+    prim.scaled_sum(arrays, [2, 3, 4], out=arrays[alias])
+    assert_array_equal(arrays[alias], expected)
+
+
+def test_different_layouts(best):
+    arrays = [logits((3, 19, 5, 7), seed=i) for i in range(3)]
+    mds = [MemoryDesc((3, 19, 5, 7), "f32", tag) for tag in ("nhwc", "nChw8c", "nChw16c")]
+    got = execute(best, prim.Sum(mds), src=arrays)["dst"]
+    assert_array_equal(got.numpy(), left_to_right(arrays, [1, 1, 1], "f32"))
+
+
+def test_streaming_stores_at_any_alignment(simd):
+    x, buffer = logits(2**21 + 5), np.empty(2**23 + 99, np.uint8)
+    for start in (0, 4, 1):
+        out = buffer[start : start + x.nbytes].view(np.float32)
+        assert_array_equal(prim.scaled_sum([x, x], [1, 2], out=out), x + x * 2)
+
+
+def test_integers_round_and_saturate(best):
+    arrays = np.int8([100, -100, 1, 3]), np.uint8([200, 0, 0, 0])
+    assert prim.scaled_sum(arrays, [1.5, 1]).tolist() == [127, -128, 2, 4]
+
+
+def test_wide_integers_are_exact():
+    assert prim.scaled_sum([np.int32([2**24 + 1, 2**31 - 1])] * 2).tolist() == [
+        2**25 + 2,
+        2**31 - 1,
+    ]
+    if np.finfo(np.longdouble).nmant >= 63:
+        assert prim.scaled_sum([np.int64([2**60 + 1]), np.int64([2])]).tolist() == [2**60 + 3]
