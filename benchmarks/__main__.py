@@ -19,7 +19,7 @@ _TORCH_TIERS = {"avx2": "avx2", "avx512_core": "avx512", "avx512_core_bf16": "av
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    names = [*_DEFAULT_GROUPS, "torch", *(sweep.name for sweep in SWEEPS)]
+    names = [*_DEFAULT_GROUPS, "torch", "scale", *(sweep.name for sweep in SWEEPS)]
     parser.add_argument(
         "groups", nargs="*", help=f"among {', '.join(names)} (default: up to fixed)"
     )
@@ -48,7 +48,7 @@ def measure(arguments: argparse.Namespace, threads: int, is_last: bool) -> Itera
     if arguments.isa:
         settings["PRIM_MAX_CPU_ISA"] = settings["ONEDNN_MAX_CPU_ISA"] = arguments.isa.upper()
         settings["ATEN_CPU_CAPABILITY"] = _TORCH_TIERS[arguments.isa]
-    groups = [name for name in arguments.groups if name not in ("fixed", "torch") or is_last]
+    groups = [name for name in arguments.groups if name not in ("fixed", "torch", "scale") or is_last]
     request = json.dumps({"groups": groups, "types": arguments.types, "match": arguments.match})
     command = [sys.executable, "-m", "benchmarks.measure", request]
     with subprocess.Popen(
@@ -74,16 +74,18 @@ def main() -> None:
             )
             for name, advice in about["missing"].items():
                 print(f"{name} is missing, so the ratios leave it out. To install it: {advice}")
-            print(f"\n{report.table(report.CASE_HEADER, [])}")
         for row in lines:
             if "cost" in row:
                 costs.append(row["cost"])
             else:
+                if not rows:
+                    print(f"\n{report.table(report.CASE_HEADER, [])}")
                 rows.append(row)
                 print(report.table_line(report.case_cells(row)), flush=True)
-    print(f"\n{report.summary(rows)}")
+    if any(row["group"] in _DEFAULT_GROUPS for row in rows):
+        print(f"\n{report.summary(rows)}")
     if costs:
-        print(f"\n{report.table(('cost', 'measured', 'goal'), costs)}")
+        print(f"\n{report.table(('what', 'measured', 'goal'), costs)}")
     if arguments.chart:
         report.draw_chart(rows, title, arguments.chart)
 

@@ -90,6 +90,10 @@ def main() -> None:
         from benchmarks.torch_bridge import torch_costs
 
         costs += torch_costs()
+    if "scale" in request["groups"]:
+        from benchmarks.scale import scale_costs
+
+        costs += scale_costs()
     for cost in costs:
         print(json.dumps({"cost": cost}))
 

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 # Idle threads must sleep, not spin, while several test processes share the cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 for name in [name for name in os.environ if name.startswith("PRIM_")]:
     if "PYTEST_XDIST_WORKER" not in os.environ:
         del os.environ[name]

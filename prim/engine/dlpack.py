@@ -93,6 +93,8 @@ def _from_torch(name: str, tensor: Any) -> np.ndarray:
     dtype_name = str(tensor.dtype).removeprefix("torch.")
     try:
         dtype = np.dtype("uint16" if dtype_name == "bfloat16" else dtype_name)
+        if dtype.kind == "V":  # ml_dtypes teaches NumPy the names of the 8-bit floats
+            raise TypeError("prim has no such data type")
         if tensor.is_neg():
             raise TypeError("its negation is pending; call resolve_neg()")
         storage = tensor.untyped_storage()
