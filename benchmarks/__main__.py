@@ -48,7 +48,9 @@ def measure(arguments: argparse.Namespace, threads: int, is_last: bool) -> Itera
     if arguments.isa:
         settings["PRIM_MAX_CPU_ISA"] = settings["ONEDNN_MAX_CPU_ISA"] = arguments.isa.upper()
         settings["ATEN_CPU_CAPABILITY"] = _TORCH_TIERS[arguments.isa]
-    groups = [name for name in arguments.groups if name not in ("fixed", "torch", "scale") or is_last]
+    groups = [
+        name for name in arguments.groups if name not in ("fixed", "torch", "scale") or is_last
+    ]
     request = json.dumps({"groups": groups, "types": arguments.types, "match": arguments.match})
     command = [sys.executable, "-m", "benchmarks.measure", request]
     with subprocess.Popen(

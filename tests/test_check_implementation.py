@@ -80,3 +80,19 @@ def test_supports_without_a_usable_type_checks_nothing():
     cls = type("Odd", (softmax_with(None),), {"supports": {"s64"}})
     with pytest.raises(CheckFailed, match="accepted no problem"):
         check_implementation(cls)
+
+
+@pytest.mark.parametrize("rounding", [np.rint, np.trunc])
+def test_integer_results_must_be_rounded(rounding):
+    class IntegerSum(prim.Implementation):
+        name, op, supports = "acme:sum", prim.Sum, {"s8", "scales"}
+
+        def build(self):
+            pairs = lambda ctx: zip(self.pd.scales, ctx["src"], strict=True)  # noqa: E731
+            return lambda ctx: ctx["dst"].write(rounding(sum(s * x.numpy() for s, x in pairs(ctx))))
+
+    if rounding is np.rint:
+        assert check_implementation(IntegerSum).accepted
+    else:
+        with pytest.raises(CheckFailed, match="ordinary values"):
+            check_implementation(IntegerSum)

@@ -125,3 +125,12 @@ def test_worker_processes():
     assert_close(total, scipy.special.logsumexp(wide(x), -1))
     assert_close(loss, oracle.cross_entropy(x, labels)[0])
     assert_array_equal(doubled, 2 * x)
+
+
+def test_arguments_are_read_as_the_core_functions_read_them():
+    assert computed(P.scaled_sum([[1, 2], [1, 2]], [0.25, 0.5])).tolist() == [0.75, 1.5]
+    x = logits((4, 6))
+    got = P.softmax(da.from_array(x, 3), temperature=np.float16(3), mask=np.zeros(6))
+    assert_close(computed(got), oracle.softmax(wide(x) / 3))
+    with pytest.raises(prim.InvalidArguments, match="masked"):
+        P.cross_entropy(x, np.arange(4), weight=np.ma.ones(6))

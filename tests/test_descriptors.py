@@ -113,7 +113,7 @@ def test_softmax_queries():
         f"cpu,softmax,{pd.impl_name},forward_training,"
         "src:bf16::blocked:acdeb: dst:f32:a:blocked:acdeb:,,axis:2,2x3x4x5x6"
     )
-    with pytest.raises(InvalidArguments, match="axis_size.*got 'scales'"):
+    with pytest.raises(InvalidArguments, match=r"axis_size.*got 'scales'"):
         pd.query("scales")
     small = pd_of(prim.SoftmaxBackward(M((7, 0), "f32"), axis=0))
     assert (small.MB, small.C, small.D, small.H, small.W, small.outer_stride) == (7, 0, 1, 1, 1, 1)

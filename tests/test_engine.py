@@ -27,7 +27,7 @@ def test_declining_gives_the_reason():
     simd, reference = verdicts = engine.explain(DESC, attr)
     assert (simd.accepted, reference.accepted) == (False, True)
     assert repr(verdicts) == f"{simd.name}: declines: {simd.reason}\nref:any: accepts"
-    with pytest.raises(prim.Unimplemented, match="simd.*mish"):
+    with pytest.raises(prim.Unimplemented, match=r"simd.*mish"):
         engine.primitive_desc(DESC, attr, impl="simd")
     with pytest.raises(prim.Unimplemented, match="post_ops"):
         engine.primitive_desc(prim.Sum([DESC.src]), attr)

@@ -144,6 +144,7 @@ def test_out_transposed_over_its_input(best):
         ({"mask": np.ones(50, np.int16)}, r"astype\(bool\)"),
         ({"mask": np.ones(49, bool), "axis": None}, "mask.*broadcast"),
         ({"temperature": [1.0]}, "temperature"),
+        ({"temperature": True, "axis": 1}, "temperature"),
     ],
 )
 def test_refused_options(options, cause):

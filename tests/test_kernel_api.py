@@ -42,7 +42,7 @@ def test_every_task_runs_once_in_even_shares():
 
 def test_misuse_is_reported():
     compiled, x = apply.compile("portable", "exp", "f32"), logits(4)
-    with pytest.raises(prim.InvalidArguments, match="reads.*length"):
+    with pytest.raises(prim.InvalidArguments, match=r"reads.*length"):
         parallel(compiled, 1, threads=1, work=0, size=4)
     launch = parallel(compiled, 1, threads=1, work=0, length=4)
     for arrays in ([x], [x, [0.0] * 4]):

@@ -35,7 +35,7 @@ def test_loss_and_gradient(backend, data_type):
         assert_array_equal(x, gradient)
 
 
-@pytest.mark.parametrize(("soft", "weighted"), itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize(("soft", "weighted"), list(itertools.product([False, True], repeat=2)))
 @pytest.mark.parametrize(("shape", "axis"), [WALKS[1], WALKS[3]])
 def test_every_combination_in_every_form(best, shape, axis, soft, weighted):
     x, labels = logits(shape), labels_for(shape, axis, soft)

@@ -54,7 +54,9 @@ def test_softmax(simd, name):
     assert torch.autograd.gradcheck(lambda x: ours(x, 1), leaf(3, 5, dtype=torch.float64))
 
 
-@pytest.mark.parametrize(("shape", "soft"), itertools.product([(9, 77), (2, 7, 45)], [False, True]))
+@pytest.mark.parametrize(
+    ("shape", "soft"), list(itertools.product([(9, 77), (2, 7, 45)], [False, True]))
+)
 def test_cross_entropy(simd, shape, soft):
     x, target = leaf(*shape), torch.randint(shape[1], shape[:1] + shape[2:])
     target.view(-1)[::4] = -100
@@ -170,6 +172,9 @@ def test_bad_arguments():
         (lambda: P.softmax(x.to("meta"), 1), "CPU"),
         (lambda: P.softmax(target, 0), "floating"),
         (lambda: P.softmax(x, 2), "axis"),
+        (lambda: P.softmax(x, 1, dtype="float32"), "dtype"),
+        (lambda: P.cross_entropy(x, target, reduction=None), "reduction"),
+        (lambda: prim.softmax([1.0], temperature=leaf()), "temperature"),
         (lambda: P.cross_entropy(x, target * 10), "row 8"),
         (lambda: P.cross_entropy(x, target, leaf(77)), "weight.*gradient"),
         (lambda: P.linear_cross_entropy(x, leaf(8, 77), target, chunk_size=2), "row 8"),
@@ -199,3 +204,39 @@ def test_distilgpt2_matches_pytorch(simd):
         for ours, reference in zip(step(**options), theirs, strict=True):
             assert (ours - reference).norm() <= 1e-4 * reference.norm()
     assert sum(prim.cache_info()[:2]) == before + 4
+
+
+def test_f16_gradients_keep_the_loss_scale():
+    x, weight = torch.randn(512, 8).half(), (torch.randn(16000, 8) / 20).half()
+    target, results = torch.randint(16000, (512,)), []
+    for loss, dtype in (
+        (P.linear_cross_entropy, torch.float16),
+        (lambda x, w, t: F.cross_entropy(x @ w.T, t), torch.float64),
+    ):
+        leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in (x, weight)]
+        results.append(torch.autograd.grad(loss(*leaves, target) * 65536, leaves))
+    for ours, exact in zip(*results, strict=True):
+        assert (ours - exact).norm() < 2e-3 * exact.norm()
+
+
+def test_an_ignored_row_gets_zero_whatever_comes_in():
+    x = leaf(2, 3)
+    P.linear_cross_entropy(
+        x, leaf(4, 3), torch.tensor([0, -100]), reduction="none"
+    ).sqrt().sum().backward()
+    assert x.grad[1].tolist() == [0, 0, 0]
+
+
+def test_forward_mode_is_refused_rather_than_zero():
+    with pytest.raises(prim.Unimplemented, match="forward-mode"):
+        torch.func.jvp(lambda v: P.softmax(v, 0), (torch.ones(3),), (torch.ones(3),))
+
+
+@pytest.mark.filterwarnings("ignore:size_average")
+def test_rarer_forms_of_the_arguments():
+    x, target = leaf(9, 77), torch.arange(9)
+    for options in ({"reduce": 0}, {"size_average": False}, {"reduce": True}):
+        assert_close(P.cross_entropy(x, target, **options), F.cross_entropy(x, target, **options))
+    assert_close(P.cross_entropy(x[0], target[1:2]), F.cross_entropy(x[0], target[1]))
+    assert_close(P.causal_lm_loss(x, target.byte()), F.cross_entropy(x[:-1], target[1:]))
+    assert P.causal_lm_loss(x, torch.full((9,), -100), num_items_in_batch=0) == 0

@@ -19,6 +19,7 @@ from prim.engine.primitive import Primitive
 from prim.testing.data import input_values, map_arguments
 
 _ROUNDS = 10
+_MOST_ELEMENTS = 2**40
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,6 +73,8 @@ def run(engine: Engine, arguments: argparse.Namespace) -> tuple[Any, str]:
         raise InvalidArguments(f"--seconds: expected a positive number, got {arguments.seconds}")
     desc = problem.describe(arguments)
     pds, reference_pd = list(engine.primitive_descs(desc)), engine.primitive_desc(desc, impl="ref")
+    if math.prod(arguments.shape) > _MOST_ELEMENTS:
+        raise InvalidArguments(f"shape: expected at most 2^40 elements, got {arguments.shape}")
     progress = _Progress(len(pds) * (_ROUNDS + 1))
     values = input_values(reference_pd, np.random.default_rng(0))
     reference, contexts = _bind(reference_pd, values), []

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from prim.desc import checks
-from prim.desc.data_type import data_type_of
+from prim.desc.data_type import arithmetic_type, data_type_of
 from prim.desc.errors import InvalidArguments
 from prim.desc.logsumexp import LogSumExp
 from prim.desc.loss import SoftmaxLossBackward, SoftmaxLossForward
@@ -44,7 +44,8 @@ def describe(arguments: argparse.Namespace) -> OpDesc[Any]:
         raise InvalidArguments(f"--sources: expected 1 to {_MAX_SOURCES}, and only for sum")
     src = MemoryDesc(dims, data_type_of(arguments.type, "--type"), arguments.layout)
     axis = checks.axis(-1 if arguments.axis is None else arguments.axis, len(dims), "--axis")
-    dst_type = data_type_of(arguments.dst_type or src.data_type, "--dst-type")
+    own_type = arithmetic_type(src.data_type) if op == "logsumexp" else src.data_type
+    dst_type = data_type_of(arguments.dst_type or own_type, "--dst-type")
     dst = MemoryDesc(dims, dst_type, arguments.dst_layout or "any")
     labels = MemoryDesc(dims[:axis] + dims[axis + 1 :], "s64")
     match op:
@@ -53,10 +54,9 @@ def describe(arguments: argparse.Namespace) -> OpDesc[Any]:
         case "softmax_backward":
             return SoftmaxBackward(src, None, dst, axis=axis)
         case "logsumexp":
-            given = arguments.dst_type or arguments.dst_layout
             reduced = (*dims[:axis], 1, *dims[axis + 1 :])
             return LogSumExp(
-                src, MemoryDesc(reduced, dst_type, dst.tag) if given else None, axis=axis
+                src, MemoryDesc(reduced, dst_type, arguments.dst_layout or "any"), axis=axis
             )
         case "loss":
             return SoftmaxLossForward(src, labels, diff_src=dst, axis=axis)

@@ -40,12 +40,12 @@ def integers(name: str, values: Any) -> tuple[int, ...]:
 def real(name: str, value: Any) -> float:
     if type(value) is float:
         return value
-    scalar = getattr(value, "shape", None) == () and np.asarray(value).dtype.kind in "fiuV"
-    if scalar or (isinstance(value, numbers.Real) and not isinstance(value, bool)):
-        try:
+    try:
+        is_scalar = getattr(value, "shape", None) == () and np.asarray(value).dtype.kind in "fiuV"
+        if is_scalar or (isinstance(value, numbers.Real) and not isinstance(value, bool)):
             return float(value)
-        except (OverflowError, TypeError, ValueError):
-            pass
+    except (OverflowError, RuntimeError, TypeError, ValueError):
+        pass
     raise InvalidArguments(f"{name}: expected a real number, got {value!r}")
 
 

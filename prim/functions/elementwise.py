@@ -26,10 +26,8 @@ def scaled_sum(
 
     The arrays share one shape and may differ in type. The result has the first one's by default.
     """
-    inputs = [
-        (floats if isinstance(array, list | tuple | int) else numbers)(f"arrays[{index}]", array)
-        for index, array in enumerate(checks.sequence("arrays", arrays, "arrays"))
-    ]
+    given = checks.sequence("arrays", arrays, "arrays")
+    inputs = [summand(f"arrays[{index}]", array) for index, array in enumerate(given)]
     if not inputs:
         raise InvalidArguments("arrays: expected at least one array, got none")
     if scales is not None:
@@ -39,6 +37,11 @@ def scaled_sum(
     destination = Destination(out, dtype, inputs)
     run(_describe_sum, (scales,), *inputs, destination.array)
     return destination.finish()
+
+
+def summand(name: str, value: Any) -> np.ndarray:
+    """An array keeps its type; Python's own numbers become f64."""
+    return (floats if isinstance(value, list | tuple | int) else numbers)(name, value)
 
 
 def _describe_sum(mds: list[MemoryDesc], scales: tuple[float, ...] | None) -> Sum:

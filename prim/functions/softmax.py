@@ -34,7 +34,7 @@ def softmax(
     A bool mask keeps its True entries. `causal` keeps j <= i + (cols - rows) in the last two
     axes. A row with nothing left is NaN, or 0 with `masked_rows="zero"`.
     """
-    return _forward(x, axis, mask, dtype, out, ("softmax", temperature, causal, masked_rows))
+    return _forward(x, axis, mask, dtype, out, "softmax", temperature, causal, masked_rows)
 
 
 def log_softmax(
@@ -49,7 +49,7 @@ def log_softmax(
     out: Any = None,
 ) -> np.ndarray:
     """The logarithm of `softmax` with the same arguments, computed without its underflow."""
-    return _forward(x, axis, mask, dtype, out, ("log_softmax", temperature, causal, masked_rows))
+    return _forward(x, axis, mask, dtype, out, "log_softmax", temperature, causal, masked_rows)
 
 
 def _describe_forward(
@@ -67,9 +67,10 @@ def _describe_forward(
     )
 
 
-def _forward(x: Any, axis: Any, mask: Any, dtype: Any, out: Any, options: Any) -> np.ndarray:
+def _forward(x: Any, axis: Any, mask: Any, dtype: Any, out: Any, *options: Any) -> np.ndarray:
     key = None
-    if out is None and type(x) is np.ndarray and type(axis) is int:
+    is_plain = type(axis) is int and type(options[2]) is bool and options[1] is not True
+    if is_plain and out is None and type(x) is np.ndarray:  # True equals 1, but is not as valid
         # A call that ran on its arguments as they came needs no vetting the next time.
         if mask is None:
             key = chosen_engine(), x.shape, x.strides, x.dtype, axis, dtype, options

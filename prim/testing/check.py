@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from prim.desc import checks
 from prim.desc.attr import DEFAULT_ATTR
 from prim.desc.errors import InvalidArguments
 from prim.desc.op_desc import OpDesc
@@ -17,6 +18,7 @@ from prim.engine.engine import Engine, Verdict
 from prim.engine.implementation import Implementation
 from prim.testing.data import input_values
 from prim.testing.problems import GENERATORS, SHAPES, Problem, Unavailable, generate
+from prim.testing.tolerance import before_rounding
 from prim.testing.trial import Allocate, Trial, in_place_pairs, with_guard_bytes
 
 Reference = Callable[[Any, Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
@@ -52,6 +54,10 @@ def check_implementation(
     A new op needs its own `problems`, and a `reference(pd, inputs)` that returns the outputs
     by name, unless an implementation called "ref..." is registered for it.
     """
+    if not isinstance(engine, Engine | None):
+        raise InvalidArguments(f"engine: expected an Engine, got {engine!r}")
+    if checks.integer("seed", seed) < 0 or checks.integer("variants", variants) < 1:
+        raise InvalidArguments(f"seed, variants: expected at least 0 and 1, got {seed}, {variants}")
     checker = Checker(cls, engine or Engine(), reference, seed)
     if problems is not None:
         for desc in sorted(problems, key=checker.size):
@@ -150,7 +156,7 @@ class Checker:
             with np.errstate(all="ignore"):
                 return self.reference(pd, values)
         known = [e for e in registry.entries(type(pd.op_desc)) if e.cls.name.startswith("ref")]
-        blank = self.engine._blank_pd(pd.op_desc, pd.attr)
+        blank = self.engine._blank_pd(before_rounding(pd.op_desc), pd.attr)
         if not (reference := self.engine._first_acceptor(blank, tuple(reversed(known)), [])):
             raise _NoReference(f"reference: expected one for {pd.op_desc!r}, got none")
         return Trial(reference, values).outputs()

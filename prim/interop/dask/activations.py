@@ -11,6 +11,7 @@ import dask.array as da
 import numpy as np
 
 import prim
+from prim.desc import checks
 from prim.desc.errors import InvalidArguments
 from prim.functions.arguments import floats
 from prim.functions.axes import axes_of
@@ -75,14 +76,15 @@ def _normalise(
     masked_rows: str,
     dtype: Any,
 ) -> Any:
-    x, mask = lazy("x", x), None if mask is None else lazy("mask", mask)
+    x, temperature = lazy("x", x), checks.real("temperature", temperature)
+    mask = None if mask is None else _spread(lazy("mask", mask), x)
     options: dict[str, Any] = {"temperature": temperature, "masked_rows": masked_rows}
     masking = {"mask": None if mask is None else sample(mask), "causal": causal}
     result = function(sample(x), axis, dtype=dtype, **options, **masking).dtype
     wide = np.float64 in (result, floats("x", sample(x)).dtype)
     axes, real = axes_of(axis, x.ndim), np.dtype(np.float64 if wide else np.float32)
     if mask is not None:
-        x = blockwise(_masked, x, _spread(mask, x), result=real, real=real, temperature=temperature)
+        x = blockwise(_masked, x, mask, result=real, real=real, temperature=temperature)
         options["temperature"] = temperature if mask.dtype == bool else 1.0
     if causal:
         rows, cols = (1, *x.shape)[-2:]
@@ -106,7 +108,7 @@ def _normalise(
 def _spread(mask: Any, x: Any) -> Any:
     """The mask in x's chunks. Each block is a broadcast view."""
     pairs = list(zip(mask.shape[::-1], x.shape[::-1], x.chunks[::-1], strict=False))
-    if any(own not in (1, size) for own, size, _ in pairs):
+    if mask.ndim > x.ndim or any(own not in (1, size) for own, size, _ in pairs):
         raise InvalidArguments(f"mask: expected dims that broadcast to {x.shape}, got {mask.shape}")
     aligned = mask.rechunk(tuple(c if own == size else (1,) for own, size, c in pairs)[::-1])
     return da.broadcast_to(aligned, x.shape, chunks=x.chunks)

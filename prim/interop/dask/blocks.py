@@ -10,9 +10,9 @@ from prim.desc.errors import InvalidArguments
 from prim.engine.arrays import real_array
 
 
-def lazy(name: str, value: Any) -> Any:
+def lazy(name: str, value: Any, read: Callable[[str, Any], np.ndarray] = real_array) -> Any:
     if not isinstance(value, da.Array):
-        return da.from_array(real_array(name, value))
+        return da.from_array(read(name, value))
     real_array(name, value._meta)
     if np.isnan(value.shape).any():
         raise InvalidArguments(f"{name}: its chunk sizes are unknown; call compute_chunk_sizes()")

@@ -6,6 +6,7 @@ import dask.array as da
 import numpy as np
 
 import prim
+from prim.desc import checks
 from prim.desc.errors import InvalidArguments
 from prim.desc.loss import check_labels, class_axis
 from prim.functions.arguments import floats
@@ -29,9 +30,10 @@ def cross_entropy(
     classes, rows = logits.shape[axis], logits.shape[:axis] + logits.shape[axis + 1 :]
     if labels.shape != (expected := logits.shape if is_soft else rows):
         raise InvalidArguments(f"labels: expected dims {expected}, got {labels.shape}")
-    weights = None if weight is None else floats("weight", np.asarray(weight)).astype(np.float64)
+    weights = None if weight is None else floats("weight", weight).astype(np.float64)
     if weights is not None and weights.shape != (classes,):
         raise InvalidArguments(f"weight: expected dims {(classes,)}, got {weights.shape}")
+    label_smoothing = checks.real("label_smoothing", label_smoothing)
     options: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
     real = prim.cross_entropy(
         sample(logits), sample(labels), axis=axis, reduction=reduction, **options

@@ -8,6 +8,7 @@ import numpy as np
 import prim
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
+from prim.functions.elementwise import summand
 from prim.interop.dask.blocks import blockwise, lazy, sample
 
 
@@ -16,7 +17,7 @@ def scaled_sum(
 ) -> Any:
     """As `prim.scaled_sum`. The result has the chunks of the first array."""
     given = checks.sequence("arrays", arrays, "arrays")
-    inputs = [lazy(f"arrays[{index}]", array) for index, array in enumerate(given)]
+    inputs = [lazy(f"arrays[{index}]", array, summand) for index, array in enumerate(given)]
     scales = None if scales is None else checks.sequence("scales", scales, "numbers")
     for index, array in enumerate(inputs):
         if array.shape != inputs[0].shape:

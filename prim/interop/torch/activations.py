@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 import prim
+from prim.desc import checks
+from prim.desc.errors import InvalidArguments
 from prim.interop.torch.bridge import array, check_tensor, output, torch_threads
 
 
@@ -31,10 +33,11 @@ def _apply(
     if dim is None:
         warnings.warn("the implicit dimension is deprecated; pass dim", stacklevel=stacklevel)
         dim = 0 if input.dim() in (0, 1, 3) else 1
-    dtype = dtype or input.dtype
+    dim, dtype = checks.integer("dim", dim), dtype or input.dtype
+    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise InvalidArguments(f"dtype: expected a floating-point torch.dtype, got {dtype!r}")
     if not (input.is_floating_point() and dtype.itemsize > input.dtype.itemsize):
         input = input.to(dtype)  # widening needs no copy: the kernel does it
-    check_tensor("dtype", input)
     return _forward(input, dim, is_log, dtype)
 
 

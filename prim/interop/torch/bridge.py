@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
-from prim.desc.errors import InvalidArguments
+from prim.desc.errors import InvalidArguments, Unimplemented
 from prim.engine import environment
 from prim.engine.dlpack import from_tensor, not_on_cpu
 from prim.engine.engine import Engine
@@ -23,6 +24,9 @@ def check_tensor(name: str, value: Any, *, floating: bool = True) -> None:
         raise InvalidArguments(f"{name}: expected a torch.Tensor, got {type(value).__name__}")
     if value.device.type != "cpu":
         raise not_on_cpu(name, value.device)
+    if not torch.compiler.is_compiling() and forward_ad.unpack_dual(value).tangent is not None:
+        # A custom op would drop the tangent without a word.
+        raise Unimplemented(f"{name}: forward-mode differentiation is not supported")
     if floating and not value.is_floating_point():
         raise InvalidArguments(f"{name}: expected a floating-point tensor, got {value.dtype}")
 

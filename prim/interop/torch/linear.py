@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import prim
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
-from prim.desc.loss import REDUCTIONS, check_labels
+from prim.desc.loss import check_labels
+from prim.functions.loss import LossCall
 from prim.interop.torch.bridge import array, check_tensor, loss_type, output, torch_threads
-from prim.interop.torch.losses import check_loss_tensors
+from prim.interop.torch.losses import check_loss_tensors, checked_options
 
 _CHUNK_ELEMENTS = 1 << 24
 _FEWEST_ROWS = 128  # with fewer, a matrix product spends its time reading the weights
@@ -36,7 +36,8 @@ def linear_cross_entropy(
     """
     check_loss_tensors(input, target, class_weight, "class_weight")
     _check_shapes(input, weight, target, bias)
-    reduction = checks.choice("reduction", reduction, REDUCTIONS)
+    options: Any = checked_options(reduction, ignore_index, label_smoothing)
+    reduction = options[0]
     if chunk_size is not None and checks.integer("chunk_size", chunk_size) < 1:
         raise InvalidArguments(f"chunk_size: expected 1 or more, got {chunk_size}")
     layer: list[Any] = [input.reshape(target.numel(), input.shape[-1]), weight, bias]
@@ -45,10 +46,11 @@ def linear_cross_entropy(
     for name, tensor in (("weight", layer[1]), ("bias", layer[2])):
         if tensor is not None and tensor.dtype != layer[0].dtype:
             raise InvalidArguments(f"{name}: expected dtype {layer[0].dtype}, got {tensor.dtype}")
-    # A reduced loss gets its gradients at once; per-row losses must wait for theirs.
-    at_once = torch.is_grad_enabled() and reduction != "none"
+    # A reduced loss gets its gradients at once. Per-row losses must wait for the incoming
+    # gradient, and so must f16, which underflows without the loss scale in it.
+    at_once = torch.is_grad_enabled() and reduction != "none" and layer[0].dtype != torch.float16
     wanted = [at_once and tensor is not None and tensor.requires_grad for tensor in layer]
-    options = reduction, ignore_index, label_smoothing, chunk_size or 0
+    options = *options, chunk_size or 0
     loss = _chunked(*layer, target.reshape(-1), class_weight, None, wanted, *options)[0]
     return loss.reshape(target.shape) if reduction == "none" else loss
 
@@ -85,14 +87,17 @@ def _chunked(
     bias: Tensor | None,
     target: Tensor,
     class_weight: Tensor | None,
-    row_grad: Tensor | None,
+    incoming: Tensor | None,
     wanted: list[bool],
     reduction: str,
     ignore_index: int,
     label_smoothing: float,
     chunk_size: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The loss, and those gradients of input, weight and bias that are `wanted`."""
+    """The loss, and those gradients of input, weight and bias that are `wanted`.
+
+    `incoming` is the gradient of the loss; None stands for 1.
+    """
     (rows, _), classes = input.shape, len(weight)
     labels, weights = array("target", target), array("class_weight", class_weight)
     check_labels(labels, classes, ignore_index)
@@ -109,8 +114,9 @@ def _chunked(
         grad_bias.to(losses.dtype).zero_(),
         input.new_empty(min(rows, chunk_size), classes),
     )
-    options = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
-    fields: dict[str, Any] = {"weight": weights, "reduction": "none", **options}
+    options = weights, "none", ignore_index, label_smoothing
+    if incoming is not None:
+        row_factors = array("grad", (incoming * factor).expand(rows))
     with torch_threads(), torch.autocast("cpu", enabled=False), torch.no_grad():
         for start in range(0, rows, chunk_size):
             part = slice(start, start + chunk_size)
@@ -120,14 +126,13 @@ def _chunked(
                 torch.mm(input[part], weight.T, out=logits)
             else:
                 torch.addmm(bias, input[part], weight.T, out=logits)
-            if not any(wanted):
-                output(losses)[part] = prim.cross_entropy(values, labels[part], **fields)
-                continue
-            output(losses)[part], _ = prim.cross_entropy_with_grad(
-                values, labels[part], loss_weight=factor, out=values, **fields
-            )
-            if row_grad is not None:
-                logits.mul_(row_grad[part, None])
+            call = LossCall(values, labels[part], 1, *options)
+            if incoming is None and any(wanted):
+                output(losses)[part] = call.forward(values, factor, is_gradient=True)
+            else:
+                output(losses)[part] = call.forward(workspace := call.new_workspace())
+                if incoming is not None:
+                    call.backward(workspace, row_factors[part], values)
             if wanted[0]:
                 torch.mm(logits, weight, out=grad_input[part])
             if wanted[1] and grad_weight.dtype == logits.dtype:
@@ -149,13 +154,13 @@ def _mean_factor(counted: Any, weights: Any) -> float:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)  # or each unused output would get a tensor of zeros
-    ctx.options = inputs[7:]
-    ctx.save_for_backward(*(inputs[:5] if ctx.options[0] == "none" else output[1:]))
+    ctx.has_gradients, ctx.options = any(inputs[6]), inputs[7:]
+    ctx.save_for_backward(*(output[1:] if ctx.has_gradients else inputs[:5]))
 
 
 def _differentiate(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
     wanted = [grad is not None and bool(needed) for needed in ctx.needs_input_grad[:3]]
-    if ctx.options[0] == "none":
+    if not ctx.has_gradients:
         gradients = _chunked(*ctx.saved_tensors, grad, wanted, *ctx.options)[1:]
     else:
         gradients = [t * grad if w else t for t, w in zip(ctx.saved_tensors, wanted, strict=True)]

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from prim.desc import checks
 from prim.desc.errors import InvalidArguments
+from prim.desc.loss import REDUCTIONS
 from prim.functions.loss import LossCall
 from prim.interop.torch.activations import log_softmax
 from prim.interop.torch.bridge import array, check_tensor, loss_type, output, torch_threads
@@ -25,10 +27,13 @@ def cross_entropy(
     """As torch.nn.functional.cross_entropy, but f32 for 16-bit logits, and 0 for an empty mean."""
     if size_average is not None or reduce is not None:
         warnings.warn("size_average and reduce are deprecated; pass reduction", stacklevel=2)
-        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
+        reduction = "mean" if size_average is None or size_average else "sum"
+        reduction = reduction if reduce is None or reduce else "none"
     check_loss_tensors(input, target, weight, "weight")
-    dim = 1 if input.dim() > 1 else 0
-    return _forward(input, target, weight, dim, reduction.lower(), ignore_index, label_smoothing)[0]
+    if input.dim() == 1 and target.numel() == 1 and not target.is_floating_point():
+        target = target.reshape(())
+    options = checked_options(reduction, ignore_index, label_smoothing)
+    return _forward(input, target, weight, 1 if input.dim() > 1 else 0, *options)[0]
 
 
 def causal_lm_loss(
@@ -45,18 +50,31 @@ def causal_lm_loss(
     The labels are shifted, unless `shift_labels` gives them so; the logits are never copied.
     With `num_items_in_batch` the sum is divided by that count instead of by the labels'.
     """
+    reduction = "mean" if num_items_in_batch is None else "sum"
+    options = checked_options(reduction, ignore_index, 0.0)
     if shift_labels is None:
         check_tensor("labels", labels, floating=False)
         assert labels is not None
+        labels = labels if labels.is_floating_point() else labels.long()  # to hold ignore_index
         shift_labels = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
     check_loss_tensors(logits, shift_labels, None, "")
     if vocab_size not in (None, logits.shape[-1]):
         raise InvalidArguments(f"vocab_size: expected {logits.shape[-1]}, got {vocab_size}")
     if shift_labels.numel() == logits.shape[:-1].numel():
         shift_labels = shift_labels.reshape(logits.shape[:-1])
-    reduction = "mean" if num_items_in_batch is None else "sum"
-    loss = _forward(logits, shift_labels, None, logits.dim() - 1, reduction, ignore_index, 0.0)[0]
-    return loss if num_items_in_batch is None else loss / num_items_in_batch
+    loss = _forward(logits, shift_labels, None, logits.dim() - 1, *options)[0]
+    if num_items_in_batch is None:
+        return loss
+    count = torch.as_tensor(num_items_in_batch)
+    return loss / count.where(count != 0, 1)
+
+
+def checked_options(reduction: Any, ignore_index: Any, smoothing: Any) -> tuple[str, int, float]:
+    return (
+        checks.choice("reduction", reduction, REDUCTIONS),
+        checks.integer("ignore_index", ignore_index),
+        checks.real("label_smoothing", smoothing),
+    )
 
 
 def check_loss_tensors(input: Tensor, target: Tensor, weight: Tensor | None, name: str) -> None:
