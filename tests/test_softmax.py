@@ -39,6 +39,18 @@ def test_backward(backend, algorithm, data_type):
         assert_close(got, exact, cancelling=1 if algorithm == "softmax" else shape[axis] ** 0.5)
 
 
+@pytest.mark.parametrize("misalignment", [0, 4, 1])
+def test_backward_with_streaming_stores(engine, misalignment):
+    y, gradient = prim.softmax(logits((420, 5003))), logits((420, 5003), seed=1)
+    exact = oracle.softmax_backward(y, gradient)
+    moved = np.empty(y.nbytes + 4, np.uint8)[misalignment:][: y.nbytes].view("f").reshape(y.shape)
+    moved[...] = gradient
+    pd = engine.primitive_desc(prim.SoftmaxBackward(MemoryDesc.of(y)))
+    assert pd._impl.stages[0].options[0].streamed
+    prim.Primitive(pd).execute(dst=y, diff_dst=moved, diff_src=moved)
+    assert_close(moved, exact, cancelling=1)
+
+
 @pytest.mark.parametrize("types", ["bf16 f32", "f32 bf16", "f64 f16", "f32 f64", "s8 u8", "u8 s8"])
 def test_mixed_types(best, types):
     src, dst = (MemoryDesc((9, 77), name) for name in types.split())

@@ -15,13 +15,12 @@ from prim.impl.jit.lanes import vector_lanes
 from prim.impl.jit.work import count_workers
 from prim.impl.simd.base import LAYOUTS, Simd, Stage, aligned_size
 from prim.impl.simd.geometry import Box, Operand, boxes, describe, operand
-from prim.impl.simd.row_plan import RowProblem, plan_across
+from prim.impl.simd.row_plan import STREAMING_BYTES, RowProblem, plan_across
 
 CHUNK = 2048
 """The elements in one task."""
 TYPE_CODES = {data_type: code for code, data_type in enumerate(ALL_TYPES)}
 
-_STREAMING_BYTES = 24 << 20  # data that no last-level cache holds
 _TILE_LENGTH = 64
 _COST_PER_TENSOR = 0.1
 
@@ -50,7 +49,7 @@ class _Elementwise(Simd):
         types = [each.data_type for each in operands]
         sizes, elements = [each.itemsize for each in types], planes * rows[0] * axis[0]
         strided = axis[1] != still[1]
-        streaming = elements * sum(sizes) >= _STREAMING_BYTES and axis[0] >= CHUNK and not strided
+        streaming = elements * sum(sizes) >= STREAMING_BYTES and axis[0] >= CHUNK and not strided
         tasks = planes * rows[0] * -(-axis[0] // CHUNK)
         work = elements * len(operands) * (1 if strided else _COST_PER_TENSOR)
         workers, area = count_workers(self.threads, tasks, work), aligned_size(16 * len(operands))

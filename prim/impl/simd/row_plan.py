@@ -22,8 +22,12 @@ BLOCK = 32
 WIDE = 32
 """The most vectors in a strip across rows."""
 MAX_SUMS = 4
+STREAMING_BYTES = 24 << 20
+"""Data that outgrows a last-level cache, so that stores had better skip it."""
 
 _GROUP_BYTES = 16 << 10  # the rows that go through each pass together stay in L1
+_LIGHT_GROUP_BYTES = 4000  # with little arithmetic, reading and writing should alternate often
+_STREAMED_ROW_BYTES = 16 << 10  # the cached stores at each end of a row must be a small part
 _KEPT_BYTES = 1 << 20  # past this, computing again beats keeping values between passes
 _TILE_BYTES = 4 << 20
 _CONFLICTING_STRIDE = 1024  # its multiples put a whole strip into a few cache sets
@@ -46,6 +50,8 @@ class RowLayout(NamedTuple):
     prefetch: bool
     long: bool = False
     """Along rows, whether one may have more than a block."""
+    streamed: str = ""
+    """Along rows, an output whose stores skip the cache."""
 
 
 class RowProblem(NamedTuple):
@@ -66,6 +72,8 @@ class RowProblem(NamedTuple):
     """Per element. Below a softmax's 1 there is too little arithmetic to hide a prefetch."""
     width: int = UNROLL
     """The vectors of staged rows to take at once. Above UNROLL it allows wide strips too."""
+    streams: str = ""
+    """The only output, if memory sets the op's pace and the op neither keeps nor limits."""
 
 
 def plan_rows(impl: Simd, problem: RowProblem, dims: Sequence[int], axis: int) -> list[Stage]:
@@ -115,7 +123,8 @@ def _plan_along(impl: Simd, problem: RowProblem, box: Box, axis: Loop, lanes: in
         if step == 1 and each.name == problem.keep_in:
             keep = each.name
     width, count = 1 if long else 2, planes * rows[0]
-    group = max(1, min(width * lanes, _GROUP_BYTES // row_bytes, count // (4 * impl.threads)))
+    group_bytes = _GROUP_BYTES if problem.cost >= 1 else _LIGHT_GROUP_BYTES
+    group = max(1, min(width * lanes, group_bytes // row_bytes, count // (4 * impl.threads)))
     tasks, work, slices = planes * -(-rows[0] // group), count * length * problem.cost, 1
     if long and problem.reductions and 2 * count <= impl.threads:
         # The threads of one row meet after each reduction, so each stage must repay them.
@@ -137,7 +146,14 @@ def _plan_along(impl: Simd, problem: RowProblem, box: Box, axis: Loop, lanes: in
         area_start=impl.reserve(area * (workers // slices)),
         area_bytes=area,
     )
-    layout = RowLayout(True, real, tuple(tensors), keep, width, problem.cost >= 1, long)
+    streams = (
+        (problem.streams, real, "out", "unit") in tensors
+        and row_bytes >= _STREAMED_ROW_BYTES
+        and count * row_bytes * len(operands) >= STREAMING_BYTES
+        and slices == 1
+    )
+    streamed = problem.streams if streams else ""
+    layout = RowLayout(True, real, tuple(tensors), keep, width, problem.cost >= 1, long, streamed)
     options = layout, *problem.options
     if slices == 1:
         return [Stage(problem.kernel, options, values, tasks, workers, work)]

@@ -125,6 +125,7 @@ class SimdSoftmaxBackward(Simd):
             reductions=1,
             cost=1.0 if is_log else 0.5,
             width=UNROLL if is_log else WIDE,
+            streams="" if is_log else "diff_src",
         )
         return plan_rows(self, problem, op.dst.dims, op.axis)
 

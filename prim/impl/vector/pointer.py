@@ -126,7 +126,7 @@ class Pointer:
     def write(
         self, index: Operand, stored: Value, count: Value | None = None, *, streaming: bool = False
     ) -> None:
-        """The inverse of `read`. A streaming write skips the cache, and must be 64-byte aligned."""
+        """The inverse of `read`. A streaming write skips the cache, and must be aligned."""
         here, pieces = self + index, stored.split()
         if count is not None:
             here._write_first(stored, count)
@@ -175,3 +175,8 @@ class Pointer:
 def copy_elements(source: Pointer, target: Pointer, count: Operand) -> None:
     for index in loop(0, count):
         target.write(index, source.read(index, 0))
+
+
+def fence() -> None:
+    """Make streaming writes visible to other threads; nothing else orders them."""
+    builder().fence("seq_cst")

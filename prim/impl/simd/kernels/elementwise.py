@@ -12,8 +12,7 @@ from prim.impl.simd.rows import Step, walk
 from prim.impl.simd.rows.records import plane_offsets, record, scratch_area
 from prim.impl.vector.control import Var, loop, spans, when
 from prim.impl.vector.convert import Narrowing, narrow
-from prim.impl.vector.emitter import builder
-from prim.impl.vector.pointer import Pointer
+from prim.impl.vector.pointer import Pointer, fence
 from prim.impl.vector.sweep import sweep
 from prim.impl.vector.value import Value, minimum, where
 
@@ -70,7 +69,7 @@ class _Stream:
                     self.rows[number] = self.planes[number] + moved
                 self._row(start * CHUNK, minimum(stop * CHUNK, length))
         if self.layout.streaming:
-            builder().fence("seq_cst")  # streamed stores are not ordered by anything else
+            fence()
 
     def _row(self, start: Value, stop: Value) -> None:
         dst, lanes = self._pointer(0, self.layout.dst), self.vector.lanes

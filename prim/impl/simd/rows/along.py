@@ -10,7 +10,7 @@ from prim.impl.vector.control import Var, loop, when
 from prim.impl.vector.convert import Narrowing
 from prim.impl.vector.emitter import I64
 from prim.impl.vector.lanes import fold_each, pairwise
-from prim.impl.vector.pointer import Pointer
+from prim.impl.vector.pointer import Pointer, fence
 from prim.impl.vector.value import Operand, Value, as_value, maximum, minimum, where
 
 Terms = Callable[[Step], Sequence[Value]]
@@ -93,6 +93,11 @@ class Along(Rows):
         return tensor.row(self.start + number).every(strides[tensor.access])
 
     def each(self, body: Callable[[Step], None], patch: Patch | None = None) -> None:
+        if self.layout.streamed:
+            for number in self._each_row():
+                _Row(self, number, BLOCK, False).stream(body)
+            fence()
+            return
         if patch:
             patches = self._buffer(self.tensors[patch.name].data_type)
             patches.store(0, patch.values, narrowing=Narrowing.MAY_FLUSH)
@@ -138,16 +143,37 @@ class _Row:
             return as_value(0), self.whole
         return first_block * self.block_size, minimum(last_block * self.block_size, self.whole)
 
-    def sweep(self, start: Value, stop: Value) -> Iterator["_AlongStep"]:
-        """The step of the unrolled loop, and then that of the loop over the rest."""
+    def sweep(
+        self, start: Value, stop: Value, aligned: Value | None = None
+    ) -> Iterator["_AlongStep"]:
+        """The step of the unrolled loop, and then that of the loop over the rest.
+
+        With `aligned`, the unrolled loop streams its stores, and runs only if that holds.
+        """
         lanes = self.rows.lanes
         unrolled = start + ((stop - start) & -(UNROLL * lanes))
+        if aligned is not None:
+            unrolled = where(aligned, unrolled, start)
         for position in loop(start, unrolled, UNROLL * lanes):
             if self.prefetches:
                 self._prefetch(position)
-            yield _AlongStep(self, position, UNROLL)
+            yield _AlongStep(self, position, UNROLL, is_streamed=aligned is not None)
         for position in loop(unrolled, stop, lanes):
             yield _AlongStep(self, position, 1)
+
+    def stream(self, body: Callable[[Step], None]) -> None:
+        """Aligned stores that skip the cache, between a first and a last vector that overlap."""
+        rows, size = self.rows, self.rows.layout.real.itemsize
+        gap = -rows.row(rows.layout.streamed, self.number).as_integer() & (rows.lanes * size - 1)
+        start = gap // size
+        ends = [_AlongStep(self, place, 1) for place in (as_value(0), rows.length - rows.lanes)]
+        for at in ends:
+            body(at)
+        for at in self.sweep(start, start + ((rows.length - start) & -rows.lanes), gap % size == 0):
+            body(at)
+            at.flush()
+        for at in ends:
+            at.flush()
 
     def _prefetch(self, position: Value) -> None:
         """The inputs of the next group, and the outputs of this one."""
@@ -235,17 +261,19 @@ class _AlongStep(Step):
         parts: int,
         is_tail: bool = False,
         is_dropped: bool = False,
+        is_streamed: bool = False,
     ) -> None:
         super().__init__(row.rows, parts)
         self._row, self._position = row, position
-        self._is_tail, self._is_dropped = is_tail, is_dropped
+        self._is_tail, self._is_dropped, self._is_streamed = is_tail, is_dropped, is_streamed
 
     def read(self, name: str) -> Value:
         here, lanes = self._rows.row(name, self._row.number) + self._position, self._rows.lanes
         return Value.join(here.read(part * lanes, lanes) for part in range(self.parts))
 
     def write(self, name: str, stored: Value) -> None:
-        self._rows.row(name, self._row.number).write(self._position, stored)
+        row = self._rows.row(name, self._row.number)
+        row.write(self._position, stored, streaming=self._is_streamed)
 
     def kept(self) -> Pointer:
         rows, row = self._rows, self._row
