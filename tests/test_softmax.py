@@ -40,10 +40,12 @@ def test_backward(backend, algorithm, data_type):
 
 
 @pytest.mark.parametrize("misalignment", [0, 4, 1])
-def test_backward_with_streaming_stores(engine, misalignment):
-    y, gradient = prim.softmax(logits((420, 5003))), logits((420, 5003), seed=1)
+@pytest.mark.parametrize("shape", [(420, 5003), (2100, 1024)])
+def test_backward_with_streaming_stores(engine, shape, misalignment):
+    y, gradient = prim.softmax(logits(shape)), logits(shape, seed=1)
     exact = oracle.softmax_backward(y, gradient)
-    moved = np.empty(y.nbytes + 4, np.uint8)[misalignment:][: y.nbytes].view("f").reshape(y.shape)
+    buffer = prim.Memory(MemoryDesc((y.nbytes + 4,), "u8")).raw()[misalignment:]
+    moved = prim.Memory(MemoryDesc.of(y), buffer).numpy()
     moved[...] = gradient
     pd = engine.primitive_desc(prim.SoftmaxBackward(MemoryDesc.of(y)))
     assert pd._impl.stages[0].options[0].streamed

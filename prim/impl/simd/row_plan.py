@@ -22,12 +22,13 @@ BLOCK = 32
 WIDE = 32
 """The most vectors in a strip across rows."""
 MAX_SUMS = 4
+STREAMED_ROW_BYTES = 16 << 10
+"""A shorter row streams only if it is whole cache lines: partial ones are slow to mix in."""
 STREAMING_BYTES = 24 << 20
 """Data that outgrows a last-level cache, so that stores had better skip it."""
 
 _GROUP_BYTES = 16 << 10  # the rows that go through each pass together stay in L1
 _LIGHT_GROUP_BYTES = 4000  # with little arithmetic, reading and writing should alternate often
-_STREAMED_ROW_BYTES = 16 << 10  # the cached stores at each end of a row must be a small part
 _KEPT_BYTES = 1 << 20  # past this, computing again beats keeping values between passes
 _TILE_BYTES = 4 << 20
 _CONFLICTING_STRIDE = 1024  # its multiples put a whole strip into a few cache sets
@@ -148,7 +149,7 @@ def _plan_along(impl: Simd, problem: RowProblem, box: Box, axis: Loop, lanes: in
     )
     streams = (
         (problem.streams, real, "out", "unit") in tensors
-        and row_bytes >= _STREAMED_ROW_BYTES
+        and (row_bytes >= STREAMED_ROW_BYTES or (long and row_bytes % 64 == 0))
         and count * row_bytes * len(operands) >= STREAMING_BYTES
         and slices == 1
     )

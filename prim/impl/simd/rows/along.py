@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from prim.impl.jit.frame import Frame
-from prim.impl.simd.row_plan import BLOCK, MAX_SUMS, UNROLL, RowLayout
+from prim.impl.simd.row_plan import BLOCK, MAX_SUMS, STREAMED_ROW_BYTES, UNROLL, RowLayout
 from prim.impl.simd.rows.base import SUM, Patch, Reduction, Rows, Step, Total
 from prim.impl.simd.rows.records import scratch_area
 from prim.impl.vector.control import Var, loop, when
@@ -164,16 +164,19 @@ class _Row:
     def stream(self, body: Callable[[Step], None]) -> None:
         """Aligned stores that skip the cache, between a first and a last vector that overlap."""
         rows, size = self.rows, self.rows.layout.real.itemsize
-        gap = -rows.row(rows.layout.streamed, self.number).as_integer() & (rows.lanes * size - 1)
-        start = gap // size
+        address = rows.row(rows.layout.streamed, self.number).as_integer()
+        boundary = where(rows.length * size < STREAMED_ROW_BYTES, 64, size)
+        start = (-address & (rows.lanes * size - 1)) // size
+        stop = start + ((rows.length - start) & -rows.lanes)
         ends = [_AlongStep(self, place, 1) for place in (as_value(0), rows.length - rows.lanes)]
         for at in ends:
             body(at)
-        for at in self.sweep(start, start + ((rows.length - start) & -rows.lanes), gap % size == 0):
+        for at in self.sweep(start, stop, (address & (boundary - 1)) == 0):
             body(at)
             at.flush()
-        for at in ends:
-            at.flush()
+        with when(stop - start < rows.length):
+            for at in ends:
+                at.flush()
 
     def _prefetch(self, position: Value) -> None:
         """The inputs of the next group, and the outputs of this one."""
