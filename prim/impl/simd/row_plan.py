@@ -207,7 +207,7 @@ def plan_across(
         area_start=impl.reserve(area * workers),
         area_bytes=area,
     )
-    layout = RowLayout(False, real, tuple(tensors), keep, width, width <= UNROLL)
+    layout = RowLayout(False, real, tuple(tensors), keep, width, prefetch=True)
     return Stage(problem.kernel, (layout, *problem.options), values, tasks, workers, work)
 
 

@@ -203,10 +203,13 @@ class _AcrossStep(Step):
         return x if limits is None else where(self[limits] > self.j, x, fill)
 
     def prefetch(self) -> None:
-        """A later strip of the inputs, and this strip of the outputs."""
+        """A later strip of the inputs and this one of the outputs; if wide, the inputs' j + 1."""
         rows = self._rows
         for tensor in rows.direct:
-            size = tensor.data_type.itemsize
-            ahead = max(rows.pitch, _PREFETCH_BYTES // size) if tensor.role == "in" else 0
+            size, first = tensor.data_type.itemsize, self._pointers(tensor.name)[0]
+            if tensor.role == "in":
+                first += tensor.step if rows.is_wide else max(rows.pitch, _PREFETCH_BYTES // size)
+            elif rows.is_wide:
+                continue
             for index in range(0, self.parts * rows.lanes, 64 // size):
-                self._pointers(tensor.name)[0].prefetch(ahead + index)
+                first.prefetch(index)
