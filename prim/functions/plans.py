@@ -42,12 +42,15 @@ _BYTES = np.dtype(np.uint8)
 class Plan:
     """A primitive, ready to run on arrays of one signature."""
 
-    __slots__ = ("_native", "_primitive", "_scratch_bytes", "result_type")
+    __slots__ = ("_native", "_primitive", "_scratch_bytes", "new_result")
 
-    def __init__(self, desc: OpDesc[Any], result_type: np.dtype) -> None:
+    def __init__(self, desc: OpDesc[Any], result: np.ndarray) -> None:
         pd = (_chosen.get() or default_engine()).primitive_desc(desc)
         self._primitive, self._scratch_bytes = Primitive(pd), pd.scratch_bytes
-        runner, self.result_type = self._primitive._runner, result_type
+        layout = result.shape, result.dtype, None, 0, result.strides
+        self.new_result = functools.partial(np.ndarray, *layout)
+        """Makes an empty array like the last argument, which must be a dense one."""
+        runner = self._primitive._runner
         self._native = runner.run if isinstance(runner, ArrayRunner) and not log.events else None
 
     def run(self, *arrays: np.ndarray) -> None:
@@ -86,7 +89,7 @@ def make_plan(
             array.dtype,
         )
         mds.append(mds[-1] if same else MemoryDesc.of(array))
-    plan = Plan(describe(mds, *options), arrays[-1].dtype)
+    plan = Plan(describe(mds, *options), arrays[-1])
     if not log.events:  # each call logs its creation, a cache hit included
         try:
             cache.remember_plan(key, plan, generation)

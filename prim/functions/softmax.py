@@ -78,11 +78,11 @@ def _forward(x: Any, axis: Any, mask: Any, dtype: Any, out: Any, *options: Any) 
             masking = mask.shape, mask.strides, mask.dtype
             key = chosen_engine(), x.shape, x.strides, x.dtype, axis, dtype, (options, masking)
         if plan := find_plan(key):
-            result = np.empty_like(x, plan.result_type)
+            result = plan.new_result()
             plan.run(x, result) if mask is None else plan.run(x, mask, result)
             return result
     inputs = [floats("x", x)] if mask is None else [floats("x", x), numbers("mask", mask)]
-    as_given = inputs[0] is x and (mask is None or inputs[1] is mask) and 0 not in x.strides
+    as_given = inputs[0] is x and (mask is None or inputs[1] is mask)
     x = inputs[0]
     destination = Destination(out, dtype, inputs)
     if is_single(axis, x.ndim):
