@@ -76,10 +76,9 @@ def draw_chart(rows: list[Row], title: str, path: Path) -> None:
                     points.append((length, count * length / row["seconds"][name] / 1e9))
             if points:
                 axes.plot(*zip(*points, strict=True), f"C{colour}.-", label=name)
-        axes.set(xscale="log", xlabel="axis length", title=f"softmax, {data_type}", ylim=(0, None))
-        axes.autoscale(axis="y")
+        axes.set(xscale="log", xlabel="axis length", title=f"softmax, {data_type}")
         axes.grid(alpha=0.3)
-        axes.legend()
     figure.axes[0].set(ylabel="billion elements per second", ylim=(0, None))
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right")
     figure.suptitle(f"{title}, {threads} threads, about 2^20 elements", fontsize="medium")
     figure.savefig(path, dpi=110)
