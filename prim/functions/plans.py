@@ -37,6 +37,7 @@ def using(engine: Engine) -> Iterator[Engine]:
 
 chosen_engine = _chosen.get
 _BYTES = np.dtype(np.uint8)
+_new_array: Callable[..., np.ndarray] = np.ndarray
 
 
 class Plan:
@@ -48,7 +49,7 @@ class Plan:
         pd = (_chosen.get() or default_engine()).primitive_desc(desc)
         self._primitive, self._scratch_bytes = Primitive(pd), pd.scratch_bytes
         layout = result.shape, result.dtype, None, 0, result.strides
-        self.new_result = functools.partial(np.ndarray, *layout)
+        self.new_result = functools.partial(_new_array, *layout)
         """Makes an empty array like the last argument, which must be a dense one."""
         runner = self._primitive._runner
         self._native = runner.run if isinstance(runner, ArrayRunner) and not log.events else None
