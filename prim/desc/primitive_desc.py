@@ -219,8 +219,13 @@ class PrimitiveDesc(Generic[Op]):
     def _book_scratch(self, name: str, md: MemoryDesc) -> None:
         if name in self._scratch:
             raise InvalidArguments(f"book_scratch: {name!r} is booked already")
-        self._scratch[name] = self._scratch_end, tensor(f"book_scratch({name!r})", md)
-        self._scratch_end += -(-md.nbytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+        self._scratch[name] = self._reserve(tensor(f"book_scratch({name!r})", md).nbytes), md
+
+    def _reserve(self, nbytes: int) -> int:
+        """Set scratch aside, and return its offset in bytes."""
+        start = self._scratch_end
+        self._scratch_end += aligned_size(nbytes)
+        return start
 
     def _needs(self) -> set[str]:
         """What an implementation must list in `supports` to be offered this problem."""
@@ -242,6 +247,10 @@ class PrimitiveDesc(Generic[Op]):
     def __repr__(self) -> str:
         tensors = ", ".join(f"{name}={md!r}" for name, md in self._arguments.items())
         return f"<{type(self).__name__} {self.impl_name}: {tensors}>"
+
+
+def aligned_size(nbytes: int) -> int:
+    return -(-nbytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
 
 
 def flatten(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -5,7 +5,7 @@ import importlib
 from typing import Any, NamedTuple
 
 from prim.desc.errors import Unimplemented
-from prim.desc.primitive_desc import SCRATCH_ALIGNMENT, EngineLike
+from prim.desc.primitive_desc import EngineLike
 from prim.engine import environment
 from prim.engine.implementation import ArrayRunner, Implementation
 
@@ -32,7 +32,7 @@ class Simd(Implementation):
         self.tier, self.threads = pd.engine.isa, pd.engine.threads
         self.slots: dict[str, int] = {}
         """The place of each argument's first array in a launch."""
-        self.scratch_slot = self._scratch_bytes = 0
+        self.scratch_slot = 0
         for name, argument in pd._arguments.items():
             self.slots[name] = self.scratch_slot
             for md in argument if isinstance(argument, tuple) else (argument,):
@@ -40,8 +40,6 @@ class Simd(Implementation):
                 if not md.nbytes:
                     raise Unimplemented(f"{name} has no elements")
         self.stages = self.plan()
-        # Kernels address the scratchpad by offset, so it is booked as one unnamed piece.
-        pd._scratch_end = self._scratch_bytes
 
     @classmethod
     def name_on(cls, engine: EngineLike) -> str:
@@ -51,10 +49,8 @@ class Simd(Implementation):
         raise NotImplementedError
 
     def reserve(self, nbytes: int) -> int:
-        """Set scratch aside, and return its offset in bytes."""
-        start = self._scratch_bytes
-        self._scratch_bytes += aligned_size(nbytes)
-        return start
+        """Kernels address the scratchpad by offset, so their pieces have no names."""
+        return self.pd._reserve(nbytes)
 
     def build(self) -> ArrayRunner:
         parallel, packed = _module("prim.impl.jit.parallel"), []
@@ -71,10 +67,6 @@ _module = functools.cache(importlib.import_module)
 def find_kernel(name: str) -> Any:
     module, _, kernel = name.partition(".")
     return getattr(_module(f"prim.impl.simd.kernels.{module}"), kernel)
-
-
-def aligned_size(nbytes: int) -> int:
-    return -(-nbytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
 
 
 def require_s32(what: str, count: int) -> None:

@@ -8,12 +8,13 @@ import numpy as np
 from prim.desc.blocking import runs
 from prim.desc.data_type import ALL_TYPES, DataType, arithmetic_type
 from prim.desc.errors import Unimplemented
+from prim.desc.primitive_desc import aligned_size
 from prim.desc.reorder import Reorder
 from prim.desc.softmax import FORWARD_TYPES
 from prim.desc.sum import Sum
 from prim.impl.jit.lanes import vector_lanes
 from prim.impl.jit.work import count_workers
-from prim.impl.simd.base import LAYOUTS, Simd, Stage, aligned_size
+from prim.impl.simd.base import LAYOUTS, Simd, Stage
 from prim.impl.simd.geometry import Box, Operand, boxes, describe, operand
 from prim.impl.simd.row_plan import STREAMING_BYTES, RowProblem, plan_across
 
@@ -42,13 +43,12 @@ class _Elementwise(Simd):
         self, operands: Sequence[Operand], box: Box, real: DataType, scales: Sequence[float] = ()
     ) -> Stage:
         """`operands` are dst and then the sources. Without scales the one source is converted."""
-        still = 1, (1,) * len(operands)
-        axis, rows, *outer = [*box.loops, still, still][: max(len(box.loops), 2)]
+        axis, rows, *outer = box.at_least_two_loops()
         values: dict[str, Any]
         values, planes = describe(operands, box.offsets, outer, rows, axis)
         types = [each.data_type for each in operands]
         sizes, elements = [each.itemsize for each in types], planes * rows[0] * axis[0]
-        strided = axis[1] != still[1]
+        strided = set(axis[1]) != {1}
         streaming = elements * sum(sizes) >= STREAMING_BYTES and axis[0] >= CHUNK and not strided
         tasks = planes * rows[0] * -(-axis[0] // CHUNK)
         work = elements * len(operands) * (1 if strided else _COST_PER_TENSOR)

@@ -42,6 +42,10 @@ class Box(NamedTuple):
     loops: list[Loop]
     """Innermost first, by the first tensor's strides."""
 
+    def at_least_two_loops(self) -> list[Loop]:
+        once = 1, (1,) * len(self.offsets)
+        return self.loops + [once] * (2 - len(self.loops))
+
 
 def operand(name: str, md: MemoryDesc, slot: int, dims: Sequence[int], role: str = "in") -> Operand:
     """`md`, broadcast to `dims` if need be."""

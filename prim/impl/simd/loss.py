@@ -54,7 +54,7 @@ class _SimdLoss(Simd):
         )
         copies = self.operands[-1]._replace(strides=dense_strides(row_dims, range(len(row_dims))))
         (box,) = boxes(row_dims, [copies, labels])
-        axis, rows, *outer = [*box.loops, (1, (1, 1)), (1, (1, 1))][: max(len(box.loops), 2)]
+        axis, rows, *outer = box.at_least_two_loops()
         values, planes = describe([copies, labels], box.offsets, outer, rows, axis)
         values |= self.values | {
             "planes": planes,

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from prim.desc.data_type import DataType
 from prim.desc.errors import Unimplemented
+from prim.desc.primitive_desc import aligned_size
 from prim.impl.jit.lanes import vector_lanes
 from prim.impl.jit.work import count_workers
-from prim.impl.simd.base import Simd, Stage, aligned_size
+from prim.impl.simd.base import Simd, Stage
 from prim.impl.simd.geometry import Box, Loop, Operand, boxes, describe, is_blocked, shared_cuts
 
 UNROLL = 4
