@@ -64,7 +64,10 @@ def measure(arguments: argparse.Namespace, threads: int, is_last: bool) -> Itera
 def main() -> None:
     arguments = parse_arguments()
     info = subprocess.check_output([sys.executable, "-m", "prim", "info", "--json"])
-    cpu, rows, costs, title = json.loads(info)["cpu"], [], [], ""
+    cpu = json.loads(info)["cpu"]
+    rows = []
+    costs = []
+    title = ""
     counts = arguments.threads or sorted({1, prim.Engine().threads})
     for threads in counts:
         lines = measure(arguments, threads, threads == counts[-1])

@@ -40,7 +40,8 @@ def _new_shape_seconds() -> float:
 
 
 def _in_place_loss_bytes() -> tuple[int, int]:
-    logits, labels = problems.normal((512, 50257), "bf16"), np.arange(512)
+    logits = problems.normal((512, 50257), "bf16")
+    labels = np.arange(512)
     prim.cross_entropy_with_grad(logits, labels, out=logits)
     tracemalloc.start()
     prim.cross_entropy_with_grad(logits, labels, out=logits)

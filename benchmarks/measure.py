@@ -44,7 +44,8 @@ def take_turns(contenders: dict[Any, Callable[[], Any]]) -> dict[Any, float]:
     first = {name: turn(run, 1) for name, run in contenders.items()}
     calls = {name: int(_TURN_SECONDS / seconds) + 1 for name, seconds in first.items()}
     times: dict[Any, list[float]] = {name: [] for name in contenders}
-    deadline, rounds = time.perf_counter() + _CASE_SECONDS, 0
+    deadline = time.perf_counter() + _CASE_SECONDS
+    rounds = 0
     while rounds < 7 or time.perf_counter() < deadline:
         for name, run in contenders.items():
             if rounds < 3 or first[name] < 20 * min(first.values()):  # the far slower need few
@@ -74,7 +75,8 @@ def measure(group: cases.Group, data_types: list[str], match: str) -> Iterator[d
 
 
 def main() -> None:
-    request, engine = json.loads(sys.argv[1]), prim.Engine()
+    request = json.loads(sys.argv[1])
+    engine = prim.Engine()
     about = {"isa": engine.isa, "peers": peers.versions, "missing": peers.missing}
     print(json.dumps(about), flush=True)
     for group in cases.GROUPS + cases.SWEEPS:

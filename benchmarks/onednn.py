@@ -9,7 +9,11 @@ import numpy as np
 
 _TYPES = {"float16": 1, "bfloat16": 2, "float32": 3}
 _ALGORITHMS = {"softmax": 0x30000, "log_softmax": 0x30001}
-_SRC, _DST, _DIFF_SRC, _DIFF_DST, _FIRST_SOURCE = 1, 17, 129, 145, 1024
+_SRC = 1
+_DST = 17
+_DIFF_SRC = 129
+_DIFF_DST = 145
+_FIRST_SOURCE = 1024
 _TRAINING = 64
 
 
@@ -38,7 +42,8 @@ class OneDnn:
 
     def _md(self, array: np.ndarray) -> c_void_p:
         steps = [stride // array.itemsize for stride in array.strides]
-        dims, strides = (c_int64 * 12)(*array.shape), (c_int64 * 12)(*steps)
+        dims = (c_int64 * 12)(*array.shape)
+        strides = (c_int64 * 12)(*steps)
         arguments = array.ndim, dims, _TYPES[array.dtype.name], strides
         return self._create("memory_desc", *arguments, suffix="_with_strides")
 
@@ -48,8 +53,10 @@ class OneDnn:
             memory = self._create(
                 "memory", self._md(array), self._engine, c_void_p(array.ctypes.data)
             )
-            entry.index, entry.memory = index, memory
-        execute, primitive = self._library.dnnl_primitive_execute, self._create("primitive", pd)
+            entry.index = index
+            entry.memory = memory
+        execute = self._library.dnnl_primitive_execute
+        primitive = self._create("primitive", pd)
         return functools.partial(execute, primitive, self._stream, len(table), table)
 
     def _softmax_pd(self, src: np.ndarray, axis: int, algorithm: str) -> c_void_p:
@@ -64,7 +71,8 @@ class OneDnn:
     def softmax_backward(
         self, dst: np.ndarray, diff_dst: np.ndarray, diff_src: np.ndarray, axis: int
     ) -> Callable[[], object]:
-        md, hint = self._md(dst), self._softmax_pd(dst, axis, "softmax")
+        md = self._md(dst)
+        hint = self._softmax_pd(dst, axis, "softmax")
         arguments = _ALGORITHMS["softmax"], md, md, md, axis % dst.ndim, hint, None
         pd = self._create("softmax_backward_primitive_desc", self._engine, *arguments)
         return self._bind(pd, {_DST: dst, _DIFF_DST: diff_dst, _DIFF_SRC: diff_src})

@@ -17,7 +17,8 @@ class Problem:
     """Contenders either fill `out` or return their result."""
 
     def __init__(self, expected: np.ndarray, out: np.ndarray, *inputs: np.ndarray) -> None:
-        self.expected, self.out = expected, out
+        self.expected = expected
+        self.out = out
         self.nbytes = sum(array.nbytes for array in (out, *inputs))
         self.contenders: dict[str, Callable[[], Any]] = {}
         self.is_exact = False
@@ -55,7 +56,8 @@ def exact_log_softmax(x: np.ndarray, axis: int) -> np.ndarray:
 def softmax(
     data_type: str, shape: Shape, axis: int = -1, algorithm: str = "softmax", masked: bool = False
 ) -> Problem:
-    x, out = normal(shape, data_type), empty(shape, data_type)
+    x = normal(shape, data_type)
+    out = empty(shape, data_type)
     if masked:
         x[..., 1::2] = -np.inf
     expected = exact_log_softmax(x, axis)
@@ -83,8 +85,10 @@ log_softmax = functools.partial(softmax, algorithm="log_softmax")
 
 def backward(data_type: str, shape: Shape, axis: int = -1) -> Problem:
     y = filled(np.exp(exact_log_softmax(normal(shape, data_type), axis)), data_type)
-    gradient, out = normal(shape, data_type, 1), empty(shape, data_type)
-    y64, g64 = y.astype(np.float64), gradient.astype(np.float64)
+    gradient = normal(shape, data_type, 1)
+    out = empty(shape, data_type)
+    y64 = y.astype(np.float64)
+    g64 = gradient.astype(np.float64)
     problem = Problem(y64 * (g64 - (g64 * y64).sum(axis, keepdims=True)), out, y, gradient)
     desc = prim.SoftmaxBackward(prim.MemoryDesc.of(y), axis=axis)
     problem.add_prim(desc, dst=y, diff_dst=gradient, diff_src=out)
@@ -100,15 +104,18 @@ def backward(data_type: str, shape: Shape, axis: int = -1) -> Problem:
 
 def attention(data_type: str, shape: Shape) -> Problem:
     """Temperature 8, the last eighth of the keys padded out, and a causal mask."""
-    x, (rows, cols) = normal(shape, data_type), shape[-2:]
-    keys, causal = np.arange(cols) < cols - cols // 8, np.tri(rows, cols, cols - rows, dtype=bool)
+    x = normal(shape, data_type)
+    (rows, cols) = shape[-2:]
+    keys = np.arange(cols) < cols - cols // 8
+    causal = np.tri(rows, cols, cols - rows, dtype=bool)
     z = np.where(keys & causal, x.astype(np.float64) / 8, -np.inf)
     problem = Problem(np.exp(exact_log_softmax(z, -1)), empty(shape, data_type), x)
     problem.contenders["prim"] = lambda: prim.softmax(x, temperature=8.0, mask=keys, causal=True)
 
     def with_torch() -> Callable[[], Any]:
         # The quickest plain form: the two masks merged beforehand, and added in place.
-        scores, bias = tensor(x), tensor(filled(np.where(keys & causal, 0, -np.inf), data_type))
+        scores = tensor(x)
+        bias = tensor(filled(np.where(keys & causal, 0, -np.inf), data_type))
         return lambda: torch.softmax((scores / 8).add_(bias), -1)
 
     problem.add("PyTorch", torch, with_torch)
@@ -116,15 +123,18 @@ def attention(data_type: str, shape: Shape) -> Problem:
 
 
 def loss(data_type: str, shape: Shape, axis: int = -1) -> Problem:
-    x, rows = normal(shape, data_type), tuple(np.delete(shape, axis))
+    x = normal(shape, data_type)
+    rows = tuple(np.delete(shape, axis))
     labels = np.random.default_rng(1).integers(0, shape[axis], rows)
-    expected, index = np.exp(exact_log_softmax(x, axis)), np.expand_dims(labels, axis)
+    expected = np.exp(exact_log_softmax(x, axis))
+    index = np.expand_dims(labels, axis)
     np.put_along_axis(expected, index, np.take_along_axis(expected, index, axis) - 1, axis)
     problem = Problem(expected / labels.size, empty(shape, data_type), x)
     problem.contenders["prim"] = lambda: prim.cross_entropy_with_grad(x, labels, axis=axis)[1]
 
     def with_torch() -> Callable[[], Any]:
-        logits, target = tensor(x).requires_grad_(), tensor(labels)
+        logits = tensor(x).requires_grad_()
+        target = tensor(labels)
         entropy = torch.nn.functional.cross_entropy
         return lambda: torch.autograd.grad(entropy(logits, target), logits)[0]
 
@@ -134,7 +144,8 @@ def loss(data_type: str, shape: Shape, axis: int = -1) -> Problem:
 
 def scaled_sum(data_type: str, size: int, count: int) -> Problem:
     sources = [normal((size,), data_type, seed) for seed in range(count)]
-    scales, out = [(0.5, 2.0, -1.0, 0.25)[i % 4] for i in range(count)], empty((size,), data_type)
+    scales = [(0.5, 2.0, -1.0, 0.25)[i % 4] for i in range(count)]
+    out = empty((size,), data_type)
     expected = sum(scale * x.astype(np.float64) for scale, x in zip(scales, sources, strict=True))
     problem = Problem(np.asarray(expected), out, *sources)
     desc = prim.Sum([prim.MemoryDesc.of(out)] * count, scales=scales)
@@ -142,7 +153,8 @@ def scaled_sum(data_type: str, size: int, count: int) -> Problem:
     problem.add("oneDNN", onednn, lambda: onednn.sum(sources, scales, out))
 
     def with_torch() -> Callable[[], Any]:
-        total, (first, *others) = tensor(out), map(tensor, sources)
+        total = tensor(out)
+        (first, *others) = map(tensor, sources)
 
         def run() -> None:
             torch.mul(first, scales[0], out=total)
@@ -157,7 +169,8 @@ def scaled_sum(data_type: str, size: int, count: int) -> Problem:
 
 def convert(data_types: str, size: int) -> Problem:
     source, target = data_types.split(">")
-    x, out = normal((size,), source), empty((size,), target)
+    x = normal((size,), source)
+    out = empty((size,), target)
     problem = Problem(x.astype(out.dtype).astype(np.float64), out, x)
     problem.is_exact = True
     problem.add_prim(prim.Reorder(*map(prim.MemoryDesc.of, (x, out))), src=x, dst=out)

@@ -25,7 +25,9 @@ def _bound(shape: problems.Shape, axis: int) -> prim.ExecContext:
 
 def _errors(shape: problems.Shape) -> tuple[str, str]:
     """Each library's largest relative error, and its largest error in a row's sum."""
-    problem, relative, sums = problems.softmax("f32", shape), [], []
+    problem = problems.softmax("f32", shape)
+    relative = []
+    sums = []
     for name in ("prim", "oneDNN", "PyTorch"):
         if name in problem.contenders:
             problem.contenders[name]()

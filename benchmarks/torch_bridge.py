@@ -12,7 +12,9 @@ import torch.nn.functional as F
 from benchmarks.measure import take_turns
 from prim.interop import torch as prim_torch
 
-ROWS, FEATURES, CLASSES = 2048, 768, 50257
+ROWS = 2048
+FEATURES = 768
+CLASSES = 50257
 
 
 def _extra_peak_megabytes(run: Callable[[], Any]) -> float:
@@ -30,7 +32,8 @@ def _gradients(loss: Callable[..., Any], *tensors: Any) -> Callable[[], Any]:
 
 
 def _compared(figures: dict[str, float], unit: str, scale: float = 1) -> str:
-    ours, theirs = figures["prim"], figures["PyTorch"]
+    ours = figures["prim"]
+    theirs = figures["PyTorch"]
     return f"{ours * scale:.0f} {unit} (PyTorch: {theirs * scale:.0f} {unit}; {theirs / ours:.2f}x)"
 
 
@@ -60,11 +63,10 @@ def torch_costs() -> Iterator[tuple[str, str, str]]:
         peaks = {who: _extra_peak_megabytes(run) for who, run in runs.items()}
         yield f"{case}: extra peak memory", _compared(peaks, "MB"), "3x"
 
-    a, scores = torch.randn(256, 256), torch.randn(512, 1000)
-    theirs, ours = (
-        functools.partial(torch.mm, a, a),
-        functools.partial(prim_torch.softmax, scores, 1),
-    )
+    a = torch.randn(256, 256)
+    scores = torch.randn(512, 1000)
+    theirs = functools.partial(torch.mm, a, a)
+    ours = functools.partial(prim_torch.softmax, scores, 1)
     seconds = take_turns({"mm": theirs, "softmax": ours, "both": lambda: (theirs(), ours())})
     apart = seconds["mm"] + seconds["softmax"]
     measured = f"{seconds['both'] * 1e6:.0f} us (each alone, added up: {apart * 1e6:.0f} us)"

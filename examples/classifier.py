@@ -7,7 +7,12 @@ import numpy as np
 
 import prim
 
-CLASSES, FEATURES, HIDDEN, BATCH, STEPS, RATE = 10, 32, 64, 256, 300, 0.1
+CLASSES = 10
+FEATURES = 32
+HIDDEN = 64
+BATCH = 256
+STEPS = 300
+RATE = 0.1
 
 
 def bind(desc: prim.OpDesc, **arguments: object) -> prim.ExecContext:
@@ -15,14 +20,17 @@ def bind(desc: prim.OpDesc, **arguments: object) -> prim.ExecContext:
 
 
 def train(data_type: str) -> None:
-    rng, md = np.random.default_rng(0), prim.MemoryDesc.of
+    rng = np.random.default_rng(0)
+    md = prim.MemoryDesc.of
     centres = rng.normal(0, 1, (CLASSES, FEATURES))
     first = rng.normal(0, FEATURES**-0.5, (FEATURES, HIDDEN)).astype(np.float32)
     second = np.zeros((HIDDEN, CLASSES), np.float32)
-    first_gradient, second_gradient = np.empty_like(first), np.empty_like(second)
+    first_gradient = np.empty_like(first)
+    second_gradient = np.empty_like(second)
     wide = np.empty((BATCH, CLASSES), np.float32)
     logits = np.empty(wide.shape, prim.DataType(data_type).numpy)
-    labels, loss = np.empty(BATCH, np.int64), np.empty((), np.float32)
+    labels = np.empty(BATCH, np.int64)
+    loss = np.empty((), np.float32)
 
     narrow = bind(prim.Reorder(md(wide), md(logits)), src=wide, dst=logits)
     widen = bind(prim.Reorder(md(logits), md(wide)), src=logits, dst=wide)

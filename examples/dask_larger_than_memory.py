@@ -10,7 +10,9 @@ from dask.distributed import Client, LocalCluster
 
 from prim.interop import dask as prim_dask
 
-ROWS, CLASSES, WORKER_BYTES = 16384, 50000, 700_000_000
+ROWS = 16384
+CLASSES = 50000
+WORKER_BYTES = 700_000_000
 
 
 def main() -> None:

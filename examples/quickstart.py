@@ -10,7 +10,8 @@ pd = engine.primitive_desc(prim.SoftmaxForward(logits, axis=1))
 print(f"{pd.impl_name} takes {pd.outer_size} rows of {pd.axis_size}")
 
 softmax = prim.Primitive(pd)  # compiles, once per machine
-src, dst = prim.Memory(pd.src_md), prim.Memory(pd.dst_md)
+src = prim.Memory(pd.src_md)
+dst = prim.Memory(pd.dst_md)
 src.write(np.random.default_rng(0).normal(0, 3, logits.dims))
 
 step = softmax.bind(src=src, dst=dst)  # checks the arguments once

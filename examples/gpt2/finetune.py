@@ -9,10 +9,12 @@ from common import TEXT, in_new_process, load, peak_megabytes, tokens
 
 
 def finetune(loss: str, steps: int, batch_size: int, length: int) -> str:
-    model, sample = load(loss), tokens(TEXT)[0]
+    model = load(loss)
+    sample = tokens(TEXT)[0]
     batch = sample[torch.arange(batch_size * length) % len(sample)].reshape(batch_size, length)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
-    losses, times = [], []
+    losses = []
+    times = []
     for _ in range(steps):
         started = time.perf_counter()
         value = model(batch, labels=batch).loss

@@ -18,7 +18,8 @@ def score(loss: str, text: str) -> str:
     model(windows[0], labels=windows[0])  # warms up, and loads the kernel
     started = time.perf_counter()
     total = sum(model(w, labels=w).loss.item() * (w.shape[1] - 1) for w in windows)
-    seconds, mean = time.perf_counter() - started, total / sum(w.shape[1] - 1 for w in windows)
+    seconds = time.perf_counter() - started
+    mean = total / sum(w.shape[1] - 1 for w in windows)
     figures = f"loss {mean:.5f}, perplexity {math.exp(mean):.3f}"
     return f"{loss:8} {figures}, {seconds:.3f} s, peak memory {peak_megabytes():.0f} MB"
 

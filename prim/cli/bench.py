@@ -32,7 +32,9 @@ class _Progress:
     """A bar on standard error, once a run on a terminal has taken a second."""
 
     def __init__(self, steps: int) -> None:
-        self._steps, self._done, self._started = steps, 0, time.perf_counter()
+        self._steps = steps
+        self._done = 0
+        self._started = time.perf_counter()
 
     def advance(self) -> None:
         self._done += 1
@@ -50,7 +52,8 @@ def _bind(pd: Any, values: dict[str, Any]) -> ExecContext:
 
 
 def _seconds_per_call(context: ExecContext, budget: float) -> float:
-    calls, started = 0, time.perf_counter()
+    calls = 0
+    started = time.perf_counter()
     while (elapsed := time.perf_counter() - started) < budget or not calls:
         context.execute()
         calls += 1
@@ -72,12 +75,14 @@ def run(engine: Engine, arguments: argparse.Namespace) -> tuple[Any, str]:
     if not 0 < arguments.seconds < math.inf:
         raise InvalidArguments(f"--seconds: expected a positive number, got {arguments.seconds}")
     desc = problem.describe(arguments)
-    pds, reference_pd = list(engine.primitive_descs(desc)), engine.primitive_desc(desc, impl="ref")
+    pds = list(engine.primitive_descs(desc))
+    reference_pd = engine.primitive_desc(desc, impl="ref")
     if math.prod(arguments.shape) > _MOST_ELEMENTS:
         raise InvalidArguments(f"shape: expected at most 2^40 elements, got {arguments.shape}")
     progress = _Progress(len(pds) * (_ROUNDS + 1))
     values = input_values(reference_pd, np.random.default_rng(0))
-    reference, contexts = _bind(reference_pd, values), []
+    reference = _bind(reference_pd, values)
+    contexts = []
     reference.execute()
     for pd in pds:
         contexts.append(_bind(pd, values))
@@ -90,13 +95,12 @@ def run(engine: Engine, arguments: argparse.Namespace) -> tuple[Any, str]:
                 own.append(_seconds_per_call(context, arguments.seconds / _ROUNDS))
             progress.advance()
     nbytes = sum(md.size * md.data_type.itemsize for _, md in flatten(reference_pd._arguments))
-    results, lines = [], [repr(desc), f"{'implementation':<24}{'time':>15}{'GB/s':>9}{'error':>10}"]
+    results = []
+    lines = [repr(desc), f"{'implementation':<24}{'time':>15}{'GB/s':>9}{'error':>10}"]
     for context, own in zip(contexts, samples, strict=True):
-        name, seconds, error = (
-            context.pd.impl_name,
-            statistics.median(own),
-            _error(context, reference),
-        )
+        name = context.pd.impl_name
+        seconds = statistics.median(own)
+        error = _error(context, reference)
         speed = nbytes / seconds / 1e9
         shown_error = error if math.isfinite(error) else None  # JSON has no NaN
         results.append(

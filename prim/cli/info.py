@@ -22,7 +22,8 @@ def _cpu() -> str:
 
 
 def run(engine: Engine, _: argparse.Namespace) -> tuple[Any, str]:
-    folder, threads = disk.cache_folder(), pool.get_pool()
+    folder = disk.cache_folder()
+    threads = pool.get_pool()
     sizes = [status.st_size for _, status in disk.files()]
     ops: dict[str, list[dict[str, Any]]] = {}
     for cls in registry.implementations():

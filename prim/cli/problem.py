@@ -37,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def describe(arguments: argparse.Namespace) -> OpDesc[Any]:
-    op, dims = arguments.op, arguments.shape
+    op = arguments.op
+    dims = arguments.shape
     if arguments.axis is not None and op in ("sum", "reorder"):
         raise InvalidArguments(f"--axis: {op} has no axis")
     if arguments.sources is not None and (op != "sum" or not 0 < arguments.sources <= _MAX_SOURCES):

@@ -33,7 +33,8 @@ class DataType(enum.StrEnum):
     def __new__(cls, name: Any, numpy_name: str = "", itemsize: int = 0) -> "DataType":
         member = str.__new__(cls, name)
         member._value_ = name
-        member.numpy_name, member.itemsize = numpy_name, itemsize
+        member.numpy_name = numpy_name
+        member.itemsize = itemsize
         member.is_float = "float" in numpy_name
         member.storage = np.dtype("uint16" if itemsize == 2 else numpy_name)
         return member

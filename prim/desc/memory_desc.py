@@ -45,7 +45,8 @@ class MemoryDesc:
         strides: Sequence[int] | None = None,
         offset: int = 0,
     ) -> None:
-        dims, data_type = _checked_dims(dims), data_type_of(data_type)
+        dims = _checked_dims(dims)
+        data_type = data_type_of(data_type)
         offset = checks.integer("offset", offset)
         if offset < 0:
             raise InvalidArguments(f"offset: expected 0 or more, got {offset}")
@@ -88,12 +89,14 @@ class MemoryDesc:
         if strides and not 0 <= min(strides) <= max(strides) <= _MAX_BYTES // data_type.itemsize:
             cause = "negative" if min(strides) < 0 else "overflowing"
             raise InvalidArguments(f"strides: {cause} strides are not supported, got {strides}")
-        last, row_major = offset, not blocks
+        last = offset
+        row_major = not blocks
         if blocks:
             for dim, extent in enumerate(padded):
                 last += _index_offset(strides, blocks, dim, extent - 1)
         else:
-            padded, volume = dims, 1
+            padded = dims
+            volume = 1
             for extent, stride in zip(dims[::-1], strides[::-1], strict=True):
                 last += (extent - 1) * stride
                 if stride != volume and extent != 1:
@@ -119,12 +122,14 @@ class MemoryDesc:
                 f"array: expected a plain NumPy array, got {type(array).__name__} "
                 "(for a DLPack tensor use Memory.wrap(tensor).md)"
             )
-        data_type, dims = data_type_of(array.dtype, "array's dtype"), array.shape
+        data_type = data_type_of(array.dtype, "array's dtype")
+        dims = array.shape
         _check_rank(dims)
         if array.flags.c_contiguous:  # valid as it is, and common enough to skip the checks
             strides = dense_strides(dims, range(len(dims)))
             return _blank()._set(dims, data_type, strides, 0, (), dims, array.nbytes, True)
-        size, steps = data_type.itemsize, list(zip(dims, array.strides, strict=True))
+        size = data_type.itemsize
+        steps = list(zip(dims, array.strides, strict=True))
         if any(step % size for n, step in steps if n > 1):
             raise InvalidArguments(
                 f"strides: expected multiples of {size} bytes, got {array.strides}"
@@ -190,7 +195,8 @@ class MemoryDesc:
     def submemory(self, dims: Sequence[int], offsets: Sequence[int]) -> "MemoryDesc":
         """The window of `dims` elements that starts at index `offsets`."""
         self._require_layout("submemory")
-        dims, offsets = _checked_dims(dims), checks.integers("offsets", offsets)
+        dims = _checked_dims(dims)
+        offsets = checks.integers("offsets", offsets)
         if not len(dims) == len(offsets) == self.ndims or any(
             start < 0 or start + extent > whole
             for start, extent, whole in zip(offsets, dims, self.dims, strict=True)
@@ -198,9 +204,11 @@ class MemoryDesc:
             raise InvalidArguments(
                 f"submemory: expected a window inside {self.dims}, got dims {dims} at {offsets}"
             )
-        offset, padded = self.offset, []
+        offset = self.offset
+        padded = []
         for dim, (start, extent) in enumerate(zip(offsets, dims, strict=True)):
-            block, at_end = self._cuts(dim)[-1], start + extent == self.dims[dim]
+            block = self._cuts(dim)[-1]
+            at_end = start + extent == self.dims[dim]
             if start % block or (extent % block and extent > block and not at_end):
                 raise Unimplemented(
                     f"submemory: {extent} elements from {start} cut through the blocks of "
@@ -274,7 +282,8 @@ def _blank() -> MemoryDesc:
 
 
 def _index_offset(strides: Dims, blocks: Blocks, dim: int, index: int) -> int:
-    offset, step = 0, 1
+    offset = 0
+    step = 1
     for blocked, size in reversed(blocks):
         if blocked == dim:
             index, digit = divmod(index, size)

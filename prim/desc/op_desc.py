@@ -38,7 +38,8 @@ class OpDesc(Generic[PD_co]):
 
     def __repr__(self) -> str:
         cls: Any = type(self)
-        defaults, changed = _defaults(cls), changed_fields(self)
+        defaults = _defaults(cls)
+        changed = changed_fields(self)
         shown = [
             f"{field.name}={getattr(self, field.name)!r}"
             for field in attrs.fields(cls)

@@ -43,7 +43,9 @@ class PrimitiveDesc(Generic[Op]):
     _never_in_place: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, op_desc: Op, attr: Attr, engine: EngineLike) -> None:
-        self._op_desc, self._attr, self._engine = op_desc, attr, engine
+        self._op_desc = op_desc
+        self._attr = attr
+        self._engine = engine
         self._impl: Any = None
         self._impl_name = ""
         self._later_impls: tuple[Any, ...] = ()
@@ -229,7 +231,8 @@ class PrimitiveDesc(Generic[Op]):
 
     def _needs(self) -> set[str]:
         """What an implementation must list in `supports` to be offered this problem."""
-        op, attr = self._op_desc, self._attr
+        op = self._op_desc
+        attr = self._attr
         needs = set(op.options())
         if attr is not DEFAULT_ATTR:
             needs.update(changed_fields(attr))

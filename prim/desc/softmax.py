@@ -23,7 +23,8 @@ class SoftmaxForwardPrimitiveDesc(AxisPrimitiveDesc["SoftmaxForward"]):
     takes_post_ops = True
 
     def declare(self) -> tuple[Declared, Declared]:
-        op, attr = self._op_desc, self._attr
+        op = self._op_desc
+        attr = self._attr
         inputs: dict[str, Any] = {"src": op.src, "mask": op.mask}
         for name in attr.runtime_scales:
             inputs[f"{name}_scale"] = _SCALE

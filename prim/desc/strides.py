@@ -43,7 +43,9 @@ def reshaped_strides(
     The volumes must be equal and not zero.
     """
     old = [dim for dim, size in enumerate(dims) if size != 1 or dim in blocked]
-    new_strides, moved, end = [1] * len(new_dims), {}, len(new_dims)
+    new_strides = [1] * len(new_dims)
+    moved = {}
+    end = len(new_dims)
     while old:
         group = [old.pop()]
         if dims[group[0]] != 1:
@@ -57,7 +59,8 @@ def reshaped_strides(
             if excess < 0:
                 start -= 1
                 continue
-            outer, inner = old.pop(), group[-1]
+            outer = old.pop()
+            inner = group[-1]
             if strides[outer] != strides[inner] * dims[inner]:
                 return None
             group.append(outer)

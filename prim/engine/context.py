@@ -27,7 +27,8 @@ class ExecContext:
         arguments: dict[str, Any],
         scratchpad: Memory | None,
     ) -> None:
-        self._pd, self._runner = pd, runner
+        self._pd = pd
+        self._runner = runner
         self._bound = bind_arguments(pd, arguments, scratchpad)
         memories = [memory for _, memory in flatten(self._bound)]
         scratch = np.empty(pd.scratch_bytes, np.uint8) if scratchpad is None else scratchpad.raw()
@@ -57,7 +58,8 @@ class ExecContext:
     def _execute_with_care(self) -> None:
         for memory in self._movable:
             memory._check_in_place()
-        pd, started = self._pd, time.perf_counter()
+        pd = self._pd
+        started = time.perf_counter()
         if isinstance(self._runner, ArrayRunner):
             self._runner(self)
         else:

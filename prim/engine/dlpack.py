@@ -10,7 +10,8 @@ from prim.desc.data_type import DataType
 from prim.desc.errors import InvalidArguments
 
 _HOST_DEVICES = (1, 3, 11)  # the CPU, and memory pinned for CUDA and ROCm
-_UINT, _BFLOAT = 1, 4
+_UINT = 1
+_BFLOAT = 4
 _DTYPE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
@@ -25,7 +26,8 @@ class _Bfloat16AsBits:
     """Passes a tensor on to NumPy, which refuses bf16, with that type renamed to uint16."""
 
     def __init__(self, tensor: Any) -> None:
-        self.tensor, self.renamed = tensor, False
+        self.tensor = tensor
+        self.renamed = False
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self.tensor.__dlpack__(**options)
@@ -33,7 +35,8 @@ class _Bfloat16AsBits:
         address = _capsule_pointer(capsule, name) + _DTYPE_OFFSETS[name]
         code_and_bits = (ctypes.c_uint8 * 2).from_address(address)
         if tuple(code_and_bits) == (_BFLOAT, 16):
-            code_and_bits[0], self.renamed = _UINT, True
+            code_and_bits[0] = _UINT
+            self.renamed = True
         return capsule
 
 
@@ -41,7 +44,8 @@ class _TorchData:
     """A PyTorch tensor's array interface: several times cheaper than its DLPack export."""
 
     def __init__(self, tensor: Any, storage: Any, dtype: np.dtype) -> None:
-        self.storage, self.address = storage, storage.data_ptr()
+        self.storage = storage
+        self.address = storage.data_ptr()
         self.__array_interface__ = {
             "version": 3,
             "shape": tuple(tensor.shape),

@@ -42,7 +42,10 @@ class Memory:
     @classmethod
     def _over(cls, md: MemoryDesc, array: np.ndarray) -> "Memory":
         memory = object.__new__(cls)
-        memory._md, memory._raw, memory._first, memory._pin = md, None, array.view(), Pin(array)
+        memory._md = md
+        memory._raw = None
+        memory._first = array.view()
+        memory._pin = Pin(array)
         return memory
 
     @property
@@ -71,7 +74,8 @@ class Memory:
 
     def write(self, array: Any) -> None:
         """Store logical values, converted to the data type by Reorder's rules."""
-        md, values = self._md, real_array("array", array)
+        md = self._md
+        values = real_array("array", array)
         if values.shape != md.dims and values.ndim:
             raise InvalidArguments(f"array: expected shape {md.dims}, got {values.shape}")
         if not self._first.flags.writeable:

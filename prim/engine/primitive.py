@@ -20,7 +20,8 @@ class Primitive:
     def __init__(self, pd: PrimitiveDesc[Any]) -> None:
         if not isinstance(pd, PrimitiveDesc) or pd._impl is None:
             raise InvalidArguments(f"pd: expected a result of Engine.primitive_desc, got {pd!r}")
-        self._pd, started = pd, time.perf_counter()
+        self._pd = pd
+        started = time.perf_counter()
         key: Any = type(pd._impl), pd._op_desc, pd._attr, pd._engine.isa, pd._engine.threads
         self._runner, hit = cache.get_or_build(key, self._build)
         if "create" in log.events:

@@ -72,7 +72,8 @@ def entry_for(cls: Any) -> Entry:
     """Check that `cls` is a complete implementation."""
     if not (isinstance(cls, type) and issubclass(cls, Implementation)):
         raise InvalidArguments(f"cls: expected a subclass of prim.Implementation, got {cls!r}")
-    name, op = getattr(cls, "name", None), getattr(cls, "op", None)
+    name = getattr(cls, "name", None)
+    op = getattr(cls, "op", None)
     if not (isinstance(name, str) and name):
         raise InvalidArguments(f"{cls.__name__}.name: expected a non-empty string, got {name!r}")
     if not (isinstance(op, type) and issubclass(op, OpDesc)):

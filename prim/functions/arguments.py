@@ -71,7 +71,9 @@ class Destination:
         never_in_place: Sequence[np.ndarray] = (),
     ) -> None:
         wanted = None if dtype is None else data_type_of(dtype, "dtype")
-        self._out, self._target, like = out, None, inputs[0]
+        self._out = out
+        self._target = None
+        like = inputs[0]
         if out is None:
             self.array = new_like(like, wanted and wanted.numpy)
             return
@@ -85,7 +87,8 @@ class Destination:
         ):
             self.array = target
         else:
-            self._target, self.array = target, new_like(like, data_type.numpy)
+            self._target = target
+            self.array = new_like(like, data_type.numpy)
 
     def finish(self) -> Any:
         if self._target is not None:

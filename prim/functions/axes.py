@@ -30,14 +30,16 @@ class Folding:
     """Moves some axes to the end and merges them, in the order that avoids a copy if any does."""
 
     def __init__(self, like: np.ndarray, axis: Any) -> None:
-        self.axes, self._shape = axes_of(axis, like.ndim), like.shape
+        self.axes = axes_of(axis, like.ndim)
+        self._shape = like.shape
         self._others = [dim for dim in range(like.ndim) if dim not in self.axes]
         self._merged = [dim for dim in stride_order(like.shape, like.strides) if dim in self.axes]
 
     def fold(self, array: np.ndarray) -> np.ndarray:
         """`array` may broadcast to the shape; it is expanded only along the merged axes."""
         array = array.reshape((1,) * (len(self._shape) - array.ndim) + array.shape)
-        moved, kept = array.transpose(self._others + self._merged), len(self._others)
+        moved = array.transpose(self._others + self._merged)
+        kept = len(self._others)
         if any(size != 1 for size in moved.shape[kept:]):
             sizes = [self._shape[dim] for dim in self._merged]
             if list(moved.shape[kept:]) != sizes:

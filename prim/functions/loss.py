@@ -73,10 +73,8 @@ class LossCall:
         label_smoothing: float,
     ) -> None:
         logits = floats("logits", logits)
-        axis, reduction = (
-            class_axis(axis, logits.ndim),
-            checks.choice("reduction", reduction, REDUCTIONS),
-        )
+        axis = class_axis(axis, logits.ndim)
+        reduction = checks.choice("reduction", reduction, REDUCTIONS)
         self.inputs = [logits, _labels(labels, logits, axis, ignore_index)]
         if weight is not None:
             self.inputs.append(floats("weight", weight))

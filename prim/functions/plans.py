@@ -47,7 +47,8 @@ class Plan:
 
     def __init__(self, desc: OpDesc[Any], result: np.ndarray) -> None:
         pd = (_chosen.get() or default_engine()).primitive_desc(desc)
-        self._primitive, self._scratch_bytes = Primitive(pd), pd.scratch_bytes
+        self._primitive = Primitive(pd)
+        self._scratch_bytes = pd.scratch_bytes
         layout = result.shape, result.dtype, None, 0, result.strides
         self.new_result = functools.partial(_new_array, *layout)
         """Makes an empty array like the last argument, which must be a dense one."""
@@ -82,7 +83,8 @@ def find_plan(key: Hashable) -> Plan | None:
 def make_plan(
     key: Hashable, describe: Describe, options: tuple[Any, ...], arrays: Sequence[np.ndarray]
 ) -> Plan:
-    generation, mds = cache.generation, [MemoryDesc.of(arrays[0])]
+    generation = cache.generation
+    mds = [MemoryDesc.of(arrays[0])]
     for before, array in itertools.pairwise(arrays):
         same = (before.shape, before.strides, before.dtype) == (
             array.shape,

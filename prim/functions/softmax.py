@@ -122,7 +122,8 @@ def softmax_backward(
     inputs = floats("dst", dst), floats("diff_dst", diff_dst)
     if inputs[0].shape != inputs[1].shape:
         raise InvalidArguments(f"diff_dst: expected shape {inputs[0].shape}, got {inputs[1].shape}")
-    destination, options = Destination(out, None, inputs), (algorithm, temperature)
+    destination = Destination(out, None, inputs)
+    options = (algorithm, temperature)
     if is_single(axis, inputs[0].ndim):
         run(_describe_backward, (axis, *options), *inputs, destination.array)
     else:
@@ -147,7 +148,8 @@ def logsumexp(x: Any, axis: Axis = -1, *, keepdims: bool = False) -> np.ndarray:
         axes: tuple[int, ...] = (along,)
     else:
         folding = Folding(x, axis)
-        rows, axes = folding.fold(x), folding.axes
+        rows = folding.fold(x)
+        axes = folding.axes
         along = rows.ndim - 1
     shape = (*rows.shape[:along], 1, *rows.shape[along + 1 :])
     result = new_like(rows, np.float64 if x.dtype == np.float64 else np.float32, shape)

@@ -89,8 +89,11 @@ class Checker:
         seed: int = 0,
         allocate: Allocate = with_guard_bytes,
     ) -> None:
-        self.entry, self.engine, self.reference = registry.entry_for(cls), engine, reference
-        self.seed, self.allocate = seed, allocate
+        self.entry = registry.entry_for(cls)
+        self.engine = engine
+        self.reference = reference
+        self.seed = seed
+        self.allocate = allocate
         self.accepted = 0
         self.declined: list[Verdict] = []
 
@@ -109,13 +112,15 @@ class Checker:
         while failure:
             for smaller in _smaller(dims):
                 if found := self.failure(make(smaller, axis)):
-                    dims, failure = smaller, found
+                    dims = smaller
+                    failure = found
                     break
             else:
                 raise failure
 
     def failure(self, problem: Problem) -> CheckFailed | None:
-        circumstances, cause = "at creation", None
+        circumstances = "at creation"
+        cause = None
         try:
             blank = self.engine._blank_pd(*problem)
             pd = self.engine._first_acceptor(blank, (self.entry,), self.declined)
@@ -129,7 +134,8 @@ class Checker:
         except _NoReference as error:
             raise InvalidArguments(*error.args) from None
         except Exception as error:
-            fault, cause = f"it raised {error!r}", error
+            fault = f"it raised {error!r}"
+            cause = error
         if fault is None:
             return None
         attr = "" if problem.attr == DEFAULT_ATTR else f" with {problem.attr!r}"
@@ -137,7 +143,9 @@ class Checker:
             f"{self.entry.cls.name} fails {circumstances}: {fault}\n"
             f"smallest failing problem: {problem.desc!r}{attr} on {self.engine!r}"
         )
-        failure.desc, failure.attr, failure.__cause__ = problem.desc, problem.attr, cause
+        failure.desc = problem.desc
+        failure.attr = problem.attr
+        failure.__cause__ = cause
         return failure
 
     def _runs(self, pd: Any) -> Iterator[tuple[str, Any, Any, tuple[str, str] | None]]:

@@ -52,7 +52,8 @@ def _draw(
 ) -> np.ndarray:
     is_loss = isinstance(pd, LossPrimitiveDesc)
     if is_loss and name == "labels" and pd.has_class_indices:
-        ignored, limits = pd.op_desc.ignore_index, np.iinfo(md.data_type.numpy)
+        ignored = pd.op_desc.ignore_index
+        limits = np.iinfo(md.data_type.numpy)
         labels = rng.integers(0, max(min(pd.axis_size, limits.max), 1), md.dims)
         share = (0.2 if pd.axis_size else 1) * (limits.min <= ignored <= limits.max)
         return np.where(rng.random(md.dims) < share, ignored, labels)
@@ -72,7 +73,8 @@ def _draw(
 
 def _with_special_values(pd: Any, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Spoil some rows, each with one kind of value: in a few places, or everywhere."""
-    rows, kinds = list(np.shape(x)), _SPECIAL
+    rows = list(np.shape(x))
+    kinds = _SPECIAL
     if isinstance(pd, AxisPrimitiveDesc):
         kinds = (*kinds, _MASKED)
         if pd.ndims - pd.axis <= len(rows):

@@ -52,7 +52,10 @@ class _Draws:
     """
 
     def __init__(self, supports: Collection[str], seed: int, dims: Dims, axis: int) -> None:
-        self.supports, self.seed, self.dims, self.axis = supports, seed, dims, axis
+        self.supports = supports
+        self.seed = seed
+        self.dims = dims
+        self.axis = axis
 
     def rng(self, name: str) -> random.Random:
         return random.Random(f"{self.seed} {name}")
@@ -78,12 +81,14 @@ class _Draws:
     def tensor(
         self, name: str, allowed: Sequence[DataType], dims: Dims | None = None
     ) -> MemoryDesc:
-        data_type, key = self.data_type(name, allowed), self._mostly_shared(name, "layout")
+        data_type = self.data_type(name, allowed)
+        key = self._mostly_shared(name, "layout")
         kinds = ["plain"] * 2 + ["permuted", "sliced", "stepped"] * ("strided" in self.supports)
         kind = self.pick(key, kinds + ["blocked"] * 2 * ("blocked" in self.supports))
         if dims is not None and kind == "blocked":
             kind = "plain"
-        dims, rng = self.dims if dims is None else dims, self.rng(f"{key} details")
+        dims = self.dims if dims is None else dims
+        rng = self.rng(f"{key} details")
         order = list(range(len(dims)))
         if kind == "plain" or not dims:
             return MemoryDesc(dims, data_type)
@@ -126,7 +131,8 @@ def _softmax_forward(d: _Draws) -> Problem:
         for n in range(d.pick("chain", (1, 2, 3)) if d.uses("post_ops") else 0)
     ]
     attr = d.attr(post_ops=post_ops, **d.options(runtime_scales=[["src"], ["dst"], ["src", "dst"]]))
-    src, dst = d.tensor("src", FORWARD_TYPES), d.output("dst", FORWARD_TYPES)
+    src = d.tensor("src", FORWARD_TYPES)
+    dst = d.output("dst", FORWARD_TYPES)
     return Problem(SoftmaxForward(src, dst, axis=d.axis, **fields), attr)
 
 
@@ -164,7 +170,8 @@ def _loss_forward(d: _Draws) -> Problem:
 def _loss_backward(d: _Draws) -> Problem:
     if not (sources := [name for name in ("dst", "src") if name in d.supports]):
         raise Unavailable("the backward loss needs 'dst' or 'src' in supports")
-    source, fields = d.pick("source", sources), _loss_fields(d)
+    source = d.pick("source", sources)
+    fields = _loss_fields(d)
     fields |= {source: d.tensor(source, FLOATS), "diff_src": d.output("diff_src", FLOATS)}
     if d.uses("diff_loss"):
         rows = d.dims[: d.axis] + d.dims[d.axis + 1 :] if fields.get("reduction") == "none" else ()

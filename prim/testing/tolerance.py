@@ -59,7 +59,8 @@ def first_difference(
     if np.shape(expected) != got.shape:
         return f"{name} has shape {got.shape}, but the reference gave {np.shape(expected)}"
     wide: Any = np.float64 if data_type.is_float else np.longdouble
-    mine, theirs = got.astype(wide), np.asarray(expected).astype(wide)
+    mine = got.astype(wide)
+    theirs = np.asarray(expected).astype(wide)
     if got.dtype.kind in "iu":
         limits = np.iinfo(got.dtype)
         theirs = np.clip(np.where(np.isnan(theirs), 0, theirs), wide(limits.min), wide(limits.max))

@@ -72,7 +72,8 @@ class Trial:
         alias: tuple[str, str] | None = None,
         allocate: Allocate = with_guard_bytes,
     ) -> None:
-        self.pd, self._alias = pd, alias or ()
+        self.pd = pd
+        self._alias = alias or ()
         self._tensors = {name: _Guarded(md, allocate) for name, md in flatten(pd._arguments)}
         if alias:
             self._tensors[alias[0]] = self._tensors[alias[1]]

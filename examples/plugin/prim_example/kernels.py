@@ -7,17 +7,21 @@ from prim.kernel import Frame, Kernel, Var, exp, max_lanes, maximum, sqrt, sum_l
 
 @Kernel
 def online_softmax(frame: Frame, src_type: str, dst_type: str) -> None:
-    vector, length, sharpness = frame.vector(), frame.integer("length"), frame.real("sharpness")
+    vector = frame.vector()
+    length = frame.integer("length")
+    sharpness = frame.real("sharpness")
     for row in frame.tasks():
         src = frame.array(0, src_type, vector) + row * length
         dst = frame.array(1, dst_type, vector) + row * length
-        tops, totals = Var(vector.full(-math.inf)), Var(vector.full(0.0))
+        tops = Var(vector.full(-math.inf))
+        totals = Var(vector.full(0.0))
         for index, count in sweep(vector, length):
             x = src.load(index, count, fill=-math.inf)
             new = maximum(x, tops.value)
             shift = where(new == -math.inf, 0.0, new)  # a lane that has seen only -inf so far
             decayed = totals.value * exp((tops.value - shift) * sharpness)
-            tops.value, totals.value = new, decayed + exp((x - shift) * sharpness)
+            tops.value = new
+            totals.value = decayed + exp((x - shift) * sharpness)
         top = max_lanes(tops.value)
         scale = 1.0 / sum_lanes(totals.value * exp((tops.value - top) * sharpness))
         for index, count in sweep(vector, length):
@@ -26,7 +30,8 @@ def online_softmax(frame: Frame, src_type: str, dst_type: str) -> None:
 
 @Kernel
 def rms_norm(frame: Frame, src_type: str, weight_type: str, dst_type: str) -> None:
-    vector, length = frame.vector(), frame.integer("length")
+    vector = frame.vector()
+    length = frame.integer("length")
     weight = frame.array(1, weight_type, vector)
     for row in frame.tasks():
         src = frame.array(0, src_type, vector) + row * length

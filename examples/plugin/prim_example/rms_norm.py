@@ -39,14 +39,16 @@ class RMSNorm(prim.OpDesc[RMSNormPrimitiveDesc]):
 
 
 class VectorRMSNorm(prim.Implementation):
-    name, op = "example:rms_norm", RMSNorm
+    name = "example:rms_norm"
+    op = RMSNorm
     supports = {"f32", "bf16", "f16", "epsilon"}
 
     def build(self) -> Callable[[prim.ExecContext], None]:
         from prim.kernel import parallel
         from prim_example.kernels import rms_norm
 
-        pd, names = self.pd, ("src", "weight", "dst")
+        pd = self.pd
+        names = ("src", "weight", "dst")
         length = pd.src_md.dims[-1]
         launch = parallel(
             rms_norm.compile(pd.engine.isa, *(pd.arg_md(name).data_type for name in names)),

@@ -9,7 +9,9 @@ import prim
 class OnlineSoftmax(prim.Implementation):
     """Softmax in two passes: the maximum and the sum come out of the same one."""
 
-    name, op, priority = "example:softmax", prim.SoftmaxForward, 200
+    name = "example:softmax"
+    op = prim.SoftmaxForward
+    priority = 200
     supports = {"f32", "bf16", "temperature"}
 
     def __init__(self, pd: Any) -> None:

@@ -41,7 +41,8 @@ def load(key: str) -> bytes | None:
             status = os.fstat(file.fileno())  # of the open file, which nobody can swap any more
             if not (stat.S_ISREG(status.st_mode) and is_private(status)):
                 return None
-            checksum, payload = file.read(32), file.read(MAX_BYTES)
+            checksum = file.read(32)
+            payload = file.read(MAX_BYTES)
         if checksum == _checksum(key, payload):
             with contextlib.suppress(OSError):
                 os.utime(path)  # eviction goes by last use

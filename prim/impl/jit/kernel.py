@@ -21,7 +21,8 @@ class CompiledKernel:
     """Machine code that is ready for `parallel`."""
 
     def __init__(self, address: int, parameters: dict[str, str], array_count: int) -> None:
-        self.address, self.array_count = address, array_count
+        self.address = address
+        self.array_count = array_count
         self.parameters = parameters
         """The names of its run-time values, in order, each with its kind."""
         self.codes = "".join("d" if kind == "real" else "q" for kind in parameters.values())
@@ -32,7 +33,8 @@ class Kernel:
     """A function of a `Frame` and of compile-time options. Use it as a decorator."""
 
     def __init__(self, body: Callable[..., None]) -> None:
-        self._body, self._fingerprint = body, sources.fingerprint(body)
+        self._body = body
+        self._fingerprint = sources.fingerprint(body)
         self._compiled: dict[tuple[str, tuple[Any, ...]], CompiledKernel] = {}
         self.__doc__ = body.__doc__
 

@@ -71,19 +71,24 @@ def _emit_work(cursor: Pointer, count: Pointer, _steps: Pointer, job: Pointer) -
 def _emit_launch(work: ir.Function, program: Pointer, arrays: Pointer) -> None:
     b = builder()
     job, cursor, count, steps = (Pointer.stack(WORD, 4) for _ in range(4))
-    job[_ARRAYS], cursor[0], steps[0] = (arrays + _FIRST_ITEM).as_integer(), 1, 1
+    job[_ARRAYS] = (arrays + _FIRST_ITEM).as_integer()
+    cursor[0] = 1
+    steps[0] = 1
     position = Var(1)
     for _ in loop(0, program[0]):
         stage = program + position.value
         position.value += stage[WORDS]
-        job[_STAGE], count[0] = stage.as_integer(), stage[WORKERS]
-        busy, has_pool = b.inttoptr(stage[BUSY].ir, I64.as_pointer()), Var(as_value(0) != 0)
+        job[_STAGE] = stage.as_integer()
+        count[0] = stage[WORKERS]
+        busy = b.inttoptr(stage[BUSY].ir, I64.as_pointer())
+        has_pool = Var(as_value(0) != 0)
         with when(stage[THREADS] > 1):
             has_pool.value = Value(b.atomic_rmw("xchg", busy, I64(1), "acquire")) == 0
         shared = [pointer.address for pointer in (cursor, count, steps, job)]
         with either(has_pool.value) as (then, otherwise):
             with then:
-                function, threads = b.bitcast(work, POINTER), stage[THREADS].to(I32).ir
+                function = b.bitcast(work, POINTER)
+                threads = stage[THREADS].to(I32).ir
                 arguments = function, *shared, I64(0), I64(1), threads
                 _call(stage[PARALLEL_FOR], _PARALLEL_FOR_TYPE, *arguments)
                 b.atomic_rmw("xchg", busy, I64(0), "release")

@@ -27,7 +27,8 @@ def pack_stage(
     work: float,
 ) -> bytes:
     """One stage of a program: `tasks` tasks in `workers` shares."""
-    team, parallel_for = 1, 0
+    team = 1
+    parallel_for = 0
     shared = pool.get_pool() if workers > 1 else None
     if shared and work >= 2 * WORK_PER_THREAD[shared.layer]:
         # OpenMP ends and restarts threads when a team shrinks and grows, so keep it whole.
@@ -62,7 +63,8 @@ def parallel(
         )
     check = {"integer": checks.integer, "real": checks.real, "table": checks.integers}
     values = {name: check[kind](name, values[name]) for name, kind in kernel.parameters.items()}
-    tasks, threads = checks.integer("tasks", tasks), checks.integer("threads", threads)
+    tasks = checks.integer("tasks", tasks)
+    threads = checks.integer("threads", threads)
     if tasks < 0 or threads < 1:
         raise InvalidArguments(
             f"tasks, threads: expected at least 0 and 1, got {tasks} and {threads}"

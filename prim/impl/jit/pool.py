@@ -96,7 +96,8 @@ def _inherited_threads() -> bool:
 def _abandon_pool() -> None:
     global _pool
     if _started:
-        _pool, busy.value = None, 1
+        _pool = None
+        busy.value = 1
 
 
 if hasattr(os, "register_at_fork"):

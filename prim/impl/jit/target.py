@@ -11,7 +11,8 @@ from prim.engine import isa
 
 def signature(tier: str) -> tuple[str, ...]:
     """Everything about the machine and the compiler that the object code depends on."""
-    triple, features = binding.get_process_triple(), _features(tier)
+    triple = binding.get_process_triple()
+    features = _features(tier)
     llvm = str(binding.llvm_version_info)
     return triple, isa.host()[0], tier, features, llvmlite.__version__, llvm
 
@@ -46,7 +47,8 @@ def _optimised(source: str, tier: str) -> Any:
     attributes = f'nounwind "no-builtins" "tune-cpu"="{isa.host()[0]}"'
     source = source.replace(" nounwind\n", f" {attributes}\n")
     module = binding.parse_assembly(source, binding.create_context())
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
     module.verify()
     options = binding.create_pipeline_tuning_options(speed_level=2)
     # Kernels spell out their own vectors and unrolling.

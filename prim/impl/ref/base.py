@@ -16,7 +16,8 @@ _UNDERFLOW = {DataType.f32: -110.0, DataType.f64: -np.inf}
 
 
 class Reference(Implementation):
-    name, priority = "ref:any", 0
+    name = "ref:any"
+    priority = 0
 
     def compute(self, ctx: ExecContext) -> dict[str, np.ndarray]:
         """The outputs by name. They are stored afterwards, so running in place is safe."""

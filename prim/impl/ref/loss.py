@@ -31,7 +31,8 @@ class _RefLoss(Reference):
 
     def _targets(self, ctx: ExecContext) -> tuple[np.ndarray, np.ndarray, float]:
         """The smoothed and weighted targets, which rows count, and the reduction's factor."""
-        op, classes = self.pd.op_desc, self.pd.axis_size
+        op = self.pd.op_desc
+        classes = self.pd.axis_size
         weight = read(ctx["weight"]) if op.weight else np.ones(classes)
         if self.pd.has_class_indices:
             labels = ctx["labels"].numpy().astype(np.int64)[..., None]
@@ -55,7 +56,8 @@ class RefLossForward(_RefLoss):
     supports = EVERY_TYPE_AND_LAYOUT | LOSS_OPTIONS | {"diff_src", "prop_kind"}
 
     def compute(self, ctx: ExecContext) -> dict[str, np.ndarray]:
-        op, x = self.pd.op_desc, self._read(ctx, "src")
+        op = self.pd.op_desc
+        x = self._read(ctx, "src")
         targets, counted, factor = self._targets(ctx)
         top = row_max(x, -1)
         log_sum = log_total(x - top, -1)

@@ -26,7 +26,8 @@ class RefSoftmaxForward(Reference):
     }
 
     def compute(self, ctx: ExecContext) -> dict[str, np.ndarray]:
-        op, axis = self.pd.op_desc, self.pd.axis
+        op = self.pd.op_desc
+        axis = self.pd.axis
         arithmetic = arithmetic_type(self.pd.src_md.data_type, self.pd.dst_md.data_type)
         z, temperature = self._logits(ctx, arithmetic)
         top = row_max(z, axis)
@@ -47,7 +48,8 @@ class RefSoftmaxForward(Reference):
 
     def _logits(self, ctx: ExecContext, arithmetic: DataType) -> tuple[np.ndarray, float]:
         """The masked logits, and the temperature that is still to be applied."""
-        op, z = self.pd.op_desc, read(ctx["src"])
+        op = self.pd.op_desc
+        z = read(ctx["src"])
         temperature = op.temperature
         if op.mask and op.mask.data_type is DataType.bool:
             z = np.where(ctx["mask"].numpy(), z, -np.inf)
@@ -68,7 +70,9 @@ class RefSoftmaxBackward(Reference):
     supports = EVERY_TYPE_AND_LAYOUT | {"algorithm", "temperature"}
 
     def compute(self, ctx: ExecContext) -> dict[str, np.ndarray]:
-        y, gradient, axis = read(ctx["dst"]), read(ctx["diff_dst"]), self.pd.axis
+        y = read(ctx["dst"])
+        gradient = read(ctx["diff_dst"])
+        axis = self.pd.axis
         if self.pd.algorithm == "softmax":
             result = y * (gradient - row_sum(gradient * y, axis))
         else:
@@ -82,6 +86,7 @@ class RefLogSumExp(Reference):
     supports = EVERY_TYPE_AND_LAYOUT
 
     def compute(self, ctx: ExecContext) -> dict[str, np.ndarray]:
-        x, axis = read(ctx["src"]), self.pd.axis
+        x = read(ctx["src"])
+        axis = self.pd.axis
         top = row_max(x, axis)
         return {"dst": np.where(np.isinf(top), top, top + log_total(x - top, axis))}

@@ -23,13 +23,15 @@ class Stage(NamedTuple):
 
 
 class Simd(Implementation):
-    name, priority = "simd", 100
+    name = "simd"
+    priority = 100
 
     def __init__(self, pd: Any) -> None:
         super().__init__(pd)
         if environment.jit_disabled():
             raise Unimplemented("NUMBA_DISABLE_JIT is set")
-        self.tier, self.threads = pd.engine.isa, pd.engine.threads
+        self.tier = pd.engine.isa
+        self.threads = pd.engine.threads
         self.slots: dict[str, int] = {}
         """The place of each argument's first array in a launch."""
         self.scratch_slot = 0
@@ -53,7 +55,8 @@ class Simd(Implementation):
         return self.pd._reserve(nbytes)
 
     def build(self) -> ArrayRunner:
-        parallel, packed = _module("prim.impl.jit.parallel"), []
+        parallel = _module("prim.impl.jit.parallel")
+        packed = []
         for name, options, values, tasks, workers, work in self.stages:
             compiled = find_kernel(name).compile(self.tier, *options)
             packed.append(parallel.pack_stage(compiled, values, tasks, workers, self.threads, work))

@@ -47,12 +47,14 @@ class _Elementwise(Simd):
         values: dict[str, Any]
         values, planes = describe(operands, box.offsets, outer, rows, axis)
         types = [each.data_type for each in operands]
-        sizes, elements = [each.itemsize for each in types], planes * rows[0] * axis[0]
+        sizes = [each.itemsize for each in types]
+        elements = planes * rows[0] * axis[0]
         strided = set(axis[1]) != {1}
         streaming = elements * sum(sizes) >= STREAMING_BYTES and axis[0] >= CHUNK and not strided
         tasks = planes * rows[0] * -(-axis[0] // CHUNK)
         work = elements * len(operands) * (1 if strided else _COST_PER_TENSOR)
-        workers, area = count_workers(self.threads, tasks, work), aligned_size(16 * len(operands))
+        workers = count_workers(self.threads, tasks, work)
+        area = aligned_size(16 * len(operands))
         values |= {
             "tensors": len(operands),
             "bytes": sizes,
@@ -86,7 +88,8 @@ class SimdReorder(_Elementwise):
     supports = LAYOUTS | {*ALL_TYPES}
 
     def plan(self) -> list[Stage]:
-        src, dst = self.pd.src_md, self.pd.dst_md
+        src = self.pd.src_md
+        dst = self.pd.dst_md
         types = src.data_type, dst.data_type
         if types[0] is not types[1] and not set(types) <= {*FORWARD_TYPES, DataType.bool}:
             raise Unimplemented(f"{types[0]} to {types[1]} needs more precision than a lane has")
@@ -108,10 +111,8 @@ class SimdReorder(_Elementwise):
         if rows[0] < vector_lanes(self.tier, real):
             rows, axis = axis, rows
         others = [loop for loop in box.loops if loop not in (rows, axis)]
-        problem, stages = (
-            RowProblem("elementwise.transpose", (), {}, operands, real, cost=0.5, width=2),
-            [],
-        )
+        problem = RowProblem("elementwise.transpose", (), {}, operands, real, cost=0.5, width=2)
+        stages = []
         for run in runs([1, _TILE_LENGTH], 0, axis[0]):
             *tiles, length = run.sizes
             tiled = [(count, tuple(_TILE_LENGTH * step for step in axis[1])) for count in tiles]

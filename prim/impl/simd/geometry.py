@@ -124,7 +124,8 @@ def describe(
     segment_strides: Sequence[int] | None = None,
 ) -> tuple[dict[str, Any], int]:
     """The values that tell a kernel of `outer` loops over rows x axis planes; and the planes."""
-    planes, columns = 1, [offsets, rows[1], axis[1], segment_strides or axis[1]]
+    planes = 1
+    columns = [offsets, rows[1], axis[1], segment_strides or axis[1]]
     for size, strides in outer:
         planes *= size
         columns.append(strides)

@@ -21,9 +21,12 @@ _SUPPORTS = LAYOUTS | {
 class _SimdLoss(Simd):
     def start_plan(self, data_name: str) -> list[Stage]:
         """Set up the operands and values that both directions need; check class indices."""
-        op, data = self.pd.op_desc, self.pd.arg_md(data_name)
-        self.dims, self.real = data.dims, arithmetic_type(data.data_type)
-        self.count, classes = math.prod(self.pd.row_dims), data.dims[op.axis]
+        op = self.pd.op_desc
+        data = self.pd.arg_md(data_name)
+        self.dims = data.dims
+        self.real = arithmetic_type(data.data_type)
+        self.count = math.prod(self.pd.row_dims)
+        classes = data.dims[op.axis]
         self.operands = [self.full(data_name)]
         self.values: dict[str, Any] = {
             "scratch": self.scratch_slot,
@@ -48,7 +51,8 @@ class _SimdLoss(Simd):
         return [self._plan_labels(classes)]
 
     def _plan_labels(self, classes: int) -> Stage:
-        op, row_dims = self.pd.op_desc, self.pd.row_dims
+        op = self.pd.op_desc
+        row_dims = self.pd.row_dims
         labels = operand(
             "labels", require_plain("labels", op.labels), self.slots["labels"], row_dims
         )
@@ -104,7 +108,8 @@ class SimdLossForward(_SimdLoss):
     supports = _SUPPORTS | {"diff_src", "prop_kind"}
 
     def plan(self) -> list[Stage]:
-        stages, reduces = self.start_plan("src"), self.pd.op_desc.reduction != "none"
+        stages = self.start_plan("src")
+        reduces = self.pd.op_desc.reduction != "none"
         outputs = [
             self.full(name, "out", alias)
             for name, alias in (("dst", "probabilities"), ("diff_src", ""))

@@ -79,7 +79,8 @@ class RowProblem(NamedTuple):
 
 
 def plan_rows(impl: Simd, problem: RowProblem, dims: Sequence[int], axis: int) -> list[Stage]:
-    operands, length = problem.operands, dims[axis]
+    operands = problem.operands
+    length = dims[axis]
     segments = None
     if is_blocked(operands):
         cuts = shared_cuts(operands, axis)
@@ -91,7 +92,8 @@ def plan_rows(impl: Simd, problem: RowProblem, dims: Sequence[int], axis: int) -
     else:
         steps = tuple([each.strides[axis] for each in operands])
     loop = length, steps if length > 1 else (1,) * len(operands)
-    lanes, stages = vector_lanes(impl.tier, problem.real), []
+    lanes = vector_lanes(impl.tier, problem.real)
+    stages = []
     for box in boxes(dims, operands, axis):
         if segments is None and _runs_along(problem, box, loop, lanes):
             stages += _plan_along(impl, problem, box, loop, lanes)
@@ -114,20 +116,27 @@ def _runs_along(problem: RowProblem, box: Box, axis: Loop, lanes: int) -> bool:
 
 
 def _plan_along(impl: Simd, problem: RowProblem, box: Box, axis: Loop, lanes: int) -> list[Stage]:
-    operands, real, length = problem.operands, problem.real, axis[0]
-    row_bytes, long = length * real.itemsize, length > BLOCK * lanes
+    operands = problem.operands
+    real = problem.real
+    length = axis[0]
+    row_bytes = length * real.itemsize
+    long = length > BLOCK * lanes
     rows = box.loops[0] if box.loops else (1, (0,) * len(operands))
     values, planes = describe(operands, box.offsets, box.loops[1:], rows, axis)
-    tensors, keep = [], "scratch" if problem.keeps and row_bytes <= _KEPT_BYTES else ""
+    tensors = []
+    keep = "scratch" if problem.keeps and row_bytes <= _KEPT_BYTES else ""
     for each, step in zip(operands, axis[1], strict=True):
         access = "unit" if step == 1 else "strided" if step else "broadcast"
         tensors.append((each.name, each.data_type, each.role, access))
         if step == 1 and each.name == problem.keep_in:
             keep = each.name
-    width, count = 1 if long else 2, planes * rows[0]
+    width = 1 if long else 2
+    count = planes * rows[0]
     group_bytes = _GROUP_BYTES if problem.cost >= 1 else _LIGHT_GROUP_BYTES
     group = max(1, min(width * lanes, group_bytes // row_bytes, count // (4 * impl.threads)))
-    tasks, work, slices = planes * -(-rows[0] // group), count * length * problem.cost, 1
+    tasks = planes * -(-rows[0] // group)
+    work = count * length * problem.cost
+    slices = 1
     if long and problem.reductions and 2 * count <= impl.threads:
         # The threads of one row meet after each reduction, so each stage must repay them.
         share = work / count / (problem.reductions + 1)
@@ -173,17 +182,24 @@ def plan_across(
 
     A blocked axis comes in `segments`: their length, and each tensor's stride between them.
     """
-    operands, real, length = problem.operands, problem.real, axis[0]
-    lanes, outer = vector_lanes(impl.tier, real), list(box.loops)
+    operands = problem.operands
+    real = problem.real
+    length = axis[0]
+    lanes = vector_lanes(impl.tier, real)
+    outer = list(box.loops)
     rows = max(outer, key=lambda loop: min(loop[0], lanes), default=(1, (0,) * len(operands)))
     if outer:
         outer.remove(rows)
     values, planes = describe(operands, box.offsets, outer, rows, axis, segments and segments[1])
-    tensors, tile_bytes, direct = [], 0, False
+    tensors = []
+    tile_bytes = 0
+    direct = False
     for each, stride in zip(operands, rows[1], strict=True):
-        access, reachable = "staged", each.role in _ELEMENTWISE and not segments and length > 1
+        access = "staged"
+        reachable = each.role in _ELEMENTWISE and not segments and length > 1
         if reachable and stride == 1 and rows[0] >= lanes:
-            access, direct = "unit", True
+            access = "unit"
+            direct = True
         elif reachable and stride == 0 and rows[0] > 1:
             access = "broadcast"
         elif each.role in _ELEMENTWISE:
@@ -199,7 +215,8 @@ def plan_across(
     elements = length * width * lanes
     keep = "scratch" if problem.keeps and elements * real.itemsize <= _KEPT_BYTES else ""
     area = aligned_size(elements * (tile_bytes + bool(keep) * real.itemsize))
-    tasks, work = planes * -(-rows[0] // (width * lanes)), planes * rows[0] * length * problem.cost
+    tasks = planes * -(-rows[0] // (width * lanes))
+    work = planes * rows[0] * length * problem.cost
     workers = count_workers(impl.threads, tasks, work)
     values.update(
         problem.values,

@@ -35,8 +35,10 @@ class SimdSoftmaxForward(Simd):
     }
 
     def plan(self) -> list[Stage]:
-        op, dst = self.pd.op_desc, self.pd.dst_md
-        dims, real = dst.dims, arithmetic_type(op.src.data_type, dst.data_type)
+        op = self.pd.op_desc
+        dst = self.pd.dst_md
+        dims = dst.dims
+        real = arithmetic_type(op.src.data_type, dst.data_type)
         operands = [
             operand("src", op.src, 0, dims),
             operand("dst", dst, self.slots["dst"], dims, "out"),
@@ -59,7 +61,8 @@ class SimdSoftmaxForward(Simd):
         return plan_rows(self, problem, dims, op.axis)
 
     def _plan_post_ops(self, operands: list[Operand], values: dict[str, Any]) -> tuple[str, ...]:
-        attr, slot = self.pd.attr, self.slots.get("post_op_src", 0)
+        attr = self.pd.attr
+        slot = self.slots.get("post_op_src", 0)
         values |= {f"{name}_scale": self.slots[f"{name}_scale"] for name in attr.runtime_scales}
         steps = ["src_scale"] if "src_scale" in values else []
         for post_op in attr.post_ops:
@@ -82,7 +85,8 @@ class SimdSoftmaxForward(Simd):
 
     def _compile_for_other_lengths(self) -> None:
         """Rows that grow, as in a decoding loop, must not stop to compile when the walk changes."""
-        op, mds = self.pd.op_desc, {"src": self.pd.src_md, "dst": self.pd.dst_md}
+        op = self.pd.op_desc
+        mds = {"src": self.pd.src_md, "dst": self.pd.dst_md}
         plain = all(md.strides[-1] == 1 and not md.inner_blocks for md in mds.values())
         if not plain or op.axis != op.src.ndims - 1 or self.pd.attr.post_ops:
             return
@@ -110,7 +114,8 @@ class SimdSoftmaxBackward(Simd):
     supports = LAYOUTS | {*FLOATS, "algorithm", "temperature"}
 
     def plan(self) -> list[Stage]:
-        op, mds = self.pd.op_desc, self.pd._arguments
+        op = self.pd.op_desc
+        mds = self.pd._arguments
         operands = [
             operand(name, md, self.slots[name], md.dims, "out" if name == "diff_src" else "in")
             for name, md in mds.items()
@@ -135,7 +140,8 @@ class SimdLogSumExp(Simd):
     supports = LAYOUTS | {*FORWARD_TYPES}
 
     def plan(self) -> list[Stage]:
-        src, dst = self.pd.src_md, require_plain("dst", self.pd.dst_md)
+        src = self.pd.src_md
+        dst = require_plain("dst", self.pd.dst_md)
         operands = [operand("src", src, 0, src.dims), operand("dst", dst, 1, src.dims, "row")]
         real = arithmetic_type(src.data_type, dst.data_type)
         problem = RowProblem("softmax.logsumexp", (), {}, operands, real, reductions=2)

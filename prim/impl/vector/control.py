@@ -34,7 +34,9 @@ def loop(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
     """`range` at run time. The body is run once, to emit it, and must not `break`."""
     b = builder()
     first, last, stride = (as_value(bound).to(I64) for bound in (start, stop, step))
-    before, body, after = b.block, b.append_basic_block(), b.append_basic_block()
+    before = b.block
+    body = b.append_basic_block()
+    after = b.append_basic_block()
     b.cbranch((first < last).ir, body, after)
     b.position_at_end(body)
     index = b.phi(I64)

@@ -12,7 +12,9 @@ from prim.impl.vector.emitter import F32, F64, I16, I32, has
 from prim.impl.vector.lanes import any_lane
 from prim.impl.vector.value import Value, is_nan, maximum, minimum, opaque, where
 
-_SIGN, _MAGNITUDE, _INFINITY = 0x80000000, 0x7FFFFFFF, 0x7F800000
+_SIGN = 0x80000000
+_MAGNITUDE = 0x7FFFFFFF
+_INFINITY = 0x7F800000
 
 
 class Narrowing(enum.Enum):

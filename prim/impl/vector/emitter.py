@@ -9,22 +9,29 @@ from llvmlite import ir
 
 from prim.engine.isa import TIER_FEATURES
 
-F32, F64, VOID, POINTER = ir.FloatType(), ir.DoubleType(), ir.VoidType(), ir.PointerType()
+F32 = ir.FloatType()
+F64 = ir.DoubleType()
+VOID = ir.VoidType()
+POINTER = ir.PointerType()
 I1, I8, I16, I32, I64 = (ir.IntType(width) for width in (1, 8, 16, 32, 64))
 
 
 class Emitter:
     def __init__(self, function: ir.Function, tier: str) -> None:
-        self.function, self.tier = function, tier
+        self.function = function
+        self.tier = tier
         self.features = frozenset(TIER_FEATURES[tier])
-        entry, body = function.append_basic_block(), function.append_basic_block()
-        self.builder, self._entry = ir.IRBuilder(body), ir.IRBuilder(entry)
+        entry = function.append_basic_block()
+        body = function.append_basic_block()
+        self.builder = ir.IRBuilder(body)
+        self._entry = ir.IRBuilder(entry)
         self._entry.position_before(self._entry.branch(body))
 
     @contextlib.contextmanager
     def at_entry(self) -> Iterator[None]:
         """Emit at the start of the function, where the result is in scope everywhere."""
-        builder, self.builder = self.builder, self._entry
+        builder = self.builder
+        self.builder = self._entry
         try:
             yield
         finally:

@@ -92,6 +92,7 @@ def transpose_quads(vectors: Sequence[Value]) -> list[Value]:
 
 def regroup(vectors: Sequence[Value], position: Callable[[int], int]) -> list[Value]:
     """Permute the elements of all the vectors: element i comes from element position(i)."""
-    lanes, count = vectors[0].lanes, len(vectors)
+    lanes = vectors[0].lanes
+    count = len(vectors)
     whole = concatenate([*vectors, *vectors[: (1 << (count - 1).bit_length()) - count]])
     return cut(shuffle(whole, whole, map(position, range(count * lanes))), lanes)

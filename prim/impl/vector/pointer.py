@@ -91,7 +91,8 @@ class Pointer:
         self, index: Operand = 0, count: Value | None = None, fill: Operand = 0, *, parts: int = 1
     ) -> Value:
         """A vector from `index` on. With `count`, only that many elements are read, then `fill`."""
-        lanes, here = self.vector.lanes, self + index
+        lanes = self.vector.lanes
+        here = self + index
         if count is None:
             stored = Value.join(here.read(part * lanes, lanes) for part in range(parts))
             return widen(stored, self.data_type, self.vector.element)
@@ -112,7 +113,8 @@ class Pointer:
 
     def read(self, index: Operand, lanes: int, count: Value | None = None) -> Value:
         """Elements as they are stored, without conversion; one scalar if `lanes` is 0."""
-        here, element = self + index, storage(self.data_type)
+        here = self + index
+        element = storage(self.data_type)
         if count is not None:
             return here._read_first(count)
         if not lanes or self._stride_is(1):
@@ -127,7 +129,8 @@ class Pointer:
         self, index: Operand, stored: Value, count: Value | None = None, *, streaming: bool = False
     ) -> None:
         """The inverse of `read`. A streaming write skips the cache, and must be aligned."""
-        here, pieces = self + index, stored.split()
+        here = self + index
+        pieces = stored.split()
         if count is not None:
             here._write_first(stored, count)
             return
@@ -155,7 +158,8 @@ class Pointer:
             buffer = Pointer.stack(self.vector, lanes, self.data_type)
             copy_elements(self, buffer, count)
             return buffer.read(0, lanes)
-        zeros, mask = ir.VectorType(storage(self.data_type), lanes)(None), self.vector.first(count)
+        zeros = ir.VectorType(storage(self.data_type), lanes)(None)
+        mask = self.vector.first(count)
         name = f"llvm.masked.load.{mangled(zeros.type)}.p0"
         return Value(current().call(name, zeros.type, self.address, I32(1), mask.ir, zeros))
 

@@ -87,16 +87,27 @@ class Value:
     def lane(self, index: Operand) -> "Value":
         return Value(builder().extract_element(self.ir, as_value(index).ir))
 
-    __add__, __radd__ = _operator("fadd", "add"), _operator("fadd", "add", True)
-    __sub__, __rsub__ = _operator("fsub", "sub"), _operator("fsub", "sub", True)
-    __mul__, __rmul__ = _operator("fmul", "mul"), _operator("fmul", "mul", True)
-    __truediv__, __rtruediv__ = _operator("fdiv", ""), _operator("fdiv", "", True)
-    __floordiv__, __mod__ = _operator("", "udiv"), _operator("", "urem")
-    __and__, __or__, __xor__ = _operator("", "and_"), _operator("", "or_"), _operator("", "xor")
-    __lshift__, __rshift__ = _operator("", "shl"), _operator("", "lshr")
-    __lt__, __le__ = _comparison("<"), _comparison("<=")
-    __gt__, __ge__ = _comparison(">"), _comparison(">=")
-    __eq__, __ne__ = _comparison("=="), _comparison("!=")  # type: ignore[assignment]
+    __add__ = _operator("fadd", "add")
+    __radd__ = _operator("fadd", "add", True)
+    __sub__ = _operator("fsub", "sub")
+    __rsub__ = _operator("fsub", "sub", True)
+    __mul__ = _operator("fmul", "mul")
+    __rmul__ = _operator("fmul", "mul", True)
+    __truediv__ = _operator("fdiv", "")
+    __rtruediv__ = _operator("fdiv", "", True)
+    __floordiv__ = _operator("", "udiv")
+    __mod__ = _operator("", "urem")
+    __and__ = _operator("", "and_")
+    __or__ = _operator("", "or_")
+    __xor__ = _operator("", "xor")
+    __lshift__ = _operator("", "shl")
+    __rshift__ = _operator("", "lshr")
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
+    __eq__ = _comparison("==")
+    __ne__ = _comparison("!=")  # type: ignore[assignment]
 
     def __neg__(self) -> "Value":
         return lanewise(builder().fneg, self) if _is_float(self.element) else 0 - self
@@ -135,7 +146,8 @@ def lanewise(emit: Callable[..., ir.Value], *operands: Operand) -> Value:
 
 
 def _matched(operand: Operand, leader: Value) -> tuple[ir.Value, ...]:
-    wanted, count = leader.parts[0].type, len(leader.parts)
+    wanted = leader.parts[0].type
+    count = len(leader.parts)
     if not isinstance(operand, Value):
         return (_constant(wanted, operand),) * count
     if not operand.lanes:
@@ -183,7 +195,8 @@ def _is_float(llvm_type: Any) -> bool:
 
 
 def _convert(x: ir.Value, element: Any, signed: bool) -> ir.Value:
-    old, b = _element(x.type), builder()
+    old = _element(x.type)
+    b = builder()
     if old == element:
         return x
     signed = signed and old != I1

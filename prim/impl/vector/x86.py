@@ -8,7 +8,8 @@ from prim.impl.vector.emitter import F32, I8, I16, I32, VOID, builder, current, 
 from prim.impl.vector.lanes import concatenate, constants
 from prim.impl.vector.value import Value, opaque
 
-DEFAULT_FLOAT_MODE, FLUSH_TO_ZERO = 0x1F80, 0x8000
+DEFAULT_FLOAT_MODE = 0x1F80
+FLUSH_TO_ZERO = 0x8000
 
 
 class _BFloat(ir.Type):
@@ -24,10 +25,12 @@ def table_size() -> int:
 def lookup(table: Sequence[int], index: Value) -> Value:
     """table[index % len(table)] in each s32 lane."""
     if len(table) == 32:
-        low, high = constants(I32, table[:16]).ir, constants(I32, table[16:]).ir
+        low = constants(I32, table[:16]).ir
+        high = constants(I32, table[16:]).ir
         name = "llvm.x86.avx512.vpermi2var.d.512"
         return Value(*(current().call(name, low.type, low, part, high) for part in index.parts))
-    entries, name = constants(I32, table).ir, "llvm.x86.avx2.permd"
+    entries = constants(I32, table).ir
+    name = "llvm.x86.avx2.permd"
     return Value(*(current().call(name, entries.type, entries, part) for part in index.parts))
 
 
@@ -46,7 +49,8 @@ def to_upper_halves(x: Value) -> Value:
 
 def to_bfloat16(x: Value) -> Value:
     """The bits of 16 f32 lanes rounded to nearest even. Subnormals become zero."""
-    name, result = "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(_BFloat(), 16)
+    name = "llvm.x86.avx512bf16.cvtneps2bf16.512"
+    result = ir.VectorType(_BFloat(), 16)
     return Value(*(current().call(name, result, part) for part in x.parts)).view(I16)
 
 

@@ -50,14 +50,14 @@ def log_softmax(
 def logsumexp(x: Any, axis: Axis = -1, *, keepdims: bool = False) -> Any:
     """As `prim.logsumexp`."""
     x = lazy("x", x)
-    real, axes = prim.logsumexp(sample(x), axis, keepdims=keepdims).dtype, axes_of(axis, x.ndim)
+    real = prim.logsumexp(sample(x), axis, keepdims=keepdims).dtype
+    axes = axes_of(axis, x.ndim)
     if _is_split(x, axes):
-        merge, parts = (
-            functools.partial(_merged_logsumexp, real=real),
-            _statistics(x, axes, 1.0, real),
-        )
+        merge = functools.partial(_merged_logsumexp, real=real)
+        parts = _statistics(x, axes, 1.0, real)
     else:
-        merge, parts = functools.partial(prim.logsumexp, keepdims=True), x
+        merge = functools.partial(prim.logsumexp, keepdims=True)
+        parts = x
     result = blockwise(merge, parts, axis=axes, result=real, chunks=one_per_block(parts, axes))
     return result if keepdims else result.squeeze(axes)
 
@@ -76,13 +76,15 @@ def _normalise(
     masked_rows: str,
     dtype: Any,
 ) -> Any:
-    x, temperature = lazy("x", x), checks.real("temperature", temperature)
+    x = lazy("x", x)
+    temperature = checks.real("temperature", temperature)
     mask = None if mask is None else _spread(lazy("mask", mask), x)
     options: dict[str, Any] = {"temperature": temperature, "masked_rows": masked_rows}
     masking = {"mask": None if mask is None else sample(mask), "causal": causal}
     result = function(sample(x), axis, dtype=dtype, **options, **masking).dtype
     wide = np.float64 in (result, floats("x", sample(x)).dtype)
-    axes, real = axes_of(axis, x.ndim), np.dtype(np.float64 if wide else np.float32)
+    axes = axes_of(axis, x.ndim)
+    real = np.dtype(np.float64 if wide else np.float32)
     if mask is not None:
         x = blockwise(_masked, x, mask, result=real, real=real, temperature=temperature)
         options["temperature"] = temperature if mask.dtype == bool else 1.0

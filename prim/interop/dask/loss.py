@@ -25,9 +25,12 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Any:
     """As `prim.cross_entropy`. A label out of range raises when the result is computed."""
-    logits, labels = lazy("logits", logits), lazy("labels", labels)
-    axis, is_soft = class_axis(axis, logits.ndim), labels.dtype.kind not in "iub"
-    classes, rows = logits.shape[axis], logits.shape[:axis] + logits.shape[axis + 1 :]
+    logits = lazy("logits", logits)
+    labels = lazy("labels", labels)
+    axis = class_axis(axis, logits.ndim)
+    is_soft = labels.dtype.kind not in "iub"
+    classes = logits.shape[axis]
+    rows = logits.shape[:axis] + logits.shape[axis + 1 :]
     if labels.shape != (expected := logits.shape if is_soft else rows):
         raise InvalidArguments(f"labels: expected dims {expected}, got {labels.shape}")
     weights = None if weight is None else floats("weight", weight).astype(np.float64)

@@ -33,7 +33,8 @@ def _apply(
     if dim is None:
         warnings.warn("the implicit dimension is deprecated; pass dim", stacklevel=stacklevel)
         dim = 0 if input.dim() in (0, 1, 3) else 1
-    dim, dtype = checks.integer("dim", dim), dtype or input.dtype
+    dim = checks.integer("dim", dim)
+    dtype = dtype or input.dtype
     if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise InvalidArguments(f"dtype: expected a floating-point torch.dtype, got {dtype!r}")
     if not (input.is_floating_point() and dtype.itemsize > input.dtype.itemsize):
@@ -63,7 +64,8 @@ def _forward(input: Tensor, dim: int, is_log: bool, dtype: torch.dtype) -> Tenso
 @torch.library.custom_op("prim_dnn::softmax_backward", mutates_args=(), device_types="cpu")
 def _backward(result: Tensor, grad: Tensor, dim: int, is_log: bool, dtype: torch.dtype) -> Tensor:
     gradient = _new_gradient(result, grad, dim, is_log, dtype)
-    inputs, algorithm = (array("result", result), array("grad", grad)), "log_" * is_log + "softmax"
+    inputs = (array("result", result), array("grad", grad))
+    algorithm = "log_" * is_log + "softmax"
     with torch_threads():
         prim.softmax_backward(*inputs, dim, algorithm=algorithm, out=output(gradient))
     return gradient

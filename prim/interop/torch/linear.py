@@ -98,8 +98,10 @@ def _chunked(
 
     `incoming` is the gradient of the loss; None stands for 1.
     """
-    (rows, _), classes = input.shape, len(weight)
-    labels, weights = array("target", target), array("class_weight", class_weight)
+    (rows, _) = input.shape
+    classes = len(weight)
+    labels = array("target", target)
+    weights = array("class_weight", class_weight)
     check_labels(labels, classes, ignore_index)
     if class_weight is not None and class_weight.shape != (classes,):
         raise InvalidArguments(f"class_weight: expected ({classes},), got {weights.shape}")
@@ -110,10 +112,8 @@ def _chunked(
     if rows > _MOST_16_BIT_SUMS * chunk_size:
         grad_weight = grad_weight.to(losses.dtype)
     output(grad_weight)[...] = 0
-    grad_bias, buffer = (
-        grad_bias.to(losses.dtype).zero_(),
-        input.new_empty(min(rows, chunk_size), classes),
-    )
+    grad_bias = grad_bias.to(losses.dtype).zero_()
+    buffer = input.new_empty(min(rows, chunk_size), classes)
     options = weights, "none", ignore_index, label_smoothing
     if incoming is not None:
         row_factors = array("grad", (incoming * factor).expand(rows))
@@ -154,7 +154,8 @@ def _mean_factor(counted: Any, weights: Any) -> float:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)  # or each unused output would get a tensor of zeros
-    ctx.has_gradients, ctx.options = any(inputs[6]), inputs[7:]
+    ctx.has_gradients = any(inputs[6])
+    ctx.options = inputs[7:]
     ctx.save_for_backward(*(output[1:] if ctx.has_gradients else inputs[:5]))
 
 

@@ -96,7 +96,8 @@ def _call(
 def _new_loss(
     input: Tensor, target: Tensor, weight: Tensor | None, dim: int, reduction: str, *_: Any
 ) -> tuple[Tensor, Tensor]:
-    rows, dtype = (*input.shape[:dim], *input.shape[dim + 1 :]), loss_type(input)
+    rows = (*input.shape[:dim], *input.shape[dim + 1 :])
+    dtype = loss_type(input)
     loss = input.new_empty(rows if reduction == "none" else (), dtype=dtype)
     return loss, input.new_empty((*rows, 2), dtype=dtype)
 
@@ -131,7 +132,8 @@ def _backward(
     label_smoothing: float,
 ) -> Tensor:
     call = _call(input, target, weight, dim, reduction, ignore_index, label_smoothing)
-    gradient, saved = torch.empty_like(input), array("workspace", workspace.contiguous())
+    gradient = torch.empty_like(input)
+    saved = array("workspace", workspace.contiguous())
     with torch_threads():
         call.backward(saved, array("grad", grad.contiguous()), output(gradient))
     return gradient
@@ -144,7 +146,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    saved, (for_input, for_target, *_rest) = ctx.saved_tensors, ctx.needs_input_grad
+    saved = ctx.saved_tensors
+    (for_input, for_target, *_rest) = ctx.needs_input_grad
     return (
         _backward(grad, *saved, *ctx.options) if for_input else None,
         _target_gradient(grad, *saved[1:], *ctx.options) if for_target else None,

@@ -44,10 +44,13 @@ class _Stream:
     """Record 0 is dst and the sources follow. Their number is data, so any number will do."""
 
     def __init__(self, frame: Frame, layout: StreamLayout) -> None:
-        self.frame, self.layout, self.vector = frame, layout, frame.vector(layout.real)
+        self.frame = frame
+        self.layout = layout
+        self.vector = frame.vector(layout.real)
         self.tensors = frame.integer("tensors") if layout.is_sum else 2
         area = scratch_area(frame, frame.worker, WORD).cast(DataType.s64)
-        self.planes, self.rows = area, area + self.tensors
+        self.planes = area
+        self.rows = area + self.tensors
         self.copies = not layout.is_sum and layout.sources == (layout.dst,)
         self.narrowing = Narrowing.EXACT
         if layout.is_sum:
@@ -55,7 +58,9 @@ class _Stream:
             self.narrowing = Narrowing.FROM_BF16 if only_bf16 else Narrowing.MAY_FLUSH
 
     def run(self) -> None:
-        frame, length, sizes = self.frame, self.frame.integer("length"), self.frame.table("bytes")
+        frame = self.frame
+        length = self.frame.integer("length")
+        sizes = self.frame.table("bytes")
         chunks = (length + CHUNK - 1) // CHUNK
         for plane, first, last in spans(frame.first, frame.last, frame.integer("rows") * chunks):
             for number in loop(0, self.tensors):
@@ -72,13 +77,16 @@ class _Stream:
             fence()
 
     def _row(self, start: Value, stop: Value) -> None:
-        dst, lanes = self._pointer(0, self.layout.dst), self.vector.lanes
+        dst = self._pointer(0, self.layout.dst)
+        lanes = self.vector.lanes
         first = None if self.layout.is_sum else self._pointer(1, self.layout.sources[0])
         parts = 1 if self.layout.strided else UNROLL
         distance = 256 if self.layout.is_sum else 2048  # many sources share the cache
-        head, end = start, stop
+        head = start
+        end = stop
         if self.layout.streaming:
-            size, gap = dst.data_type.itemsize, -(dst + start).as_integer() & 63
+            size = dst.data_type.itemsize
+            gap = -(dst + start).as_integer() & 63
             head = minimum(start + gap // size, stop)
             end = where(gap % size == 0, stop, head)  # else no element is ever aligned
             self._edge(dst, first, start, head)
@@ -130,7 +138,8 @@ class _Stream:
         usual, *others = self.layout.sources
         if not others:
             return load(self._pointer(number, usual)) * scale
-        code, x = self.frame.table("types")[number], None
+        code = self.frame.table("types")[number]
+        x = None
         for data_type in self.layout.sources:
             with when(code == TYPE_CODES[data_type]):
                 loaded = load(self._pointer(number, data_type))

@@ -31,11 +31,14 @@ def prepare(
     frame: Frame, label_type: DataType, strided: bool, weight_type: DataType | None
 ) -> None:
     """Copy the labels as s32, with -1 for an ignored one. Fails if any is out of range."""
-    vector, classes = frame.vector().of(DataType.s64), frame.integer("classes")
-    target, source = record(frame, 0), record(frame, 1)
+    vector = frame.vector().of(DataType.s64)
+    classes = frame.integer("classes")
+    target = record(frame, 0)
+    source = record(frame, 1)
     labels = frame.array(source[SLOT], label_type, vector)
     indices = frame.array(target[SLOT], DataType.s32, vector)
-    ignore_index, counts = frame.integer("ignore_index"), Var(vector.full(0))
+    ignore_index = frame.integer("ignore_index")
+    counts = Var(vector.full(0))
     for plane in loop(0, frame.integer("planes")):
         offsets = plane_offsets(frame, plane, [source, target])
         for row in loop(0, frame.integer("rows")):
@@ -50,7 +53,8 @@ def prepare(
                     frame.stop(failed=True)
                 counts.value += counted.to(vector.element)
                 copied.store(index, where(counted, label, -1).to(I32), count)
-    divisor, total_weight = sum_lanes(counts.value).lane(0).to(F64), classes.to(F64)
+    divisor = sum_lanes(counts.value).lane(0).to(F64)
+    total_weight = classes.to(F64)
     if weight_type:
         copies = _scratch(frame, "indices", DataType.s32, _F64.of(DataType.s64))
         divisor, total_weight = _sum_weights(frame, weight_type, copies)
@@ -63,7 +67,8 @@ def _sum_weights(frame: Frame, weight_type: DataType, indices: Pointer) -> tuple
     """Over the counted labels, and over the classes if smoothing needs that."""
     weights = frame.array(frame.integer("weight"), weight_type, _F64)
     weights = weights.every(frame.integer("weight_stride"))
-    by_label, by_class = Var(0.0), Var(0.0)
+    by_label = Var(0.0)
+    by_class = Var(0.0)
     for row in loop(0, frame.integer("count")):
         with when(indices[row] >= 0):
             by_label.value += weights[indices[row]]
@@ -76,7 +81,8 @@ def _sum_weights(frame: Frame, weight_type: DataType, indices: Pointer) -> tuple
 def total(frame: Frame, real: DataType, has_summary: bool) -> None:
     """The loss: the rows' losses added in f64, in one fixed order, times the factor."""
     vector = frame.vector(real).of(DataType.f64)
-    losses, partial = _scratch(frame, "losses", real, vector), Var(vector.full(0.0))
+    losses = _scratch(frame, "losses", real, vector)
+    partial = Var(vector.full(0.0))
     for index, count in sweep(vector, frame.integer("count")):
         partial.value += losses.load(index, count)
     factor = summary(frame)[FACTOR] if has_summary else frame.real("factor")

@@ -22,8 +22,10 @@ class _Targets:
     """
 
     def __init__(self, rows: Rows, smoothed: bool) -> None:
-        frame, self._rows = rows.frame, rows
-        self._kept, self._shared = frame.real("kept_share"), frame.real("class_share")
+        frame = rows.frame
+        self._rows = rows
+        self._kept = frame.real("kept_share")
+        self._shared = frame.real("class_share")
         self.is_spread = smoothed or "labels" in rows
         self.indices = rows.load("indices", DataType.s32) if "indices" in rows else None
         if self.indices is None:
@@ -36,7 +38,8 @@ class _Targets:
         weight = rows.vector.full(1.0, rows.layout.width)
         if "weight" in rows:
             weight = rows.pick("weight", self.indices)
-        self.own, self.spread_at_label = weight * self._kept, weight * self._shared
+        self.own = weight * self._kept
+        self.spread_at_label = weight * self._shared
         self.spread_total = weight.like(summary(frame)[TOTAL_WEIGHT] * self._shared)
 
     def spread(self, at: Step, shape: Value) -> Value:
@@ -66,9 +69,11 @@ def _write_gradient(
     factor = mass.like(targets.factor * rows.frame.real("loss_weight"))
     if "diff_loss" in rows:
         factor *= rows.load("diff_loss")
-    scale, narrowing = mass * inverse_total * factor, _narrowing(rows, targets)
+    scale = mass * inverse_total * factor
+    narrowing = _narrowing(rows, targets)
 
-    negated, counted = -factor, None
+    negated = -factor
+    counted = None
     if "probabilities" in rows and targets.indices is not None:  # else the rows' limits serve
         counted = where(targets.counted, mass.like(1.0), 0.0)
 
@@ -115,7 +120,8 @@ def forward(frame: Frame, layout: RowLayout, smoothed: bool) -> None:
             return found
 
         total, rest, *spread_sums = rows.sums(terms, 2 + targets.is_spread + ("labels" in rows))
-        excess, inverse_total = normaliser.excess(total, rest), 1.0 / total
+        excess = normaliser.excess(total, rest)
+        inverse_total = 1.0 / total
         log_total = log1p_nonnegative(excess)
         mass = spread_sums[1] if targets.indices is None else targets.own + targets.spread_total
         loss = mass * log_total - (spread_sums[0] if spread_sums else 0.0)
@@ -147,7 +153,8 @@ def backward(frame: Frame, layout: RowLayout, smoothed: bool) -> None:
         else:
             mass = targets.own + targets.spread_total
         if "src" in rows:
-            top, log_total = rows.load("row_max"), rows.load("log_total")
+            top = rows.load("row_max")
+            log_total = rows.load("log_total")
 
         def numerator(at: Step) -> Value:
             return exp_nonpositive(at.load("src") - at[top]) if "src" in rows else at.load("dst")

@@ -77,7 +77,8 @@ def backward(frame: Frame, layout: RowLayout, is_log: bool) -> None:
         correction = -rows.sums(term, 1)[0]
 
         def write(at: Step) -> None:
-            y, gradient = at.load("dst"), at.load("diff_dst")
+            y = at.load("dst")
+            gradient = at.load("diff_dst")
             if is_log:
                 result = muladd(exp(y), at[correction], gradient)
             else:

@@ -25,7 +25,8 @@ class Across(Rows):
 
     def __init__(self, frame: Frame, layout: RowLayout) -> None:
         super().__init__(frame, layout)
-        self.pitch, self.step_parts = layout.width * self.lanes, min(layout.width, UNROLL)
+        self.pitch = layout.width * self.lanes
+        self.step_parts = min(layout.width, UNROLL)
         self.direct = [tensor for tensor in self.tensors.values() if tensor.access == "unit"]
         self.is_wide = layout.width > UNROLL
         self.overlaps = bool(self.direct) and not self.is_wide
@@ -65,7 +66,8 @@ class Across(Rows):
             tensor = self.tensors[name]
             if tensor.role != role:
                 continue
-            segment, passed = self.frame.integer("segment"), Var(0)
+            segment = self.frame.integer("segment")
+            passed = Var(0)
             for j in loop(0, self.length, segment):
                 for part, start, count in self._parts():
                     Transposer(
@@ -156,7 +158,9 @@ class _AcrossStep(Step):
 
     def __init__(self, rows: Across, j: Value, lane: Operand, patch: Patch | None) -> None:
         super().__init__(rows, rows.step_parts)
-        self.j, self.lane, self._patch = j, lane, patch
+        self.j = j
+        self.lane = lane
+        self._patch = patch
 
     def own(self, per_row: Pointer) -> Value:
         # Else LLVM makes a select of it, stored back, into a masked store: slow on AMD.
@@ -164,7 +168,8 @@ class _AcrossStep(Step):
         return opaque(x) if per_row.data_type.is_float else x
 
     def _pointers(self, name: str) -> list[Pointer]:
-        rows, tensor = self._rows, self._rows.tensors[name]
+        rows = self._rows
+        tensor = self._rows.tensors[name]
         if name in rows.tiles:
             first = rows.tiles[name] + (self.j * rows.pitch + self.lane)
         else:
@@ -206,7 +211,8 @@ class _AcrossStep(Step):
         """A later strip of the inputs and this one of the outputs; if wide, the inputs' j + 1."""
         rows = self._rows
         for tensor in rows.direct:
-            size, first = tensor.data_type.itemsize, self._pointers(tensor.name)[0]
+            size = tensor.data_type.itemsize
+            first = self._pointers(tensor.name)[0]
             if tensor.role == "in":
                 first += tensor.step if rows.is_wide else max(rows.pitch, _PREFETCH_BYTES // size)
             elif rows.is_wide:

@@ -34,8 +34,11 @@ class Along(Rows):
         self._partials_used = 0
 
     def __iter__(self) -> Iterator[Rows]:
-        frame, rows, size = self.frame, self.frame.integer("rows"), self.frame.integer("group")
-        first, last = frame.first // self.slices, (frame.last - 1) // self.slices + 1
+        frame = self.frame
+        rows = self.frame.integer("rows")
+        size = self.frame.integer("group")
+        first = frame.first // self.slices
+        last = (frame.last - 1) // self.slices + 1
         for groups in self._planes(first, last, (rows + size - 1) // size):
             for group in loop(*groups):
                 self.start = group * size
@@ -53,9 +56,11 @@ class Along(Rows):
         return self.in_memory(per_row)[number]
 
     def _reduce(self, reduction: Reduction, body: Terms, count: int, prefetch: bool) -> list[Value]:
-        lanes, identity = self.lanes, self.vector.full(reduction.identity)
+        lanes = self.lanes
+        identity = self.vector.full(reduction.identity)
         folded = [Pointer.stack(self.vector, self.layout.width * lanes**2) for _ in range(count)]
-        used, self._partials_used = self._partials_used, self._partials_used + count
+        used = self._partials_used
+        self._partials_used = self._partials_used + count
         stored = [self.partials + self.partials_pitch * (used + k) for k in range(count)]
         for number in self._each_row():
             row = Row(self, number, BLOCK if reduction is SUM else 8 * BLOCK, prefetch)

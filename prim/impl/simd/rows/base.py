@@ -28,7 +28,8 @@ class Tensor:
         self.name, self.data_type, self.role, self.access = spec
         self.record = record(frame, number)
         self.data = frame.array(self.record[geometry.SLOT], self.data_type, vector)
-        self.row_stride, self.step = self.record[geometry.ROW_STRIDE], self.record[geometry.STEP]
+        self.row_stride = self.record[geometry.ROW_STRIDE]
+        self.step = self.record[geometry.STEP]
         self.offset = self.record[geometry.OFFSET]
 
     def row(self, index: Operand) -> Pointer:
@@ -57,7 +58,8 @@ class Total:
     """Merges the partial results of a row's blocks; sums move to f64, so error does not grow."""
 
     def __init__(self, reduction: Reduction, shape: Value) -> None:
-        self._reduction, self._shape = reduction, shape
+        self._reduction = reduction
+        self._shape = shape
         self._widens = reduction is SUM and shape.element != F64
         self._total = Var(self._widened(shape.like(reduction.identity)))
 
@@ -80,7 +82,8 @@ class Step:
     """Some vectors' worth of elements in one pass. Its stores happen after all its loads."""
 
     def __init__(self, rows: "Rows", parts: int) -> None:
-        self._rows, self.parts = rows, parts
+        self._rows = rows
+        self.parts = parts
         self.pending: list[tuple[Callable[[Value], None], Value]] = []
 
     def load(self, name: str) -> Value:
@@ -133,8 +136,11 @@ class Rows:
     """The present group's rows within their plane."""
 
     def __init__(self, frame: Frame, layout: RowLayout) -> None:
-        self.frame, self.layout, self.vector = frame, layout, frame.vector(layout.real)
-        self.lanes, self.length = self.vector.lanes, frame.integer("length")
+        self.frame = frame
+        self.layout = layout
+        self.vector = frame.vector(layout.real)
+        self.lanes = self.vector.lanes
+        self.length = frame.integer("length")
         self.tensors = {
             spec[0]: Tensor(frame, number, self.vector, spec)
             for number, spec in enumerate(layout.tensors)
@@ -196,13 +202,15 @@ class Rows:
 
     def load(self, name: str, data_type: DataType | None = None) -> Value:
         """A per-row tensor's values, in the arithmetic type unless another is given."""
-        tensor, buffer = self.tensors[name], self._buffer(self.tensors[name].data_type, data_type)
+        tensor = self.tensors[name]
+        buffer = self._buffer(self.tensors[name].data_type, data_type)
         for part, start, count in self._parts():
             copy_rows(tensor.row(start), tensor.row_stride, count, buffer + part * self.lanes, True)
         return buffer.load(parts=self.layout.width)
 
     def store(self, name: str, per_row: Value) -> None:
-        tensor, buffer = self.tensors[name], self._buffer(self.tensors[name].data_type)
+        tensor = self.tensors[name]
+        buffer = self._buffer(self.tensors[name].data_type)
         buffer.store(0, per_row)
         for part, start, count in self._parts():
             copy_rows(
@@ -211,7 +219,8 @@ class Rows:
 
     def counter(self, name: str) -> Value:
         """The s32 position that a "counter" operand has in each row."""
-        tensor, lanes = self.tensors[name], constants(I32, range(self.lanes))
+        tensor = self.tensors[name]
+        lanes = constants(I32, range(self.lanes))
         return Value.join(
             (lanes + self._span(part)[0]) * tensor.row_stride + tensor.offset
             for part in range(self.layout.width)

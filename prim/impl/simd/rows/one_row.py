@@ -21,20 +21,26 @@ class Row:
     """One row in one pass: whole vectors up to its limit, then one that overlaps as it must."""
 
     def __init__(self, rows: "Along", number: Value, block_vectors: int, prefetch: bool) -> None:
-        self.rows, self.number, self.block_size = rows, number, block_vectors * rows.lanes
-        self.limit, self.prefetches = rows.length, prefetch
+        self.rows = rows
+        self.number = number
+        self.block_size = block_vectors * rows.lanes
+        self.limit = rows.length
+        self.prefetches = prefetch
         if rows.limits is not None:
             self.limit = minimum(
                 maximum(rows.own_value(rows.limits, number).to(I64), 0), rows.length
             )
-        self.whole, self.blocks = self.limit & -rows.lanes, as_value(1)
+        self.whole = self.limit & -rows.lanes
+        self.blocks = as_value(1)
         if rows.layout.long:
             self.blocks = maximum((self.whole + self.block_size - 1) // self.block_size, 1)
-        first, last = Var(0), Var(self.blocks)
+        first = Var(0)
+        last = Var(self.blocks)
         with when(rows.slices > 1, likely=False):
             first.value = self.blocks * rows.slice // rows.slices
             last.value = self.blocks * (rows.slice + 1) // rows.slices
-        self.first_block, self.last_block = first.value, last.value
+        self.first_block = first.value
+        self.last_block = last.value
         self.ends_row = rows.slice == rows.slices - 1
         self.has_tail = self.ends_row & (self.whole < rows.length)
         self.tail_start = minimum(self.whole, rows.length - rows.lanes)
@@ -76,7 +82,8 @@ class Row:
 
     def stream(self, body: Callable[[Step], None]) -> None:
         """Aligned stores that skip the cache, between a first and a last vector that overlap."""
-        rows, size = self.rows, self.rows.layout.real.itemsize
+        rows = self.rows
+        size = self.rows.layout.real.itemsize
         start = (-self._streamed_address() & (rows.lanes * size - 1)) // size
         stop = start + ((rows.length - start) & -rows.lanes)
         ends = [_AlongStep(self, place, 1) for place in (as_value(0), rows.length - rows.lanes)]
@@ -120,7 +127,8 @@ class Row:
 
     def beyond_limit(self, body: Callable[[Step], None]) -> None:
         """The steps are laid out from the row's end, so that only the tail is overlapped."""
-        lanes, length = self.rows.lanes, self.rows.length
+        lanes = self.rows.lanes
+        length = self.rows.length
         first = self.tail_start + ((length - self.tail_start - 1) & (lanes - 1)) + 1
         with when(self.ends_row):
             for position in loop(first, length, lanes):
@@ -178,11 +186,15 @@ class _AlongStep(Step):
         is_streamed: bool = False,
     ) -> None:
         super().__init__(row.rows, parts)
-        self._row, self._position = row, position
-        self._is_tail, self._is_dropped, self._is_streamed = is_tail, is_dropped, is_streamed
+        self._row = row
+        self._position = position
+        self._is_tail = is_tail
+        self._is_dropped = is_dropped
+        self._is_streamed = is_streamed
 
     def read(self, name: str) -> Value:
-        here, lanes = self._rows.row(name, self._row.number) + self._position, self._rows.lanes
+        here = self._rows.row(name, self._row.number) + self._position
+        lanes = self._rows.lanes
         return Value.join(here.read(part * lanes, lanes) for part in range(self.parts))
 
     def write(self, name: str, stored: Value) -> None:
@@ -190,7 +202,8 @@ class _AlongStep(Step):
         row.write(self._position, stored, streaming=self._is_streamed)
 
     def kept(self) -> Pointer:
-        rows, row = self._rows, self._row
+        rows = self._rows
+        row = self._row
         if rows.layout.keep != "scratch":
             return rows.row(rows.layout.keep, row.number) + self._position
         position = row.whole if self._is_tail else self._position

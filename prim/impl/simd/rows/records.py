@@ -16,10 +16,12 @@ def record(frame: Frame, number: Operand) -> Pointer:
 
 def plane_offsets(frame: Frame, plane: Value, records: Sequence[Pointer]) -> list[Value]:
     """Where each tensor's plane of this number starts, in elements."""
-    rest, offsets = Var(plane), [Var(each[OFFSET]) for each in records]
+    rest = Var(plane)
+    offsets = [Var(each[OFFSET]) for each in records]
     for depth in loop(0, frame.integer("depth")):
         size = frame.table("sizes")[depth]
-        digit, rest.value = rest.value % size, rest.value // size
+        digit = rest.value % size
+        rest.value = rest.value // size
         for offset, each in zip(offsets, records, strict=True):
             offset.value += digit * each[depth + RECORD]
     return [offset.value for offset in offsets]

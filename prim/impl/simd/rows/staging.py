@@ -32,8 +32,13 @@ class Transposer:
         pitch: int,
         inward: bool,
     ) -> None:
-        self.memory, self.row_stride, self.step = memory, row_stride, step
-        self.tile, self.pitch, self.inward, self.lanes = tile, pitch, inward, tile.vector.lanes
+        self.memory = memory
+        self.row_stride = row_stride
+        self.step = step
+        self.tile = tile
+        self.pitch = pitch
+        self.inward = inward
+        self.lanes = tile.vector.lanes
 
     def move(self, count: Value, length: Value) -> None:
         dense = (count == self.lanes) & (self.step == 1)
@@ -56,7 +61,8 @@ class Transposer:
         """Four elements of each row at a time; the last four may overlap those before."""
         for unclamped in loop(0, length, 4):
             j = minimum(unclamped, length - 4)
-            tile, rows = self.tile + j * self.pitch, (self.memory + j).every(self.row_stride)
+            tile = self.tile + j * self.pitch
+            rows = (self.memory + j).every(self.row_stride)
             quads = [[(rows + r).every(1) for r in range(k, self.lanes, 4)] for k in range(4)]
             if self.inward:
                 loaded = [concatenate([row.read(0, 4) for row in quad]) for quad in quads]
