@@ -1,4 +1,4 @@
-"""Times prim beside oneDNN, PyTorch and SciPy, and prints Markdown tables (microseconds)."""
+"""Times prim beside its peers, and prints Markdown tables (microseconds)."""
 
 import argparse
 import json
@@ -10,18 +10,19 @@ from pathlib import Path
 
 import prim
 from benchmarks import report
-from benchmarks.cases import GROUPS, SWEEPS
+from benchmarks.cases import BY_NAME, GROUPS
+from benchmarks.peers import PEERS
 
 _ROOT = Path(__file__).parent.parent
-_DEFAULT_GROUPS = [*(group.name for group in GROUPS), "fixed"]
+_DEFAULT_GROUPS = [group.name for group in GROUPS]
 _TORCH_TIERS = {"avx2": "avx2", "avx512_core": "avx512", "avx512_core_bf16": "avx512"}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    names = [*_DEFAULT_GROUPS, "torch", "scale", *(sweep.name for sweep in SWEEPS)]
+    names = [*BY_NAME, *report.TABLES]
     parser.add_argument(
-        "groups", nargs="*", help=f"among {', '.join(names)} (default: up to fixed)"
+        "groups", nargs="*", help=f"among {', '.join(names)} (default: up to {GROUPS[-1].name})"
     )
     parser.add_argument("--threads", type=int, nargs="+", help="default: 1 and all")
     parser.add_argument("--types", nargs="+", default=[], help="only these, such as bf16")
@@ -34,13 +35,13 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if unknown := set(arguments.groups) - set(names):
         parser.error(f"unknown groups: {', '.join(unknown)}")
-    arguments.groups += (
-        ["length"] if arguments.chart else [] if arguments.groups else _DEFAULT_GROUPS
-    )
+    if arguments.chart:
+        arguments.groups.append("length")
+    arguments.groups = arguments.groups or _DEFAULT_GROUPS
     return arguments
 
 
-def measure(arguments: argparse.Namespace, threads: int, is_last: bool) -> Iterator[report.Row]:
+def measure(arguments: argparse.Namespace, threads: int, groups: list[str]) -> Iterator[report.Row]:
     """The peers read their thread count and tier at start-up, so each run is a new process."""
     libraries = [str(arguments.onednn.resolve() / "lib"), os.environ.get("LD_LIBRARY_PATH")]
     settings = dict.fromkeys(("OMP_NUM_THREADS", "PRIM_NUM_THREADS"), str(threads))
@@ -48,9 +49,6 @@ def measure(arguments: argparse.Namespace, threads: int, is_last: bool) -> Itera
     if arguments.isa:
         settings["PRIM_MAX_CPU_ISA"] = settings["ONEDNN_MAX_CPU_ISA"] = arguments.isa.upper()
         settings["ATEN_CPU_CAPABILITY"] = _TORCH_TIERS[arguments.isa]
-    groups = [
-        name for name in arguments.groups if name not in ("fixed", "torch", "scale") or is_last
-    ]
     request = json.dumps({"groups": groups, "types": arguments.types, "match": arguments.match})
     command = [sys.executable, "-m", "benchmarks.measure", request]
     with subprocess.Popen(
@@ -61,36 +59,48 @@ def measure(arguments: argparse.Namespace, threads: int, is_last: bool) -> Itera
         sys.exit("the measurement failed")
 
 
+def _groups_on(threads: int, counts: list[int], groups: list[str]) -> list[str]:
+    """The cases run on every thread count, and each other table on the fewest or the most."""
+    return [
+        name
+        for name in groups
+        if name not in report.TABLES
+        or threads == (min(counts) if report.TABLES[name].on_one_thread else max(counts))
+    ]
+
+
+def _print_peers(title: str, versions: dict[str, str]) -> None:
+    print(title, *(f"{name} {version}" for name, version in versions.items()), sep=", ")
+    for name, peer in PEERS.items():
+        if name not in versions:
+            print(f"{name} is missing, so the ratios leave it out. To install it: {peer.advice}")
+
+
 def main() -> None:
     arguments = parse_arguments()
     info = subprocess.check_output([sys.executable, "-m", "prim", "info", "--json"])
-    cpu = json.loads(info)["cpu"]
-    rows = []
-    costs = []
     title = ""
+    rows = []
+    tables: dict[str, list[list[str]]] = {}
     counts = arguments.threads or sorted({1, prim.Engine().threads})
     for threads in counts:
-        lines = measure(arguments, threads, threads == counts[-1])
+        lines = measure(arguments, threads, _groups_on(threads, counts, arguments.groups))
         about = next(lines)
         if not title:
-            title = f"{cpu}, tier {about['isa']}"
-            print(
-                title, *(f"{name} {version}" for name, version in about["peers"].items()), sep=", "
-            )
-            for name, advice in about["missing"].items():
-                print(f"{name} is missing, so the ratios leave it out. To install it: {advice}")
+            title = f"{json.loads(info)['cpu']}, tier {about['isa']}"
+            _print_peers(title, about["peers"])
         for row in lines:
-            if "cost" in row:
-                costs.append(row["cost"])
-            else:
-                if not rows:
-                    print(f"\n{report.table(report.CASE_HEADER, [])}")
-                rows.append(row)
-                print(report.table_line(report.case_cells(row)), flush=True)
-    if any(row["group"] in _DEFAULT_GROUPS for row in rows):
+            if "table" in row:
+                tables.setdefault(row["table"], []).append(row["line"])
+                continue
+            if not rows:
+                print(f"\n{report.table(report.CASE_HEADER, [])}")
+            rows.append(row)
+            print(report.table_line(report.case_cells(row)), flush=True)
+    if rows:
         print(f"\n{report.summary(rows)}")
-    if costs:
-        print(f"\n{report.table(('what', 'measured', 'goal'), costs)}")
+    for name, table in tables.items():
+        print(f"\n{report.table((name.replace('_', ' '), 'measured'), table)}")
     if arguments.chart:
         report.draw_chart(rows, title, arguments.chart)
 

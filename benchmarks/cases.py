@@ -1,53 +1,102 @@
-"""The cases, and each group's goal for the geometric mean of (fastest peer's time / prim's)."""
+"""The cases that prim runs beside its peers."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from benchmarks import problems
+from benchmarks.problem import Problem, Shape
+from benchmarks.row_functions import rowwise
+
+
+class Case(NamedTuple):
+    shape: Shape
+    options: dict[str, Any] = {}
+
+    @property
+    def label(self) -> str:
+        options = [f"{name} {value}" for name, value in self.options.items()]
+        return " ".join(["x".join(map(str, self.shape)), *options])
 
 
 class Group(NamedTuple):
     name: str
-    problem: str
-    """The function in `problems` that sets a case up."""
-    goal: float | None
-    cases: list[tuple[Any, ...]]
+    make: Callable[..., Problem]
+    cases: list[Case]
     data_types: tuple[str, ...] = ("f32", "bf16")
 
-    def label(self, case: tuple[Any, ...]) -> str:
-        if isinstance(case[0], int):
-            return " x ".join(map(str, case))
-        return "x".join(map(str, case[0])) + (f" axis {case[1]}" if case[1:2] > (-1,) else "")
+
+def _cases(*shapes: Shape, **options: Any) -> list[Case]:
+    return [Case(shape, options) for shape in shapes]
 
 
-_SEGMENTATION = (2, 19, 128, 256), 1
-_FORWARD: list[tuple[Any, ...]] = [
-    *(((rows, cols),) for rows, cols in ((262144, 2), (256, 10), (8192, 64), (96, 1000))),
-    *((shape,) for shape in ((12, 512, 512), (1, 128256), (64, 50257), (512, 50257))),
-    _SEGMENTATION,
-    ((448, 16, 28, 28), 1),
-    ((4096, 256), 0),
+_SHORT = _cases((262144, 2), (256, 10), (8192, 64))
+_IN_CACHE = _cases((128, 300), (96, 1000), (16, 4096), (1, 128256))
+_LARGE = _cases((12, 512, 512), (64, 50257), (512, 50257))
+_SEGMENTATION = _cases((2, 19, 128, 256), axis=1)
+_STRIDED = [*_SEGMENTATION, *_cases((448, 16, 28, 28), axis=1), *_cases((4096, 256), axis=0)]
+_FORWARD = _SHORT + _IN_CACHE + _LARGE + _STRIDED
+_TYPICAL = _cases((8192, 64), (96, 1000), (64, 50257))
+_HIDDEN_STATES = (128, 768), (2048, 768), (512, 4096)
+_IMAGES = (1, 64, 56, 56), (32, 64, 56, 56), (8, 256, 14, 14), (8, 3, 224, 224)
+_SUMS = [
+    *_cases((2**16,), count=2),
+    *_cases((2**16,), (2**24,), count=4),
+    *_cases((2**20,), count=16),
 ]
-_BACKWARD = [((8192, 64),), ((96, 1000),), ((12, 512, 512),), ((64, 50257),), _SEGMENTATION]
-_CONVERSIONS = ("f32>bf16", "bf16>f32", "f32>f16", "f16>f32")
+
+
+def _softmax(**options: Any) -> Callable[..., Problem]:
+    return functools.partial(problems.softmax, **options)
+
+
+def _rowwise(formula: str) -> Callable[..., Problem]:
+    return functools.partial(rowwise, formula=formula)
+
 
 GROUPS = [
-    Group("softmax", "softmax", 2, _FORWARD),
-    Group("log_softmax", "log_softmax", 2, _FORWARD),
-    Group("backward", "backward", 1.2, _BACKWARD),
-    Group("attention", "attention", 4, [((12, 512, 512),), ((12, 1, 1024),)]),
-    Group("loss", "loss", 6, [((4096, 10),), ((256, 1000),), ((512, 50257),), _SEGMENTATION]),
-    Group("sum", "scaled_sum", 1.5, [(65536, 2), (65536, 4), (2**20, 16), (2**24, 4)]),
-    Group("convert", "convert", 1, [(65536,), (2**24,)], _CONVERSIONS),
-    Group("f64", "softmax", 3, [((8192, 64),), ((96, 1000),), ((64, 50257),)], ("f64",)),
+    Group("softmax", _softmax(), _FORWARD),
+    Group("log_softmax", _softmax(algorithm="log_softmax"), _FORWARD),
+    Group("backward", problems.backward, _TYPICAL + _cases((12, 512, 512)) + _SEGMENTATION),
+    Group("attention", problems.attention, _cases((12, 512, 512), (12, 1, 1024))),
+    Group("loss", problems.loss, _cases((4096, 10), (256, 1000), (512, 50257)) + _SEGMENTATION),
+    Group("logsumexp", problems.logsumexp, _TYPICAL),
+    Group("f64", _softmax(), _TYPICAL, ("f64",)),
+    Group("sum", problems.scaled_sum, _SUMS),
+    Group(
+        "convert",
+        problems.convert,
+        _cases((2**16,), (2**24,)),
+        ("f32>bf16", "bf16>f32", "f32>f16", "f16>f32"),
+    ),
+    Group(
+        "transpose",
+        problems.transpose,
+        _cases(*_IMAGES, to="nhwc") + _cases(*_IMAGES, to="nchw"),
+        ("f32",),
+    ),
+    Group("rms_norm", _rowwise("rms_norm"), _cases(*_HIDDEN_STATES)),
+    Group("layer_norm", _rowwise("layer_norm"), _cases(*_HIDDEN_STATES)),
+    Group("entropy", _rowwise("entropy"), _TYPICAL),
 ]
 
 _ELEMENTS = 2**20
-_LENGTHS = sorted(
-    {*range(1, 10), 12, 15, 16, 17, 24, 31, 32, 33, 48, 64, 100, 128, 197, 256, 512, 1000}
-    | {2048, 4096, 10**4, 32000, 10**5, 2**18, 2**18 + 1, 10**6}
-)
+_LENGTHS = (2, 3, 5, 8, 16, 24, 33, 64, 100, 197, 300, 512, 1000, 4096, 32000, 10**5, 2**18, 10**6)
 _INNER_SIZES = (1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 32, 33, 49, 64, 100, 256, 1000, 1024, 4096)
 
 SWEEPS = [
-    Group("length", "softmax", None, [((max(_ELEMENTS // n, 1), n),) for n in _LENGTHS]),
-    Group("inner", "softmax", None, [((_ELEMENTS // 64 // n, 64, n), 1) for n in _INNER_SIZES]),
-    Group("half_masked", "softmax", None, [((96, 1000), -1, "softmax", True)]),
+    Group("length", _softmax(), _cases(*[(_ELEMENTS // n, n) for n in _LENGTHS])),
+    Group(
+        "inner", _softmax(), _cases(*[(_ELEMENTS // 64 // n, 64, n) for n in _INNER_SIZES], axis=1)
+    ),
+    Group("half_masked", _softmax(half_masked=True), _cases((96, 1000))),
 ]
+BY_NAME = {group.name: group for group in GROUPS + SWEEPS}
+
+
+def set_up(group: str, data_type: str, label: str) -> Problem:
+    """The problem with this process's contenders, whose results have been checked."""
+    case = next(each for each in BY_NAME[group].cases if each.label == label)
+    problem = BY_NAME[group].make(data_type, case.shape, **case.options)
+    problem.check()
+    return problem

@@ -32,7 +32,7 @@ class OneDnn:
         self._engine = self._create("engine", 1, c_size_t(0))
         self._stream = self._create("stream", self._engine, 1)
         self._library.dnnl_version.restype = ctypes.POINTER(c_int * 3)
-        self.version = ".".join(map(str, self._library.dnnl_version().contents))
+        self.__version__ = ".".join(map(str, self._library.dnnl_version().contents))
 
     def _create(self, what: str, *arguments: object, suffix: str = "") -> c_void_p:
         handle = c_void_p()
@@ -44,6 +44,8 @@ class OneDnn:
         steps = [stride // array.itemsize for stride in array.strides]
         dims = (c_int64 * 12)(*array.shape)
         strides = (c_int64 * 12)(*steps)
+        if array.dtype.name not in _TYPES:
+            raise NotImplementedError(f"oneDNN has no {array.dtype} on a CPU")
         arguments = array.ndim, dims, _TYPES[array.dtype.name], strides
         return self._create("memory_desc", *arguments, suffix="_with_strides")
 

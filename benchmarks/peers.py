@@ -1,36 +1,125 @@
-"""The libraries to compare with. Each is None if it is not installed."""
+"""The libraries to compare with.
 
+ONNX Runtime and XLA have thread pools of their own, which spin while idle. So each is a *guest*,
+in a process of its own. The others share prim's OpenMP threads, in the host process.
+"""
+
+import functools
 import importlib
-from typing import Any
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import prim
 from benchmarks.onednn import OneDnn
 
-versions: dict[str, str] = {}
-missing: dict[str, str] = {}
+GUEST_SETTING = "BENCHMARK_GUEST"
+GUESTS = ("ONNX Runtime", "XLA")
 
 
-def _find(name: str, module: str, advice: str) -> Any:
-    try:
-        found = importlib.import_module(module) if module else OneDnn()
-    except (ImportError, OSError):
-        missing[name] = advice
+class Peer(NamedTuple):
+    module: str
+    advice: str
+
+
+# PyTorch goes first, so that oneDNN shares its OpenMP library.
+PEERS = {
+    "PyTorch": Peer("torch", "pip install torch"),
+    "torch.compile": Peer("torch", "pip install torch"),
+    "SciPy": Peer("scipy", "pip install scipy"),
+    "oneDNN": Peer("", "micromamba create -y -p .onednn -c conda-forge onednn"),
+    "ONNX Runtime": Peer("onnxruntime", "pip install onnxruntime onnx"),
+    "XLA": Peer("jax", "pip install jax"),
+}
+guest = os.environ.get(GUEST_SETTING)
+"""The peer that this process is for; None in the host."""
+
+
+def is_here(name: str) -> bool:
+    return name == guest if guest else name not in GUESTS
+
+
+@functools.cache
+def library(name: str) -> Any:
+    """None if it is not installed, or belongs in another process."""
+    if not is_here(name):
         return None
-    package = importlib.import_module(module.partition(".")[0]) if module else None
-    versions[name] = package.__version__ if package else found.version
-    return found
+    try:
+        return OneDnn() if name == "oneDNN" else importlib.import_module(PEERS[name].module)
+    except (ImportError, OSError):
+        return None
 
 
-# PyTorch goes first, so that all three share its OpenMP threads.
-torch = _find("PyTorch", "torch", "pip install torch")
-special = _find("SciPy", "scipy.special", "pip install scipy")
-onednn = _find("oneDNN", "", "micromamba create -y -p .onednn -c conda-forge onednn")
+def versions() -> dict[str, str]:
+    return {name: found.__version__ for name in PEERS if (found := library(name))}
 
 
 def tensor(array: np.ndarray) -> Any:
     """A PyTorch tensor over the array's memory."""
+    torch = library("PyTorch")
     if array.dtype == prim.DataType.bf16.numpy:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def compiled(
+    function: Callable[..., Any], out: np.ndarray, *inputs: np.ndarray
+) -> Callable[[], Any]:
+    """`function` of tensors under torch.compile, storing into `out` so that it allocates nothing."""
+    torch = library("PyTorch")
+    torch.compiler.reset()
+
+    def into(result: Any, *tensors: Any) -> None:
+        result.copy_(function(*tensors))
+
+    return functools.partial(torch.compile(into, dynamic=False), *map(tensor, (out, *inputs)))
+
+
+def jitted(function: Callable[..., Any], out: np.ndarray, *inputs: np.ndarray) -> Callable[[], Any]:
+    """`function` of JAX arrays under jax.jit. Each call may reuse the last one's result buffer."""
+    jax = library("XLA")
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    jax.config.update("jax_enable_x64", out.dtype == np.float64)
+    arrays = [jax.numpy.array(each) for each in inputs]
+    result = jax.numpy.array(out)
+    program = jax.jit(
+        lambda _, *given: function(*given).astype(out.dtype), donate_argnums=0, keep_unused=True
+    )
+
+    def run() -> Any:
+        nonlocal result
+        result = program(result, *arrays).block_until_ready()
+        return result
+
+    return run
+
+
+def onnx_node(
+    op: str, out: np.ndarray, *inputs: np.ndarray, **attributes: Any
+) -> Callable[[], Any]:
+    """One ONNX operator in ONNX Runtime, bound to the arrays."""
+    from onnx import helper
+
+    runtime = library("ONNX Runtime")
+    if out.dtype == prim.DataType.bf16.numpy:
+        raise NotImplementedError("its CPU kernels lack bf16")
+    arrays = {f"input{number}": array for number, array in enumerate(inputs)}
+
+    def declared(name: str, array: np.ndarray) -> Any:
+        element = helper.np_dtype_to_tensor_dtype(array.dtype)
+        return helper.make_tensor_value_info(name, element, array.shape)
+
+    node = helper.make_node(op, list(arrays), ["out"], **attributes)
+    sources = [declared(name, array) for name, array in arrays.items()]
+    graph = helper.make_graph([node], op, sources, [declared("out", out)])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = prim.Engine().threads
+    session = runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    binding = session.io_binding()
+    for name, array in arrays.items():
+        binding.bind_cpu_input(name, array)
+    binding.bind_output("out", "cpu", 0, out.dtype, out.shape, out.ctypes.data)
+    return functools.partial(session.run_with_iobinding, binding)

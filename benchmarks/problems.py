@@ -1,189 +1,211 @@
-"""For each op: the data, the float64 answer, and a way for each library to compute it."""
+"""The built-in ops' problems."""
 
-import contextlib
 import functools
-from collections.abc import Callable
+import importlib
 from typing import Any
 
 import numpy as np
 
 import prim
-from benchmarks.peers import onednn, special, tensor, torch
+from benchmarks.peers import jitted, onnx_node, tensor
+from benchmarks.problem import Problem, Run, Shape, empty, exact_log_softmax, filled, normal
 
-Shape = tuple[int, ...]
-
-
-class Problem:
-    """Contenders either fill `out` or return their result."""
-
-    def __init__(self, expected: np.ndarray, out: np.ndarray, *inputs: np.ndarray) -> None:
-        self.expected = expected
-        self.out = out
-        self.nbytes = sum(array.nbytes for array in (out, *inputs))
-        self.contenders: dict[str, Callable[[], Any]] = {}
-        self.is_exact = False
-
-    def add(self, name: str, library: object, make: Callable[[], Callable[[], Any]]) -> None:
-        if library is not None:
-            with contextlib.suppress(NotImplementedError):
-                self.contenders[name] = make()
-
-    def add_prim(self, desc: Any, **arguments: Any) -> None:
-        pd = prim.Engine().primitive_desc(desc, impl="simd")
-        self.contenders["prim"] = prim.Primitive(pd).bind(**arguments).execute
+_ONNX_OPS = {"softmax": "Softmax", "log_softmax": "LogSoftmax"}
 
 
-def empty(shape: Shape, data_type: str) -> np.ndarray:
-    return prim.Memory(prim.MemoryDesc(shape, data_type)).numpy()
-
-
-def filled(values: np.ndarray, data_type: str) -> np.ndarray:
-    array = empty(values.shape, data_type)
-    array[...] = values
-    return array
-
-
-def normal(shape: Shape, data_type: str, seed: int = 0) -> np.ndarray:
-    return filled(3 * np.random.default_rng(seed).standard_normal(shape, np.float32), data_type)
-
-
-def exact_log_softmax(x: np.ndarray, axis: int) -> np.ndarray:
-    shifted = x.astype(np.float64)
-    shifted -= shifted.max(axis, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+def _scipy(name: str, x: np.ndarray, axis: int) -> Run:
+    if x.dtype.itemsize == 2:
+        raise NotImplementedError
+    return functools.partial(getattr(importlib.import_module("scipy.special"), name), x, axis)
 
 
 def softmax(
-    data_type: str, shape: Shape, axis: int = -1, algorithm: str = "softmax", masked: bool = False
+    data_type: str,
+    shape: Shape,
+    axis: int = -1,
+    algorithm: str = "softmax",
+    half_masked: bool = False,
+    impl: str = "simd",
 ) -> Problem:
     x = normal(shape, data_type)
     out = empty(shape, data_type)
-    if masked:
+    if half_masked:
         x[..., 1::2] = -np.inf
     expected = exact_log_softmax(x, axis)
     problem = Problem(np.exp(expected) if algorithm == "softmax" else expected, out, x)
     desc = prim.SoftmaxForward(prim.MemoryDesc.of(x), axis=axis, algorithm=algorithm)
-    problem.add_prim(desc, src=x, dst=out)
-    if data_type != "f64":
-        problem.add("oneDNN", onednn, lambda: onednn.softmax(x, out, axis, algorithm))
-        problem.add(
-            "PyTorch",
-            torch,
-            lambda: functools.partial(getattr(torch, algorithm), tensor(x), axis, out=tensor(out)),
-        )
-    else:  # SciPy allocates its result, so prim does too
-        problem.contenders["prim"] = functools.partial(getattr(prim, algorithm), x, axis)
-    if data_type != "bf16":
-        problem.add(
-            "SciPy", special, lambda: functools.partial(getattr(special, algorithm), x, axis)
+    problem.add_prim(desc, impl, src=x, dst=out)
+
+    def in_torch(torch: Any) -> Run:
+        return functools.partial(getattr(torch, algorithm), tensor(x), axis, out=tensor(out))
+
+    problem.add("PyTorch", in_torch)
+    problem.add("oneDNN", lambda onednn: onednn.softmax(x, out, axis, algorithm))
+    if impl == "simd":
+        problem.add("SciPy", lambda _: _scipy(algorithm, x, axis))
+        problem.add("ONNX Runtime", lambda _: onnx_node(_ONNX_OPS[algorithm], out, x, axis=axis))
+        problem.add_compilers(
+            lambda torch, x: getattr(torch, algorithm)(x, axis),
+            lambda jax, x: getattr(jax.nn, algorithm)(_widened(x), axis),
         )
     return problem
 
 
-log_softmax = functools.partial(softmax, algorithm="log_softmax")
+def _widened(x: Any) -> Any:
+    """XLA would otherwise do a bf16 softmax's arithmetic in bf16."""
+    return x.astype("float32") if x.dtype.itemsize == 2 else x
+
+
+def logsumexp(data_type: str, shape: Shape, axis: int = -1) -> Problem:
+    x = normal(shape, data_type)
+    expected = (x.astype(np.float64) - exact_log_softmax(x, axis)).max(axis, keepdims=True)
+    out = empty(expected.shape, "f64" if data_type == "f64" else "f32")
+    problem = Problem(expected, out, x)
+    problem.add_prim(prim.LogSumExp(prim.MemoryDesc.of(x), axis=axis), src=x, dst=out)
+    problem.add_compilers(
+        lambda torch, x: torch.logsumexp(x.to(tensor(out).dtype), axis, keepdim=True),
+        lambda jax, x: jax.nn.logsumexp(_widened(x), axis, keepdims=True),
+    )
+    return problem
 
 
 def backward(data_type: str, shape: Shape, axis: int = -1) -> Problem:
     y = filled(np.exp(exact_log_softmax(normal(shape, data_type), axis)), data_type)
     gradient = normal(shape, data_type, 1)
     out = empty(shape, data_type)
-    y64 = y.astype(np.float64)
-    g64 = gradient.astype(np.float64)
-    problem = Problem(y64 * (g64 - (g64 * y64).sum(axis, keepdims=True)), out, y, gradient)
+
+    def formula(y: Any, gradient: Any) -> Any:
+        return y * (gradient - (gradient * y).sum(axis=axis, keepdims=True))
+
+    problem = Problem(formula(y.astype(np.float64), gradient.astype(np.float64)), out, y, gradient)
     desc = prim.SoftmaxBackward(prim.MemoryDesc.of(y), axis=axis)
     problem.add_prim(desc, dst=y, diff_dst=gradient, diff_src=out)
-    problem.add("oneDNN", onednn, lambda: onednn.softmax_backward(y, gradient, out, axis))
 
-    def with_torch() -> Callable[[], Any]:
+    def in_torch(torch: Any) -> Run:
         arguments = tensor(gradient), tensor(y), axis, tensor(y).dtype
-        return functools.partial(torch._softmax_backward_data, *arguments, grad_input=tensor(out))
+        backward = torch.ops.aten._softmax_backward_data.out
+        return functools.partial(backward, *arguments, grad_input=tensor(out))
 
-    problem.add("PyTorch", torch, with_torch)
+    problem.add("PyTorch", in_torch)
+    problem.add("oneDNN", lambda onednn: onednn.softmax_backward(y, gradient, out, axis))
+    problem.add_compilers(
+        lambda _, y, gradient: formula(y.float(), gradient.float()),
+        lambda _, y, gradient: formula(_widened(y), _widened(gradient)),
+    )
     return problem
 
 
 def attention(data_type: str, shape: Shape) -> Problem:
     """Temperature 8, the last eighth of the keys padded out, and a causal mask."""
     x = normal(shape, data_type)
-    (rows, cols) = shape[-2:]
+    rows, cols = shape[-2:]
     keys = np.arange(cols) < cols - cols // 8
-    causal = np.tri(rows, cols, cols - rows, dtype=bool)
-    z = np.where(keys & causal, x.astype(np.float64) / 8, -np.inf)
-    problem = Problem(np.exp(exact_log_softmax(z, -1)), empty(shape, data_type), x)
-    problem.contenders["prim"] = lambda: prim.softmax(x, temperature=8.0, mask=keys, causal=True)
+    # The peers get the quickest plain form: the two masks merged beforehand.
+    bias = filled(np.where(keys & np.tri(rows, cols, cols - rows, bool), 0, -np.inf), data_type)
+    z = x.astype(np.float64) / 8 + bias.astype(np.float64)
+    problem = Problem(np.exp(exact_log_softmax(z, -1)), empty(shape, data_type), x, bias)
+    problem.add_function(lambda: prim.softmax(x, temperature=8.0, mask=keys, causal=True))
 
-    def with_torch() -> Callable[[], Any]:
-        # The quickest plain form: the two masks merged beforehand, and added in place.
-        scores = tensor(x)
-        bias = tensor(filled(np.where(keys & causal, 0, -np.inf), data_type))
-        return lambda: torch.softmax((scores / 8).add_(bias), -1)
+    def in_torch(torch: Any) -> Run:
+        scores, added = map(tensor, (x, bias))
+        return lambda: torch.softmax((scores / 8).add_(added), -1)
 
-    problem.add("PyTorch", torch, with_torch)
+    problem.add("PyTorch", in_torch)
+    problem.add_compilers(
+        lambda torch, x, bias: torch.softmax(x / 8 + bias, -1),
+        lambda jax, x, bias: jax.nn.softmax(_widened(x) / 8 + bias),
+    )
     return problem
 
 
 def loss(data_type: str, shape: Shape, axis: int = -1) -> Problem:
+    """The mean loss and its gradient. The gradient is what is checked."""
     x = normal(shape, data_type)
-    rows = tuple(np.delete(shape, axis))
-    labels = np.random.default_rng(1).integers(0, shape[axis], rows)
+    out = empty(shape, data_type)
+    labels = np.random.default_rng(1).integers(0, shape[axis], tuple(np.delete(shape, axis)))
     expected = np.exp(exact_log_softmax(x, axis))
     index = np.expand_dims(labels, axis)
     np.put_along_axis(expected, index, np.take_along_axis(expected, index, axis) - 1, axis)
-    problem = Problem(expected / labels.size, empty(shape, data_type), x)
-    problem.contenders["prim"] = lambda: prim.cross_entropy_with_grad(x, labels, axis=axis)[1]
+    problem = Problem(expected / labels.size, out, x, labels)
+    problem.add_function(lambda: prim.cross_entropy_with_grad(x, labels, axis=axis, out=out)[1])
 
-    def with_torch() -> Callable[[], Any]:
+    def with_autograd(torch: Any, entropy: Any) -> Run:
         logits = tensor(x).requires_grad_()
         target = tensor(labels)
-        entropy = torch.nn.functional.cross_entropy
         return lambda: torch.autograd.grad(entropy(logits, target), logits)[0]
 
-    problem.add("PyTorch", torch, with_torch)
+    def compiled(torch: Any) -> Run:
+        torch.compiler.reset()
+        return with_autograd(torch, torch.compile(torch.nn.functional.cross_entropy, dynamic=False))
+
+    def in_jax(jax: Any) -> Run:
+        def entropy(logits: Any, index: Any) -> Any:
+            wide = _widened(logits)
+            at_label = jax.numpy.take_along_axis(wide, index, axis).squeeze(axis)
+            return (jax.nn.logsumexp(wide, axis) - at_label).mean()
+
+        def gradient(logits: Any, index: Any) -> Any:
+            value, found = jax.value_and_grad(entropy)(logits, index)
+            return found.at[(0,) * x.ndim].add((value * 0).astype(found.dtype))  # keeps the loss
+
+        return jitted(gradient, out, x, index.astype(np.int32))
+
+    problem.add("PyTorch", lambda torch: with_autograd(torch, torch.nn.functional.cross_entropy))
+    problem.add("torch.compile", compiled)
+    problem.add("XLA", in_jax)
     return problem
 
 
-def scaled_sum(data_type: str, size: int, count: int) -> Problem:
-    sources = [normal((size,), data_type, seed) for seed in range(count)]
+def scaled_sum(data_type: str, shape: Shape, count: int) -> Problem:
+    sources = [normal(shape, data_type, seed) for seed in range(count)]
     scales = [(0.5, 2.0, -1.0, 0.25)[i % 4] for i in range(count)]
-    out = empty((size,), data_type)
-    expected = sum(scale * x.astype(np.float64) for scale, x in zip(scales, sources, strict=True))
-    problem = Problem(np.asarray(expected), out, *sources)
+    out = empty(shape, data_type)
+
+    def formula(arrays: Any) -> Any:
+        terms = [scale * array for scale, array in zip(scales, arrays, strict=True)]
+        return sum(terms[1:], terms[0])
+
+    problem = Problem(formula([x.astype(np.float64) for x in sources]), out, *sources)
     desc = prim.Sum([prim.MemoryDesc.of(out)] * count, scales=scales)
     problem.add_prim(desc, src=sources, dst=out)
-    problem.add("oneDNN", onednn, lambda: onednn.sum(sources, scales, out))
-
-    def with_torch() -> Callable[[], Any]:
-        total = tensor(out)
-        (first, *others) = map(tensor, sources)
-
-        def run() -> None:
-            torch.mul(first, scales[0], out=total)
-            for scale, source in zip(scales[1:], others, strict=True):
-                total.add_(source, alpha=scale)
-
-        return run
-
-    problem.add("PyTorch", torch, with_torch)
+    problem.add("oneDNN", lambda onednn: onednn.sum(sources, scales, out))
+    problem.add_compilers(lambda _, *xs: formula(xs), lambda _, *xs: formula(map(_widened, xs)))
     return problem
 
 
-def convert(data_types: str, size: int) -> Problem:
+def convert(data_types: str, shape: Shape) -> Problem:
     source, target = data_types.split(">")
-    x = normal((size,), source)
-    out = empty((size,), target)
+    x = normal(shape, source)
+    out = empty(shape, target)
     problem = Problem(x.astype(out.dtype).astype(np.float64), out, x)
     problem.is_exact = True
     problem.add_prim(prim.Reorder(*map(prim.MemoryDesc.of, (x, out))), src=x, dst=out)
-    problem.add("oneDNN", onednn, lambda: onednn.reorder(x, out))
-    problem.add("PyTorch", torch, lambda: functools.partial(tensor(out).copy_, tensor(x)))
-    problem.contenders["NumPy"] = functools.partial(np.copyto, out, x, "unsafe")
+    problem.add("oneDNN", lambda onednn: onednn.reorder(x, out))
+    problem.add("PyTorch", lambda _: functools.partial(tensor(out).copy_, tensor(x)))
+    problem.add_compilers(lambda _, x: x, lambda _, x: x)
     return problem
 
 
-def copies(nbytes: int) -> list[Callable[[], Any]]:
+def transpose(data_type: str, shape: Shape, to: str) -> Problem:
+    """From NCHW to NHWC, or back. `shape` is in the order NCHW."""
+    order = (0, 2, 3, 1) if to == "nhwc" else (0, 3, 1, 2)
+    x = normal(shape if to == "nhwc" else tuple(shape[dim] for dim in (0, 2, 3, 1)), data_type)
+    view = x.transpose(order)
+    out = empty(view.shape, data_type)
+    problem = Problem(view.astype(np.float64), out, x)
+    problem.is_exact = True
+    problem.add_prim(prim.Reorder(*map(prim.MemoryDesc.of, (view, out))), src=view, dst=out)
+    problem.add("oneDNN", lambda onednn: onednn.reorder(view, out))
+    problem.add("PyTorch", lambda _: functools.partial(tensor(out).copy_, tensor(view)))
+    problem.add("ONNX Runtime", lambda _: onnx_node("Transpose", out, x, perm=order))
+    problem.add_compilers(lambda _, x: x.permute(order), lambda _, x: x.transpose(order))
+    return problem
+
+
+def copies(nbytes: int) -> list[Run]:
     """Ways to move `nbytes` of traffic, half read and half written. The fastest is the limit."""
     x, out = (filled(np.ones(nbytes // 8 + 1, np.float32), "f32") for _ in range(2))
     problem = Problem(x, out)
     problem.add_prim(prim.Reorder(*map(prim.MemoryDesc.of, (x, out))), src=x, dst=out)
-    problem.add("PyTorch", torch, lambda: functools.partial(tensor(out).copy_, tensor(x)))
+    problem.add("PyTorch", lambda _: functools.partial(tensor(out).copy_, tensor(x)))
     return [*problem.contenders.values(), functools.partial(np.copyto, out, x)]

@@ -6,7 +6,8 @@ import numpy as np
 
 import prim
 from benchmarks import problems
-from benchmarks.measure import take_turns
+from benchmarks.problem import Shape, empty, normal
+from benchmarks.timing import take_turns
 
 _TENFOLD = [
     ((512, 50257), (5120, 50257), 1),
@@ -17,13 +18,13 @@ _TENFOLD = [
 ]
 
 
-def _bound(shape: problems.Shape, axis: int) -> prim.ExecContext:
-    x = problems.normal(shape, "f32")
+def _bound(shape: Shape, axis: int) -> prim.ExecContext:
+    x = normal(shape, "f32")
     pd = prim.Engine().primitive_desc(prim.SoftmaxForward(prim.MemoryDesc.of(x), axis=axis))
-    return prim.Primitive(pd).bind(src=x, dst=problems.empty(shape, "f32"))
+    return prim.Primitive(pd).bind(src=x, dst=empty(shape, "f32"))
 
 
-def _errors(shape: problems.Shape) -> tuple[str, str]:
+def _errors(shape: Shape) -> tuple[str, str]:
     """Each library's largest relative error, and its largest error in a row's sum."""
     problem = problems.softmax("f32", shape)
     relative = []
@@ -36,14 +37,14 @@ def _errors(shape: problems.Shape) -> tuple[str, str]:
     return ", ".join(relative), ", ".join(sums)
 
 
-def scale_costs() -> Iterator[tuple[str, str, str]]:
+def lines() -> Iterator[tuple[str, str]]:
     for small, large, axis in _TENFOLD:
         contexts = {shape: _bound(shape, axis) for shape in (small, large)}
         seconds = take_turns({shape: context.execute for shape, context in contexts.items()})
         scratch = contexts[large].pd.scratch_bytes / contexts[small].pd.scratch_bytes
         case = "softmax from {} to {}".format(*("x".join(map(str, s)) for s in (small, large)))
-        yield case, f"time {seconds[large] / seconds[small]:.1f}x, scratch {scratch:.1f}x", "10x"
+        yield case, f"time {seconds[large] / seconds[small]:.1f}x, scratch {scratch:.1f}x"
     for shape in ((8192, 64), (64, 50257), (1, 2**26)):
         relative, sums = _errors(shape)
-        yield f"relative error on {shape[0]}x{shape[1]}", relative, "3e-6"
-        yield f"error of a row's sum on {shape[0]}x{shape[1]}", sums, "1e-6"
+        yield f"relative error on {shape[0]}x{shape[1]}", relative
+        yield f"error of a row's sum on {shape[0]}x{shape[1]}", sums

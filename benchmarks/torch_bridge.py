@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from benchmarks.measure import take_turns
+from benchmarks.timing import take_turns
 from prim.interop import torch as prim_torch
 
 ROWS = 2048
@@ -37,7 +37,7 @@ def _compared(figures: dict[str, float], unit: str, scale: float = 1) -> str:
     return f"{ours * scale:.0f} {unit} (PyTorch: {theirs * scale:.0f} {unit}; {theirs / ours:.2f}x)"
 
 
-def torch_costs() -> Iterator[tuple[str, str, str]]:
+def lines() -> Iterator[tuple[str, str]]:
     torch.manual_seed(0)
     target = torch.randint(CLASSES, (ROWS,))
     for dtype, name in ((torch.float32, "f32"), (torch.bfloat16, "bf16")):
@@ -46,7 +46,7 @@ def torch_costs() -> Iterator[tuple[str, str, str]]:
         runs = {who: _gradients(loss, logits, target) for who, loss in losses.items()}
         torch.testing.assert_close(runs["prim"](), runs["PyTorch"](), rtol=0.1, atol=1e-6)
         case = f"`cross_entropy` and backward, {ROWS}x{CLASSES} {name}"
-        yield case, _compared(take_turns(runs), "ms", 1e3), "3x"
+        yield case, _compared(take_turns(runs), "ms", 1e3)
 
     x = torch.randn(ROWS, FEATURES, requires_grad=True)
     weight = (torch.randn(CLASSES, FEATURES) / 10).requires_grad_()
@@ -58,10 +58,10 @@ def torch_costs() -> Iterator[tuple[str, str, str]]:
     }
     torch.testing.assert_close(runs["prim"](), runs["PyTorch"](), rtol=1e-3, atol=1e-6)
     case = f"`linear_cross_entropy` and backward, {FEATURES} features"
-    yield f"{case}: time", _compared(take_turns(runs), "ms", 1e3), "-"
+    yield f"{case}: time", _compared(take_turns(runs), "ms", 1e3)
     if Path("/proc/self/clear_refs").exists():
         peaks = {who: _extra_peak_megabytes(run) for who, run in runs.items()}
-        yield f"{case}: extra peak memory", _compared(peaks, "MB"), "3x"
+        yield f"{case}: extra peak memory", _compared(peaks, "MB")
 
     a = torch.randn(256, 256)
     scores = torch.randn(512, 1000)
@@ -70,4 +70,4 @@ def torch_costs() -> Iterator[tuple[str, str, str]]:
     seconds = take_turns({"mm": theirs, "softmax": ours, "both": lambda: (theirs(), ours())})
     apart = seconds["mm"] + seconds["softmax"]
     measured = f"{seconds['both'] * 1e6:.0f} us (each alone, added up: {apart * 1e6:.0f} us)"
-    yield "`torch.mm` and prim's softmax in turn", measured, "no slower"
+    yield "`torch.mm` and prim's softmax in turn", measured

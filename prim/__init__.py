@@ -22,8 +22,9 @@ from prim.engine.memory import Memory
 from prim.engine.primitive import Primitive
 from prim.engine.registry import implementations, register, unregister
 from prim.functions.elementwise import convert, scaled_sum
+from prim.functions.engines import using
 from prim.functions.loss import cross_entropy, cross_entropy_with_grad
-from prim.functions.plans import using
+from prim.functions.rowwise import rowwise
 from prim.functions.softmax import log_softmax, logsumexp, softmax, softmax_backward
 
 __version__ = "0.1.0"
@@ -62,6 +63,7 @@ __all__ = [
     "log_softmax",
     "logsumexp",
     "register",
+    "rowwise",
     "scaled_sum",
     "softmax",
     "softmax_backward",

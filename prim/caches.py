@@ -1,7 +1,7 @@
 """Clearing the caches."""
 
 from prim.engine import cache
-from prim.functions.plans import default_engine
+from prim.functions import engines
 
 
 def clear_caches(*, disk: bool = False) -> None:
@@ -10,7 +10,7 @@ def clear_caches(*, disk: bool = False) -> None:
     Existing primitives and contexts keep working: loaded machine code stays in the process.
     """
     cache.clear()
-    default_engine.cache_clear()
+    engines.forget_default()
     if disk:
         from prim.impl.jit import disk as kernel_files
 

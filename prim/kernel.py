@@ -8,7 +8,7 @@ from prim.impl.jit.kernel import Kernel
 from prim.impl.jit.parallel import parallel
 from prim.impl.vector.control import Var, loop, when
 from prim.impl.vector.lanes import max_lanes, sum_lanes
-from prim.impl.vector.maths import exp, log
+from prim.impl.vector.maths import exp, expm1, log, log1p, power, tanh
 from prim.impl.vector.pointer import Pointer, VectorType
 from prim.impl.vector.sweep import sweep
 from prim.impl.vector.value import Value, maximum, minimum, muladd, sqrt, where
@@ -21,16 +21,20 @@ __all__ = [
     "Var",
     "VectorType",
     "exp",
+    "expm1",
     "log",
+    "log1p",
     "loop",
     "max_lanes",
     "maximum",
     "minimum",
     "muladd",
     "parallel",
+    "power",
     "sqrt",
     "sum_lanes",
     "sweep",
+    "tanh",
     "when",
     "where",
 ]

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 import prim
+from prim.desc.primitive_desc import settlement_of
 
 ROOT = Path(__file__).parent.parent
 DTYPES = {"f32": np.float32, "bf16": ml_dtypes.bfloat16, "f16": np.float16, "f64": np.float64}
@@ -85,3 +86,7 @@ def check(shape=(64, 1000)):
 def run_code(code, **options):
     """Run in a new process, where `check()` verifies a softmax and names its implementation."""
     return run("-c", PRELUDE + textwrap.dedent(code), **options)
+
+
+def stages_of(pd):
+    return settlement_of(pd).impl.launch.stages

@@ -7,15 +7,17 @@ import sys
 
 import numpy as np
 import pytest
+from helpers import stages_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import prim
+from prim.desc.samples import Problem
 from prim.engine.isa import TIERS
 from prim.testing import check_implementation
 from prim.testing.check import Checker
 from prim.testing.data import input_values
-from prim.testing.problems import Problem, generate
+from prim.testing.problems import generate
 from prim.testing.trial import Trial
 
 SIMD = [cls for cls in prim.implementations() if cls.name == "simd"]
@@ -106,4 +108,4 @@ def test_bits_do_not_depend_on_the_thread_count(engine):
                 results.add(b"".join(out.tobytes() for out in Trial(pd, values).outputs().values()))
             assert len(results) == 1, desc
     shared = prim.SoftmaxForward(prim.MemoryDesc(shapes[0][0], "f32"))
-    assert prim.Engine(threads=7).primitive_desc(shared)._impl.stages[0].workers == 7
+    assert stages_of(prim.Engine(threads=7).primitive_desc(shared))[0].workers == 7

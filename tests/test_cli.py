@@ -7,7 +7,7 @@ from helpers import run
 
 import prim
 from prim.cli import bench, main
-from prim.cli.problem import OPS
+from prim.desc.samples import commands
 
 
 def test_info(capsys):
@@ -24,7 +24,7 @@ def test_explain(capsys):
     assert "declines: does not support s32\nref:any: accepts" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", commands())
 def test_bench(op, capsys):
     main(["bench", op, "9x77", "--type", "bf16", "--seconds", "0.001", "--json"])
     simd, reference = json.loads(capsys.readouterr().out)["results"]

@@ -38,7 +38,7 @@ def layer(request):
 def test_many_threads_create_and_execute_at_once(layer):
     code = f"""
         import concurrent.futures, multiprocessing, os
-        from prim.impl.jit import pool
+        from prim.engine import pool
         def job(number):
             with prim.using(prim.Engine(threads=(2, 10**6)[number % 2])):
                 return check({BIG} if number % 4 < 2 else (number, 10 + number))

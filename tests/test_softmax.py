@@ -4,7 +4,7 @@ import numpy as np
 import oracle
 import pytest
 import scipy.special
-from helpers import DTYPES, INF, NAN, assert_close, execute, logits, wide
+from helpers import DTYPES, INF, NAN, assert_close, execute, logits, stages_of, wide
 from numpy.testing import assert_array_equal
 
 import prim
@@ -48,7 +48,7 @@ def test_backward_with_streaming_stores(engine, shape, misalignment):
     moved = prim.Memory(MemoryDesc.of(y), buffer).numpy()
     moved[...] = gradient
     pd = engine.primitive_desc(prim.SoftmaxBackward(MemoryDesc.of(y)))
-    assert pd._impl.stages[0].options[0].streamed
+    assert stages_of(pd)[0].options[0].streamed
     prim.Primitive(pd).execute(dst=y, diff_dst=moved, diff_src=moved)
     assert_close(moved, exact, cancelling=1)
 

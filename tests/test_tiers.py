@@ -5,12 +5,11 @@ import re
 
 import emulation
 import pytest
-from helpers import run_code
+from helpers import run_code, stages_of
 
 import prim
 from prim import MemoryDesc
 from prim.engine import isa
-from prim.impl.simd.base import find_kernel
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the tiers are x86's")
 
@@ -66,8 +65,8 @@ def test_generated_instructions(monkeypatch, tier, widest, converts):
         prim.Sum([bf16.dense("f32"), bf16.dense("f16")], bf16),
         prim.Reorder(MemoryDesc((70, 300), "f64", "ba"), bf16),
     ):
-        stages = prim.Engine(max_isa=tier).primitive_desc(desc)._impl.stages
-        text = "".join(find_kernel(s.kernel).assembly(tier, *s.options) for s in stages)
+        stages = stages_of(prim.Engine(max_isa=tier).primitive_desc(desc))
+        text = "".join(s.kernel.assembly(tier, *s.options) for s in stages)
         assert max(re.findall(r"%([xyz])mm", text)) == widest
         assert not re.search(r"\bcall", text), "a library call is slow, or fatal if unresolved"
         if not isinstance(desc, prim.Reorder):

@@ -11,7 +11,7 @@ import numpy as np
 
 from prim.cli import problem
 from prim.desc.errors import InvalidArguments
-from prim.desc.primitive_desc import flatten
+from prim.desc.settlement import flatten
 from prim.engine.context import ExecContext
 from prim.engine.engine import Engine
 from prim.engine.memory import Memory
@@ -63,8 +63,10 @@ def _seconds_per_call(context: ExecContext, budget: float) -> float:
 def _error(context: ExecContext, reference: ExecContext) -> float:
     """The largest difference from the reference, relative to its largest value."""
     errors = []
-    for name in context.pd.outputs:
-        got, expected = (c[name].numpy().astype(np.float64) for c in (context, reference))
+    mine, theirs = (dict(flatten({n: c[n] for n in c.pd.outputs})) for c in (context, reference))
+    for name in mine:
+        got = mine[name].numpy().astype(np.float64)
+        expected = theirs[name].numpy().astype(np.float64)
         errors.append(
             np.abs(got - expected).max(initial=0) / (np.abs(expected).max(initial=0) or 1)
         )
@@ -94,7 +96,8 @@ def run(engine: Engine, arguments: argparse.Namespace) -> tuple[Any, str]:
             if len(own) < 3 or own[0] < arguments.seconds:  # a slow one gets fewer turns
                 own.append(_seconds_per_call(context, arguments.seconds / _ROUNDS))
             progress.advance()
-    nbytes = sum(md.size * md.data_type.itemsize for _, md in flatten(reference_pd._arguments))
+    tensors = flatten({**reference_pd.inputs, **reference_pd.outputs})
+    nbytes = sum(md.size * md.data_type.itemsize for _, md in tensors)
     results = []
     lines = [repr(desc), f"{'implementation':<24}{'time':>15}{'GB/s':>9}{'error':>10}"]
     for context, own in zip(contexts, samples, strict=True):

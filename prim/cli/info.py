@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from prim import __version__
-from prim.engine import isa, registry
+from prim.engine import isa, pool, registry
 from prim.engine.engine import Engine
-from prim.impl.jit import disk, pool
+from prim.impl.jit import disk
+from prim.impl.jit.work import WORK_PER_THREAD
 
 
 def _cpu() -> str:
@@ -19,6 +20,16 @@ def _cpu() -> str:
         if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
             model = found[1]
     return f"{model} ({isa.host()[0]})"
+
+
+def _threading_advice(threads: pool.Pool | None) -> str | None:
+    if threads is None or threads.layer == "omp":
+        return None
+    least = 2 * WORK_PER_THREAD[threads.layer]
+    return (
+        f"without OpenMP, work under about {least:,} elements stays on one thread; install "
+        "libgomp (apt install libgomp1, dnf install libgomp) and leave NUMBA_THREADING_LAYER unset"
+    )
 
 
 def run(engine: Engine, _: argparse.Namespace) -> tuple[Any, str]:
@@ -36,6 +47,7 @@ def run(engine: Engine, _: argparse.Namespace) -> tuple[Any, str]:
         "available_tiers": isa.available_tiers(),
         "threads": engine.threads,
         "threading_layer": threads.layer if threads else "none",
+        "threading_advice": _threading_advice(threads),
         "cache_folder": str(folder),
         "cache_trusted": not folder.exists() or disk.is_private(folder.stat()),
         "cache_files": len(sizes),
@@ -50,6 +62,7 @@ def run(engine: Engine, _: argparse.Namespace) -> tuple[Any, str]:
         f"CPU:           {data['cpu']}",
         f"tier:          {engine.isa} (available: {', '.join(data['available_tiers'])})",
         f"threads:       {engine.threads} (threading layer: {data['threading_layer']})",
+        *([f"               {data['threading_advice']}"] if data["threading_advice"] else []),
         f"cache folder:  {folder} ({cache})",
         "implementations:",
     ]

@@ -5,17 +5,12 @@ import re
 from typing import Any
 
 from prim.desc import checks
-from prim.desc.data_type import arithmetic_type, data_type_of
+from prim.desc.data_type import data_type_of
 from prim.desc.errors import InvalidArguments
-from prim.desc.logsumexp import LogSumExp
-from prim.desc.loss import SoftmaxLossBackward, SoftmaxLossForward
 from prim.desc.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc
-from prim.desc.reorder import Reorder
-from prim.desc.softmax import ALGORITHMS, SoftmaxBackward, SoftmaxForward
-from prim.desc.sum import Sum
+from prim.desc.samples import Request, commands
 
-OPS = (*ALGORITHMS, "softmax_backward", "logsumexp", "loss", "loss_backward", "sum", "reorder")
 _MAX_SOURCES = 4096
 
 
@@ -26,7 +21,8 @@ def _shape(text: str) -> tuple[int, ...]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("op", type=str.lower, choices=OPS, metavar="op", help=", ".join(OPS))
+    ops = sorted(commands())
+    parser.add_argument("op", type=str.lower, choices=ops, metavar="op", help=", ".join(ops))
     parser.add_argument("shape", type=_shape, help="such as 128x1000")
     parser.add_argument("--type", "--dtype", default="f32", help="the data type (default: f32)")
     parser.add_argument("--axis", type=int, help="default: the last")
@@ -37,32 +33,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def describe(arguments: argparse.Namespace) -> OpDesc[Any]:
-    op = arguments.op
-    dims = arguments.shape
-    if arguments.axis is not None and op in ("sum", "reorder"):
-        raise InvalidArguments(f"--axis: {op} has no axis")
-    if arguments.sources is not None and (op != "sum" or not 0 < arguments.sources <= _MAX_SOURCES):
-        raise InvalidArguments(f"--sources: expected 1 to {_MAX_SOURCES}, and only for sum")
-    src = MemoryDesc(dims, data_type_of(arguments.type, "--type"), arguments.layout)
-    axis = checks.axis(-1 if arguments.axis is None else arguments.axis, len(dims), "--axis")
-    own_type = arithmetic_type(src.data_type) if op == "logsumexp" else src.data_type
-    dst_type = data_type_of(arguments.dst_type or own_type, "--dst-type")
-    dst = MemoryDesc(dims, dst_type, arguments.dst_layout or "any")
-    labels = MemoryDesc(dims[:axis] + dims[axis + 1 :], "s64")
-    match op:
-        case "softmax" | "log_softmax":
-            return SoftmaxForward(src, dst, axis=axis, algorithm=op)
-        case "softmax_backward":
-            return SoftmaxBackward(src, None, dst, axis=axis)
-        case "logsumexp":
-            reduced = (*dims[:axis], 1, *dims[axis + 1 :])
-            return LogSumExp(
-                src, MemoryDesc(reduced, dst_type, arguments.dst_layout or "any"), axis=axis
-            )
-        case "loss":
-            return SoftmaxLossForward(src, labels, diff_src=dst, axis=axis)
-        case "loss_backward":
-            return SoftmaxLossBackward(labels, dst=src, diff_src=dst, axis=axis)
-        case "sum":
-            return Sum([src] * (arguments.sources or 2), dst)
-    return Reorder(src, src.dense(dst_type) if dst.is_any else dst)
+    samples = commands()[arguments.op]
+    for option in ("axis", "sources"):
+        if getattr(arguments, option) is not None and option not in samples.command_options:
+            raise InvalidArguments(f"--{option}: {arguments.op} has no {option}")
+    sources = 2 if arguments.sources is None else arguments.sources
+    if not 0 < sources <= _MAX_SOURCES:
+        raise InvalidArguments(f"--sources: expected 1 to {_MAX_SOURCES}, got {sources}")
+    src = MemoryDesc(arguments.shape, data_type_of(arguments.type, "--type"), arguments.layout)
+    request = Request(
+        command=arguments.op,
+        src=src,
+        axis=checks.axis(-1 if arguments.axis is None else arguments.axis, src.ndims, "--axis"),
+        dst_type=data_type_of(arguments.dst_type, "--dst-type") if arguments.dst_type else None,
+        dst_layout=arguments.dst_layout or "any",
+        sources=sources,
+    )
+    return samples.from_command(request)

@@ -1,7 +1,31 @@
-"""Cuts a range of a blocked dimension into runs that plain strides can describe."""
+"""Arithmetic on blocked dimensions: where an index lies, and runs that strides can describe."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+from prim.desc.strides import Dims
+from prim.desc.tags import Blocks
+
+
+def block_cuts(blocks: Blocks, dim: int) -> list[int]:
+    """The lengths of the nested blocks along `dim`, from 1 up."""
+    cuts = [1]
+    for blocked, size in reversed(blocks):
+        if blocked == dim and size > 1:
+            cuts.append(cuts[-1] * size)
+    return cuts
+
+
+def index_offset(strides: Dims, blocks: Blocks, dim: int, index: int) -> int:
+    """What `index` along `dim` adds to an element's position."""
+    offset = 0
+    step = 1
+    for blocked, size in reversed(blocks):
+        if blocked == dim:
+            index, digit = divmod(index, size)
+            offset += digit * step
+        step *= size
+    return offset + index * strides[dim]
 
 
 class Run(NamedTuple):

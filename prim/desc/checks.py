@@ -1,9 +1,10 @@
 """Checks for plain arguments. Each returns the value in its one canonical form."""
 
+import itertools
 import math
 import numbers
 import operator
-from collections.abc import Collection, Mapping, Set
+from collections.abc import Collection, Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -22,19 +23,19 @@ def integer(name: str, value: Any) -> int:
     raise InvalidArguments(f"{name}: expected an integer, got {value!r}")
 
 
-def sequence(name: str, values: Any, of: str) -> tuple[Any, ...]:
-    if type(values) is tuple:
-        return values
-    if not isinstance(values, str | bytes | Mapping | Set):
-        try:
-            return tuple(values)
-        except TypeError:
-            pass
-    raise InvalidArguments(f"{name}: expected a sequence of {of}, got {values!r}")
+def sequence(name: str, values: Any, of: str, most: int | None = None) -> tuple[Any, ...]:
+    """`values` as a tuple. With `most`, it stops reading as soon as there are too many."""
+    if type(values) is not tuple:
+        if isinstance(values, str | bytes | Mapping | Set) or not np.iterable(values):
+            raise InvalidArguments(f"{name}: expected a sequence of {of}, got {values!r}")
+        values = tuple(itertools.islice(values, None if most is None else most + 1))
+    if most is not None and len(values) > most:
+        raise InvalidArguments(f"{name}: expected at most {most} {of}, got more")
+    return values
 
 
-def integers(name: str, values: Any) -> tuple[int, ...]:
-    return tuple([integer(name, value) for value in sequence(name, values, "integers")])
+def integers(name: str, values: Any, most: int | None = None) -> tuple[int, ...]:
+    return tuple([integer(name, value) for value in sequence(name, values, "integers", most)])
 
 
 def real(name: str, value: Any) -> float:
@@ -57,6 +58,8 @@ def finite(name: str, value: Any) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
+    if type(value) is bool:
+        return value
     if isinstance(value, int | np.bool_ | np.integer) and value in (0, 1):
         return bool(value)
     raise InvalidArguments(f"{name}: expected True or False, got {value!r}")
@@ -64,7 +67,7 @@ def flag(name: str, value: Any) -> bool:
 
 def choice(name: str, value: Any, choices: Collection[str]) -> str:
     """One of `choices`, in any letter case."""
-    if isinstance(value, str) and (lowered := value.lower()) in choices:
+    if isinstance(value, str) and (lowered := str.lower(value)) in choices:
         return lowered
     raise InvalidArguments(f"{name}: expected one of {', '.join(choices)}; got {value!r}")
 
@@ -76,3 +79,9 @@ def axis(value: Any, ndims: int, name: str = "axis") -> int:
         expected = f"{-ndims} to {ndims - 1}" if ndims else "a tensor with at least one dimension"
         raise InvalidArguments(f"{name}: expected {expected}, got {index} at rank {ndims}")
     return index % ndims
+
+
+def row_name(index: Iterable[Any]) -> str:
+    """How an error names the row with this index among the rows' dims."""
+    row = tuple(map(int, index))
+    return f"row {row[0] if len(row) == 1 else row}"

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from prim.desc.errors import InvalidArguments
-from prim.desc.locks import setup_lock
+from prim.desc.locks import import_late
 
 
 class DataType(enum.StrEnum):
-    """An element type. `DataType(x)` takes its name, its NumPy name or its NumPy dtype."""
+    """An element type. `DataType(x)` takes its name, NumPy name, or NumPy or PyTorch dtype."""
 
     numpy_name: str
     itemsize: int
+    """The bytes in one element."""
     is_float: builtins.bool
     storage: np.dtype
     """The dtype of `Memory.raw()`: uint16 for the 16-bit floats."""
@@ -58,9 +59,7 @@ class DataType(enum.StrEnum):
 def _numpy_dtype(name: str) -> np.dtype:
     if name != "bfloat16":
         return np.dtype(name)
-    with setup_lock:
-        import ml_dtypes
-    return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(import_late("ml_dtypes").bfloat16)
 
 
 ALL_TYPES = tuple(DataType)
@@ -86,6 +85,8 @@ def data_type_of(value: Any, name: str = "data_type") -> DataType:
             raise InvalidArguments(f"{name}: expected native byte order, got {value.str!r}")
     elif isinstance(value, str):
         found = _BY_NAME.get(value.lower())
+    elif type(value).__module__ == "torch" and type(value).__name__ == "dtype":
+        found = _BY_NAME.get(str(value).removeprefix("torch."))
     elif isinstance(value, type):
         try:
             found = find_data_type(np.dtype(value))

@@ -1,25 +1,32 @@
 """The logarithm of the sum of exponentials along an axis."""
 
+from typing import Any
+
 import attrs
 
 from prim.desc import checks
 from prim.desc.axis_desc import AxisPrimitiveDesc
 from prim.desc.data_type import FLOATS, arithmetic_type
+from prim.desc.draws import Draws
 from prim.desc.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc
 from prim.desc.primitive_desc import Declared
+from prim.desc.samples import Problem, Request, Samples
 from prim.desc.softmax import FORWARD_TYPES
-from prim.desc.strides import Dims, dense_strides
+from prim.desc.strides import dense_strides, with_extent
 from prim.desc.tensors import output, tensor, writable
 
 
 class LogSumExpPrimitiveDesc(AxisPrimitiveDesc["LogSumExp"]):
+    src_md: MemoryDesc
+    dst_md: MemoryDesc
+
     def declare(self) -> tuple[Declared, Declared]:
         op = self._op_desc
         dst = op.dst
         if dst is None or dst.is_any:
             data_type = dst.data_type if dst else arithmetic_type(op.src.data_type)
-            dims = _reduced_dims(op)
+            dims = with_extent(op.src.dims, op.axis, 1)
             dst = MemoryDesc(dims, data_type, strides=dense_strides(dims, op.src._order()))
         return {"src": op.src}, {"dst": dst}
 
@@ -42,9 +49,20 @@ class LogSumExp(OpDesc[LogSumExpPrimitiveDesc]):
     def __attrs_post_init__(self) -> None:
         src = tensor("src", self.src, FORWARD_TYPES)
         self._set("axis", checks.axis(self.axis, src.ndims))
-        dst = output("dst", self.dst, FLOATS, _reduced_dims(self), arithmetic_type(src.data_type))
+        dims = with_extent(src.dims, self.axis, 1)
+        dst = output("dst", self.dst, FLOATS, dims, arithmetic_type(src.data_type))
         self._set("dst", writable("dst", dst))
 
 
-def _reduced_dims(op: LogSumExp) -> Dims:
-    return (*op.src.dims[: op.axis], 1, *op.src.dims[op.axis + 1 :])
+class _Samples(Samples, op=LogSumExp):
+    commands = ("logsumexp",)
+
+    def draw(self, op: Any, draws: Draws) -> Problem:
+        src = draws.tensor("src", FORWARD_TYPES)
+        dst = draws.tensor("dst", FLOATS, draws.reduced_dims)
+        return Problem(LogSumExp(src, dst, axis=draws.axis), draws.attr())
+
+    def from_command(self, request: Request) -> LogSumExp:
+        dims = with_extent(request.src.dims, request.axis, 1)
+        dst = request.dst(dims, arithmetic_type(request.src.data_type))
+        return LogSumExp(request.src, dst, axis=request.axis)

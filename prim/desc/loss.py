@@ -1,35 +1,43 @@
 """Softmax cross-entropy loss, forward and backward."""
 
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import numpy as np
 
-from prim.desc import checks
-from prim.desc.axis_desc import FORWARD_KINDS, AxisPrimitiveDesc
-from prim.desc.data_type import FLOATS, DataType, arithmetic_type
+from prim.desc.axis_desc import AxisPrimitiveDesc, checked_prop_kind
+from prim.desc.data_type import FLOATS, arithmetic_type
+from prim.desc.draws import Draws, Unavailable
 from prim.desc.errors import InvalidArguments
+from prim.desc.labels import (
+    INDEX_TYPES,
+    check_labels,
+    checked_ignore_index,
+    checked_label_smoothing,
+    checked_loss_weight,
+    checked_reduction,
+    class_axis,
+    warn_if_nothing_to_ignore,
+)
 from prim.desc.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc
-from prim.desc.primitive_desc import Declared, Op, PrimitiveDesc
-from prim.desc.strides import Dims
+from prim.desc.primitive_desc import Declared, PrimitiveDesc
+from prim.desc.samples import Problem, Request, Samples, Tolerance, random_log_probabilities
+from prim.desc.strides import Dims, without_axis
 from prim.desc.tensors import output, tensor, writable
 
-REDUCTIONS = ("mean", "sum", "none")
-INDEX_TYPES = (DataType.u8, DataType.s32, DataType.s64)
+Loss = TypeVar("Loss", bound="SoftmaxLossForward | SoftmaxLossBackward")
 
 
-class LossPrimitiveDesc(AxisPrimitiveDesc[Op]):
+class LossPrimitiveDesc(AxisPrimitiveDesc[Loss]):
     """What the pds of the forward and the backward loss share."""
-
-    _never_in_place = ("weight", "diff_loss")
-    _op_desc: Any
 
     @property
     def row_dims(self) -> Dims:
         """The dims of the logits without the class axis."""
-        return _row_dims(self._op_desc.src or self._op_desc.dst, self.axis)
+        return without_axis((self._op_desc.src or self._op_desc.dst).dims, self.axis)
 
     @property
     def has_class_indices(self) -> bool:
@@ -43,34 +51,44 @@ class LossPrimitiveDesc(AxisPrimitiveDesc[Op]):
     def check_values(self, arguments: Mapping[str, np.ndarray]) -> None:
         check_labels(arguments["labels"], self.axis_size, self._op_desc.ignore_index)
 
-    def _workspace(self) -> MemoryDesc:
-        return MemoryDesc((*self.row_dims, 2), arithmetic_type(self._op_desc.src.data_type))
+    def _never_in_place(self) -> frozenset[str]:
+        return frozenset({"weight", "diff_loss"})
+
+    def _workspace(self, src: MemoryDesc) -> MemoryDesc:
+        return MemoryDesc((*self.row_dims, 2), arithmetic_type(src.data_type))
 
 
 class SoftmaxLossForwardPrimitiveDesc(LossPrimitiveDesc["SoftmaxLossForward"]):
+    src_md: MemoryDesc
+
     def declare(self) -> tuple[Declared, Declared]:
         op = self._op_desc
         saves = op.prop_kind == "forward_training" and not (op.dst or op.diff_src)
         loss_dims = self.row_dims if op.reduction == "none" else ()
-        return {"src": op.src, "labels": op.labels, "weight": op.weight}, {
+        inputs = {"src": op.src, "labels": op.labels, "weight": op.weight}
+        outputs = {
             "loss": MemoryDesc(loss_dims, arithmetic_type(op.src.data_type)),
             "dst": op.dst and self.follow(op.dst, op.src),
             "diff_src": op.diff_src and self.follow(op.diff_src, op.src),
-            "workspace": self._workspace() if saves else None,
+            "workspace": self._workspace(op.src) if saves else None,
         }
+        return inputs, outputs
 
 
 class SoftmaxLossBackwardPrimitiveDesc(LossPrimitiveDesc["SoftmaxLossBackward"]):
+    diff_src_md: MemoryDesc
+
     def declare(self) -> tuple[Declared, Declared]:
         op = self._op_desc
-        return {
+        inputs = {
             "src": op.src,
             "dst": op.dst,
-            "workspace": op.src and self._workspace(),
+            "workspace": self._workspace(op.src) if op.src else None,
             "labels": op.labels,
             "weight": op.weight,
             "diff_loss": op.diff_loss,
-        }, {"diff_src": self.follow(op.diff_src, op.src or op.dst)}
+        }
+        return inputs, {"diff_src": self.follow(op.diff_src, op.src or op.dst)}
 
     def check_hint(self, hint: PrimitiveDesc[Any]) -> None:
         shared = ("axis", "reduction", "ignore_index", "label_smoothing")
@@ -96,17 +114,21 @@ class SoftmaxLossForward(OpDesc[SoftmaxLossForwardPrimitiveDesc]):
     diff_src: Any = attrs.field(default=None, kw_only=True)
     weight: MemoryDesc | None = attrs.field(default=None, kw_only=True)
     axis: Any = attrs.field(default=None, kw_only=True)
-    reduction: str = attrs.field(default="mean", kw_only=True)
-    ignore_index: int = attrs.field(default=-100, kw_only=True)
-    label_smoothing: float = attrs.field(default=0.0, kw_only=True)
-    loss_weight: float = attrs.field(default=1.0, kw_only=True)
-    prop_kind: str = attrs.field(default="forward_training", kw_only=True)
+    reduction: str = attrs.field(default="mean", kw_only=True, converter=checked_reduction)
+    ignore_index: int = attrs.field(default=-100, kw_only=True, converter=checked_ignore_index)
+    label_smoothing: float = attrs.field(
+        default=0.0, kw_only=True, converter=checked_label_smoothing
+    )
+    loss_weight: float = attrs.field(default=1.0, kw_only=True, converter=checked_loss_weight)
+    prop_kind: str = attrs.field(
+        default="forward_training", kw_only=True, converter=checked_prop_kind
+    )
 
     def __attrs_post_init__(self) -> None:
         src = tensor("src", self.src, FLOATS)
         _check_shared_fields(self, src)
-        self._set("dst", writable("dst", output("dst", self.dst, FLOATS, src.dims, src.data_type)))
-        self._set("prop_kind", checks.choice("prop_kind", self.prop_kind, FORWARD_KINDS))
+        dst = output("dst", self.dst, FLOATS, src.dims, src.data_type)
+        self._set("dst", writable("dst", dst))
 
 
 @attrs.frozen(repr=False, cache_hash=True)
@@ -118,16 +140,18 @@ class SoftmaxLossBackward(OpDesc[SoftmaxLossBackwardPrimitiveDesc]):
     optional_tensors = ("dst", "src", "diff_loss", "weight")
 
     labels: MemoryDesc
-    dst: MemoryDesc | None = attrs.field(default=None, kw_only=True)
+    dst: Any = attrs.field(default=None, kw_only=True)
     src: MemoryDesc | None = attrs.field(default=None, kw_only=True)
     diff_src: Any = attrs.field(default=None, kw_only=True)
     diff_loss: MemoryDesc | None = attrs.field(default=None, kw_only=True)
     weight: MemoryDesc | None = attrs.field(default=None, kw_only=True)
     axis: Any = attrs.field(default=None, kw_only=True)
-    reduction: str = attrs.field(default="mean", kw_only=True)
-    ignore_index: int = attrs.field(default=-100, kw_only=True)
-    label_smoothing: float = attrs.field(default=0.0, kw_only=True)
-    loss_weight: float = attrs.field(default=1.0, kw_only=True)
+    reduction: str = attrs.field(default="mean", kw_only=True, converter=checked_reduction)
+    ignore_index: int = attrs.field(default=-100, kw_only=True, converter=checked_ignore_index)
+    label_smoothing: float = attrs.field(
+        default=0.0, kw_only=True, converter=checked_label_smoothing
+    )
+    loss_weight: float = attrs.field(default=1.0, kw_only=True, converter=checked_loss_weight)
 
     def __attrs_post_init__(self) -> None:
         if (self.dst is None) == (self.src is None):
@@ -137,56 +161,117 @@ class SoftmaxLossBackward(OpDesc[SoftmaxLossBackwardPrimitiveDesc]):
         data = tensor(name, getattr(self, name), FLOATS)
         _check_shared_fields(self, data)
         if self.diff_loss is not None:
-            dims = _row_dims(data, self.axis) if self.reduction == "none" else ()
+            dims = without_axis(data.dims, self.axis) if self.reduction == "none" else ()
             tensor("diff_loss", self.diff_loss, FLOATS, dims)
-
-
-def class_axis(axis: Any, ndims: int) -> int:
-    if axis is None and ndims > 2:
-        raise InvalidArguments(
-            f"axis: the class axis is required above rank 2, got None at rank {ndims} "
-            "(PyTorch assumes 1, language models -1)"
-        )
-    return checks.axis(-1 if axis is None else axis, ndims)
-
-
-def check_labels(labels: np.ndarray, classes: int, ignore_index: int, origin: Any = 0) -> None:
-    """Raise for the first class index that is neither in range nor ignored.
-
-    If `labels` is a part of a larger array, `origin` is the index at which it starts.
-    """
-    bad = ((labels < 0) | (labels >= classes)) & (labels != ignore_index)
-    if bad.any():
-        index = np.unravel_index(np.argmax(bad), labels.shape)
-        row = tuple(map(int, np.add(index, origin)))
-        raise InvalidArguments(
-            f"labels: expected a class in [0, {classes}) or ignore_index ({ignore_index}), "
-            f"got {labels[index]} in row {row[0] if len(row) == 1 else row}"
-        )
-
-
-def _row_dims(data: MemoryDesc, axis: int) -> Dims:
-    return data.dims[:axis] + data.dims[axis + 1 :]
 
 
 def _check_shared_fields(op: SoftmaxLossForward | SoftmaxLossBackward, data: MemoryDesc) -> None:
     op._set("axis", class_axis(op.axis, data.ndims))
     labels = tensor("labels", op.labels, (*INDEX_TYPES, *FLOATS))
-    soft = labels.data_type.is_float
-    if labels.dims != (dims := data.dims if soft else _row_dims(data, op.axis)):
-        raise InvalidArguments(
-            f"labels: expected dims {dims} for "
-            f"{'probabilities (float labels)' if soft else 'class indices'}, got {labels.dims}"
-        )
+    if labels.data_type.is_float:
+        _check_label_dims(labels, data.dims, "probabilities (float labels)")
+        warn_if_nothing_to_ignore(op.ignore_index, stacklevel=4)
+    else:
+        _check_label_dims(labels, without_axis(data.dims, op.axis), "class indices")
     if op.weight is not None:
         tensor("weight", op.weight, FLOATS, (data.dims[op.axis],))
     diff_src = output("diff_src", op.diff_src, FLOATS, data.dims, data.data_type)
     op._set("diff_src", writable("diff_src", diff_src))
-    op._set("reduction", checks.choice("reduction", op.reduction, REDUCTIONS))
-    op._set("loss_weight", checks.finite("loss_weight", op.loss_weight))
-    op._set("ignore_index", checks.integer("ignore_index", op.ignore_index))
-    if not -(2**63) <= op.ignore_index < 2**63:
-        raise InvalidArguments(f"ignore_index: expected a 64-bit integer, got {op.ignore_index}")
-    op._set("label_smoothing", checks.real("label_smoothing", op.label_smoothing))
-    if not 0 <= op.label_smoothing <= 1:
-        raise InvalidArguments(f"label_smoothing: expected 0 to 1, got {op.label_smoothing}")
+
+
+def _check_label_dims(labels: MemoryDesc, dims: Dims, meaning: str) -> None:
+    if labels.dims != dims:
+        raise InvalidArguments(f"labels: expected dims {dims} for {meaning}, got {labels.dims}")
+
+
+class _LossSamples(Samples):
+    def shared_fields(self, draws: Draws) -> dict[str, Any]:
+        fields = draws.options(
+            reduction=["sum", "none"], label_smoothing=[0.1, 1.0], loss_weight=[0.5]
+        )
+        has_indices = any(each in draws.supports for each in INDEX_TYPES)
+        if has_indices and draws.pick("indices", (True, True, False)):
+            fields["labels"] = draws.tensor("labels", INDEX_TYPES, draws.row_dims)
+            fields |= draws.options(ignore_index=[1])
+        else:
+            fields["labels"] = draws.tensor("labels", FLOATS)
+        if draws.uses("weight"):
+            fields["weight"] = draws.tensor("weight", FLOATS, (draws.dims[draws.axis],))
+        return fields | {"axis": draws.axis}
+
+    def labels_for(self, request: Request) -> MemoryDesc:
+        return MemoryDesc(without_axis(request.src.dims, request.axis), "s64")
+
+    def input_values(
+        self, pd: Any, name: str, rng: np.random.Generator, earlier: Mapping[str, np.ndarray]
+    ) -> np.ndarray | None:
+        if name == "labels" and pd.has_class_indices:
+            return _random_indices(pd, rng)
+        if name in ("labels", "dst"):
+            return np.exp(random_log_probabilities(rng, pd.arg_md(name).dims, pd.axis))
+        if name == "workspace":
+            logits = np.moveaxis(earlier["src"].astype(np.float64), pd.axis, -1)
+            top = logits.max(-1, keepdims=True, initial=-np.inf)
+            return np.concatenate([top, np.log(np.exp(logits - top).sum(-1, keepdims=True))], -1)
+        return super().input_values(pd, name, rng, earlier)
+
+    def tolerance(self, pd: Any, name: str) -> Tolerance:
+        if name == "dst":
+            return Tolerance(cancelling=0)
+        if name == "diff_src" and pd.op_desc.reduction == "mean":
+            return Tolerance(cancelling=4 / max(math.prod(pd.row_dims), 1))
+        return Tolerance()
+
+
+def _random_indices(pd: Any, rng: np.random.Generator) -> np.ndarray:
+    """A fifth of them are ignored, if their type can say so."""
+    op = pd.op_desc
+    limits = np.iinfo(op.labels.data_type.numpy)
+    labels = rng.integers(0, max(min(pd.axis_size, limits.max), 1), op.labels.dims)
+    if not limits.min <= op.ignore_index <= limits.max:
+        return labels
+    ignored_share = 0.2 if pd.axis_size else 1
+    return np.where(rng.random(op.labels.dims) < ignored_share, op.ignore_index, labels)
+
+
+class _ForwardSamples(_LossSamples, op=SoftmaxLossForward):
+    commands = ("loss",)
+
+    def draw(self, op: Any, draws: Draws) -> Problem:
+        fields = self.shared_fields(draws) | draws.options(prop_kind=["forward_inference"])
+        for name in filter(draws.uses, ("dst", "diff_src")):
+            fields[name] = draws.output(name, FLOATS)
+        return Problem(SoftmaxLossForward(draws.tensor("src", FLOATS), **fields), draws.attr())
+
+    def from_command(self, request: Request) -> SoftmaxLossForward:
+        labels = self.labels_for(request)
+        return SoftmaxLossForward(request.src, labels, diff_src=request.dst(), axis=request.axis)
+
+    def unspecified(self, name: str, expected: np.ndarray) -> np.ndarray | bool:
+        if name != "workspace":
+            return False
+        # Nothing reads an ignored row's entries, or the maximum of a row that is NaN.
+        is_ignored = ~expected.any(-1)
+        return np.stack([is_ignored | np.isnan(expected[..., 1]), is_ignored], -1)
+
+
+class _BackwardSamples(_LossSamples, op=SoftmaxLossBackward):
+    commands = ("loss_backward",)
+
+    def draw(self, op: Any, draws: Draws) -> Problem:
+        sources = [name for name in ("dst", "src") if name in draws.supports]
+        if not sources:
+            raise Unavailable("the backward loss needs 'dst' or 'src' in supports")
+        source = draws.pick("source", sources)
+        fields = self.shared_fields(draws)
+        fields[source] = draws.tensor(source, FLOATS)
+        fields["diff_src"] = draws.output("diff_src", FLOATS)
+        if draws.uses("diff_loss"):
+            dims = draws.row_dims if fields.get("reduction") == "none" else ()
+            fields["diff_loss"] = draws.tensor("diff_loss", FLOATS, dims)
+        return Problem(SoftmaxLossBackward(**fields), draws.attr())
+
+    def from_command(self, request: Request) -> SoftmaxLossBackward:
+        return SoftmaxLossBackward(
+            self.labels_for(request), dst=request.src, diff_src=request.dst(), axis=request.axis
+        )

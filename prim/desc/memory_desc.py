@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 
 from prim.desc import checks
+from prim.desc.blocking import block_cuts, index_offset
 from prim.desc.data_type import DataType, data_type_of
 from prim.desc.errors import InvalidArguments, Unimplemented
 from prim.desc.strides import Dims, dense_strides, overlaps_itself, reshaped_strides, stride_order
@@ -31,7 +32,9 @@ class MemoryDesc:
     inner_blocks: Blocks
     """(dimension, size) pairs, outermost first."""
     padded_dims: Dims
+    """The dims, rounded up to whole blocks."""
     is_any: bool
+    """Whether the layout is left for a pd to choose."""
     nbytes: int = attrs.field(eq=False)
     """The size of the smallest buffer that holds the tensor, its offset included."""
     is_row_major: bool = attrs.field(eq=False)
@@ -53,7 +56,7 @@ class MemoryDesc:
         if layout is None:
             if strides is None:
                 strides = dense_strides(dims, range(len(dims)))
-            self._fill(dims, data_type, checks.integers("strides", strides), offset)
+            self._fill(dims, data_type, checks.integers("strides", strides, MAX_NDIMS), offset)
         elif strides is not None:
             raise InvalidArguments(f"strides: expected a layout or strides, got both ({layout!r})")
         elif not isinstance(layout, str):
@@ -62,7 +65,7 @@ class MemoryDesc:
             if offset:
                 raise InvalidArguments(f"offset: the layout 'any' takes none, got {offset}")
             _check_size(dims, data_type, 0)
-            self._set(dims, data_type, (), 0, (), dims, 0, False, is_any=True)
+            self._set(dims, data_type, (), nbytes=0, is_any=True)
         else:
             self._fill_dense(dims, data_type, *parse_tag(layout, len(dims)), offset)
 
@@ -93,7 +96,7 @@ class MemoryDesc:
         row_major = not blocks
         if blocks:
             for dim, extent in enumerate(padded):
-                last += _index_offset(strides, blocks, dim, extent - 1)
+                last += index_offset(strides, blocks, dim, extent - 1)
         else:
             padded = dims
             volume = 1
@@ -108,10 +111,22 @@ class MemoryDesc:
                 raise InvalidArguments(f"strides: {strides} make elements of {dims} overlap")
         _check_size(padded, data_type, max(last + 1, offset))
         nbytes = 0 if 0 in dims else (last + 1) * data_type.itemsize
-        return self._set(dims, data_type, strides, offset, blocks, padded, nbytes, row_major)
+        return self._set(
+            dims,
+            data_type,
+            strides,
+            offset=offset,
+            inner_blocks=blocks,
+            padded_dims=padded,
+            nbytes=nbytes,
+            is_row_major=row_major,
+        )
 
-    def _set(self, *values: Any, is_any: bool = False) -> "MemoryDesc":
-        vars(self).update(zip(_FIELDS, values, strict=True), is_any=is_any)
+    def _set(self, dims: Dims, data_type: DataType, strides: Dims, **others: Any) -> "MemoryDesc":
+        fields = vars(self)
+        fields.update(dims=dims, data_type=data_type, strides=strides, padded_dims=dims)
+        fields.update(offset=0, inner_blocks=(), is_any=False, is_row_major=False)
+        fields.update(others)
         return self
 
     @classmethod
@@ -127,7 +142,7 @@ class MemoryDesc:
         _check_rank(dims)
         if array.flags.c_contiguous:  # valid as it is, and common enough to skip the checks
             strides = dense_strides(dims, range(len(dims)))
-            return _blank()._set(dims, data_type, strides, 0, (), dims, array.nbytes, True)
+            return _blank()._set(dims, data_type, strides, nbytes=array.nbytes, is_row_major=True)
         size = data_type.itemsize
         steps = list(zip(dims, array.strides, strict=True))
         if any(step % size for n, step in steps if n > 1):
@@ -139,6 +154,7 @@ class MemoryDesc:
 
     @property
     def ndims(self) -> int:
+        """The rank."""
         return len(self.dims)
 
     @property
@@ -154,20 +170,11 @@ class MemoryDesc:
     def _order(self) -> list[int]:
         if not self.inner_blocks:
             return stride_order(self.dims, self.strides)
-        counts = [n // self._cuts(dim)[-1] for dim, n in enumerate(self.padded_dims)]
+        counts = [n // self._block_size(dim) for dim, n in enumerate(self.padded_dims)]
         return sorted(range(self.ndims), key=lambda dim: (-self.strides[dim], counts[dim] <= 1))
 
-    def _cuts(self, dim: int) -> list[int]:
-        """The lengths of the nested blocks along `dim`, from 1 up."""
-        cuts = [1]
-        for blocked, size in reversed(self.inner_blocks):
-            if blocked == dim and size > 1:
-                cuts.append(cuts[-1] * size)
-        return cuts
-
-    def _index_offset(self, dim: int, index: int) -> int:
-        """What `index` along `dim` adds to an element's position."""
-        return _index_offset(self.strides, self.inner_blocks, dim, index)
+    def _block_size(self, dim: int) -> int:
+        return block_cuts(self.inner_blocks, dim)[-1]
 
     def dense(self, data_type: Any = None) -> "MemoryDesc":
         """The same dims, order and blocks without gaps or offset, in `data_type` if given."""
@@ -188,7 +195,7 @@ class MemoryDesc:
         if (self.inner_blocks, self.padded_dims) != (other.inner_blocks, other.padded_dims):
             return False
         return 0 in self.dims or all(
-            mine == theirs or self.dims[dim] <= self._cuts(dim)[-1]
+            mine == theirs or self.dims[dim] <= self._block_size(dim)
             for dim, (mine, theirs) in enumerate(zip(self.strides, other.strides, strict=True))
         )
 
@@ -207,7 +214,7 @@ class MemoryDesc:
         offset = self.offset
         padded = []
         for dim, (start, extent) in enumerate(zip(offsets, dims, strict=True)):
-            block = self._cuts(dim)[-1]
+            block = self._block_size(dim)
             at_end = start + extent == self.dims[dim]
             if start % block or (extent % block and extent > block and not at_end):
                 raise Unimplemented(
@@ -215,14 +222,14 @@ class MemoryDesc:
                     f"{block} in dimension {dim}"
                 )
             padded.append(self.padded_dims[dim] - start if at_end else extent)
-            offset += self._index_offset(dim, start)
+            offset += index_offset(self.strides, self.inner_blocks, dim, start)
         return _blank()._fill(
             dims, self.data_type, self.strides, offset, self.inner_blocks, tuple(padded)
         )
 
     def reshape(self, dims: Sequence[int]) -> "MemoryDesc":
         """The same elements under other dims, where that needs no copy. One may be -1."""
-        dims = checks.integers("dims", dims)
+        dims = checks.integers("dims", dims, MAX_NDIMS)
         if dims.count(-1) == 1 and (known := -math.prod(dims)) > 0:
             dims = tuple(self.size // known if extent == -1 else extent for extent in dims)
         if math.prod(_checked_dims(dims)) != self.size:
@@ -274,22 +281,8 @@ class MemoryDesc:
         return text + (f", offset={self.offset})" if self.offset else ")")
 
 
-_FIELDS = tuple(field.name for field in attrs.fields(MemoryDesc) if field.name != "is_any")
-
-
 def _blank() -> MemoryDesc:
     return object.__new__(MemoryDesc)
-
-
-def _index_offset(strides: Dims, blocks: Blocks, dim: int, index: int) -> int:
-    offset = 0
-    step = 1
-    for blocked, size in reversed(blocks):
-        if blocked == dim:
-            index, digit = divmod(index, size)
-            offset += digit * step
-        step *= size
-    return offset + index * strides[dim]
 
 
 def _check_rank(dims: Dims) -> None:
@@ -298,8 +291,7 @@ def _check_rank(dims: Dims) -> None:
 
 
 def _checked_dims(values: Any) -> Dims:
-    dims = checks.integers("dims", values)
-    _check_rank(dims)
+    dims = checks.integers("dims", values, MAX_NDIMS)
     if dims and min(dims) < 0:
         raise InvalidArguments(f"dims: expected no negative extent, got {dims}")
     return dims

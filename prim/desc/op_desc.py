@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from prim.desc.primitive_desc import PrimitiveDesc
 
 PD_co = TypeVar("PD_co", bound="PrimitiveDesc[Any]", covariant=True)
+_Factory: Any = attrs.Factory  # a class, though its stubs call it a function
 
 
 class OpDesc(Generic[PD_co]):
@@ -29,8 +30,7 @@ class OpDesc(Generic[PD_co]):
         return {
             name: value
             for name, value in changed_fields(self).items()
-            if name != "axis"
-            and (name in self.optional_tensors or not isinstance(value, MemoryDesc))
+            if name != "axis" and (name in self.optional_tensors or not _names_tensors(value))
         }
 
     def _set(self, name: str, value: Any) -> None:
@@ -43,9 +43,25 @@ class OpDesc(Generic[PD_co]):
         shown = [
             f"{field.name}={getattr(self, field.name)!r}"
             for field in attrs.fields(cls)
-            if field.name in changed or field.name not in defaults
+            if field.repr and (field.name in changed or field.name not in defaults)
         ]
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def _names_tensors(value: Any) -> bool:
+    first = value[0] if isinstance(value, tuple) and value else value
+    return isinstance(first, MemoryDesc)
+
+
+class OpFamily(OpDesc[PD_co]):
+    """A direct subclass is a family: what implements it implements all of its own subclasses."""
+
+    __slots__ = ()
+
+
+def family_of(op: type) -> type:
+    """The op's family, or else the op itself."""
+    return next((base for base in op.__mro__ if OpFamily in base.__bases__), op)
 
 
 def changed_fields(instance: Any) -> dict[str, Any]:
@@ -53,15 +69,14 @@ def changed_fields(instance: Any) -> dict[str, Any]:
     changed = {}
     for name, default in _defaults(instance.__class__).items():
         value = getattr(instance, name)
+        if isinstance(default, _Factory):
+            default = default.factory(instance) if default.takes_self else default.factory()
         if value is not default and (default is None or value != default):
             changed[name] = value
     return changed
 
 
-@functools.cache
+@functools.lru_cache(256)
 def _defaults(cls: type) -> dict[str, Any]:
-    return {
-        field.name: field.default
-        for field in attrs.fields(cls)
-        if field.default is not attrs.NOTHING
-    }
+    fields = attrs.fields(cls)
+    return {field.name: field.default for field in fields if field.default is not attrs.NOTHING}

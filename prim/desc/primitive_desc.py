@@ -1,21 +1,20 @@
 """The base of primitive descriptors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
-from prim.desc.attr import DEFAULT_ATTR, Attr, Binary
+from prim.desc.attr import DEFAULT_ATTR, Attr
 from prim.desc.data_type import DataType
 from prim.desc.errors import InvalidArguments, Unimplemented
+from prim.desc.info import info_line
 from prim.desc.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc, changed_fields
-from prim.desc.tensors import tensor, writable
+from prim.desc.settlement import SCRATCH_ALIGNMENT, Argument, Settlement, flatten, members
+from prim.desc.tensors import writable
 
-SCRATCH_ALIGNMENT = 64
-
-Argument = MemoryDesc | tuple[MemoryDesc, ...]
 Declared = Mapping[str, Argument | None]
 Op = TypeVar("Op", bound=OpDesc[Any])
 
@@ -29,8 +28,6 @@ class EngineLike(Protocol):
     @property
     def threads(self) -> int: ...
 
-    def _next_primitive_desc(self, pd: Any) -> Any: ...
-
 
 class PrimitiveDesc(Generic[Op]):
     """An op, its attributes, the implementation that accepted them, and the settled layouts.
@@ -40,30 +37,30 @@ class PrimitiveDesc(Generic[Op]):
 
     takes_post_ops: ClassVar[bool] = False
     """Whether `declare` accounts for run-time scales and post-ops."""
-    _never_in_place: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, op_desc: Op, attr: Attr, engine: EngineLike) -> None:
         self._op_desc = op_desc
         self._attr = attr
         self._engine = engine
-        self._impl: Any = None
-        self._impl_name = ""
-        self._later_impls: tuple[Any, ...] = ()
-        self._scratch: dict[str, tuple[int, MemoryDesc]] = {}
-        self._scratch_end = 0
         if (attr.post_ops or attr.runtime_scales) and not self.takes_post_ops:
             raise Unimplemented(f"attr: {self.kind} takes no post_ops or runtime_scales")
         inputs, outputs = self.declare()
-        self._inputs = {name: md for name, md in inputs.items() if md}
-        self._outputs = {name: md for name, md in outputs.items() if md}
-        self._arguments = self._inputs | self._outputs
-        for name, md in self._outputs.items():
-            for each in md if isinstance(md, tuple) else (md,):
-                writable(name, each)
+        self._settlement = Settlement(
+            op_desc,
+            inputs={name: md for name, md in inputs.items() if md},
+            outputs={name: md for name, md in outputs.items() if md},
+            never_in_place=self._never_in_place(),
+        )
+        for name, argument in self._settlement.outputs.items():
+            for md in members(argument):
+                writable(name, md)
 
     def declare(self) -> tuple[Declared, Declared]:
         """The inputs and the outputs, each in order and with concrete layouts. None is absent."""
         raise NotImplementedError(f"{type(self).__name__} must override declare()")
+
+    def _never_in_place(self) -> frozenset[str]:
+        return frozenset()
 
     def check_values(self, arguments: Mapping[str, np.ndarray]) -> None:
         """Raise InvalidArguments if the values of `checked_inputs` are bad; runs every time."""
@@ -86,69 +83,86 @@ class PrimitiveDesc(Generic[Op]):
 
     @property
     def op_desc(self) -> Op:
+        """The descriptor as it was given; its layouts may still be "any"."""
         return self._op_desc
 
     @property
     def attr(self) -> Attr:
+        """The attributes; the default `Attr()` if none were given."""
         return self._attr
 
     @property
     def engine(self) -> EngineLike:
+        """The engine that made this pd, with the tier and the threads to run on."""
         return self._engine
 
     @property
     def impl_name(self) -> str:
-        return self._impl_name
+        """The implementation that accepted, such as "simd:avx2"."""
+        return self._settlement.impl_name
 
     @property
     def kind(self) -> str:
+        """The op's name in the log, such as "softmax"."""
         return self._op_desc.kind
 
     @property
-    def inputs(self) -> Mapping[str, Any]:
+    def inputs(self) -> Mapping[str, Argument]:
         """Name to md, in order. An argument that is a sequence has a tuple of mds."""
-        return MappingProxyType(self._inputs)
+        return MappingProxyType(self._settlement.inputs)
 
     @property
-    def outputs(self) -> Mapping[str, Any]:
-        return MappingProxyType(self._outputs)
+    def outputs(self) -> Mapping[str, Argument]:
+        """As `inputs`, for what the op writes."""
+        return MappingProxyType(self._settlement.outputs)
 
     @property
     def n_inputs(self) -> int:
-        return len(list(flatten(self._inputs)))
+        """The number of tensors read, counting each member of a sequence."""
+        return sum(len(members(argument)) for argument in self.inputs.values())
 
     @property
     def n_outputs(self) -> int:
-        return len(list(flatten(self._outputs)))
+        """The number of tensors written."""
+        return sum(len(members(argument)) for argument in self.outputs.values())
 
-    def arg_md(self, name: str) -> Any:
+    def arg_md(self, name: str) -> Argument | None:
         """The md of an execution argument; None if this pd does not take it."""
-        return self.scratchpad_md if name == "scratchpad" else self._arguments.get(name)
+        return self.scratchpad_md if name == "scratchpad" else self._find(name)
+
+    def _find(self, name: str) -> Any:
+        return self._settlement.inputs.get(name) or self._settlement.outputs.get(name)
 
     @property
-    def src_md(self) -> Any:
-        return self._arguments.get("src")
+    def src_md(self) -> MemoryDesc | None:
+        """The layout of the argument `src`, if there is one."""
+        return self._find("src")
 
     @property
-    def dst_md(self) -> Any:
-        return self._arguments.get("dst")
+    def dst_md(self) -> MemoryDesc | None:
+        """The layout of the argument `dst`, if there is one."""
+        return self._find("dst")
 
     @property
-    def diff_src_md(self) -> Any:
-        return self._arguments.get("diff_src")
+    def diff_src_md(self) -> MemoryDesc | None:
+        """The layout of `diff_src`, the gradient that the op computes, if it does."""
+        return self._find("diff_src")
 
     @property
-    def diff_dst_md(self) -> Any:
-        return self._arguments.get("diff_dst")
+    def diff_dst_md(self) -> MemoryDesc | None:
+        """The layout of `diff_dst`, the gradient that comes in, if one does."""
+        return self._find("diff_dst")
 
     @property
-    def workspace_md(self) -> Any:
-        return self._arguments.get("workspace")
+    def workspace_md(self) -> MemoryDesc | None:
+        """The layout of what a forward pass saves for the backward one, if anything."""
+        return self._find("workspace")
 
     @property
     def scratch_bytes(self) -> int:
         """The scratch of one context, with room to align it."""
-        return self._scratch_end and self._scratch_end + SCRATCH_ALIGNMENT
+        used = self._settlement.scratch_end
+        return used + SCRATCH_ALIGNMENT if used else 0
 
     @property
     def scratchpad_md(self) -> MemoryDesc | None:
@@ -159,38 +173,16 @@ class PrimitiveDesc(Generic[Op]):
 
     @property
     def has_zero_dim_memory(self) -> bool:
-        return any(0 in md.dims for _, md in flatten(self._arguments))
+        """Whether some argument has no elements."""
+        return any(0 in md.dims for _, md in flatten(self._settlement.arguments))
 
     @property
     def info(self) -> str:
-        """oneDNN's fields: engine, kind, impl, propagation, tensors, attributes, options, shape."""
-        tensors = [self._tensor_info(name, md) for name, md in flatten(self._arguments)]
-        options = {"axis": getattr(self.op_desc, "axis", None)} | self.op_desc.options()
-        fields = (
-            "cpu",
-            self.kind,
-            self.impl_name,
-            getattr(self, "prop_kind", "undef"),
-            " ".join(tensors),
-            " ".join(f"attr-{k}:{_brief(v)}" for k, v in changed_fields(self.attr).items()),
-            " ".join(
-                f"{name}:{_brief(value)}"
-                for name, value in options.items()
-                if name != "prop_kind" and not isinstance(value, MemoryDesc | None)
-            ),
-            next(("x".join(map(str, md.dims)) for _, md in flatten(self._arguments)), ""),
-        )
-        return ",".join(fields)
-
-    def _tensor_info(self, name: str, md: MemoryDesc) -> str:
-        flags = (
-            "a" * self._was_any(name) + "p" * (md.padded_dims != md.dims) + "0" * (md.offset > 0)
-        )
-        strides = "" if md.same_layout(md.dense()) else "x".join(map(str, md.strides))
-        return f"{name}:{md.data_type}:{flags}:blocked:{md.tag}:{strides}"
+        """The log's fields: engine, kind, impl, propagation, tensors, attributes, options, dims."""
+        return info_line(self._settlement, self._attr, getattr(self, "prop_kind", "undef"))
 
     def query(self, name: str) -> Any:
-        """Any of the pd's properties, by name."""
+        """Any of the pd's properties, by name. Raises InvalidArguments for another name."""
         if isinstance(name, str) and isinstance(getattr(type(self), name, None), property):
             return getattr(self, name)
         known = [key for key in dir(self) if isinstance(getattr(type(self), key, None), property)]
@@ -198,78 +190,30 @@ class PrimitiveDesc(Generic[Op]):
 
     def next_impl(self) -> Self | None:
         """The pd of the next implementation that accepts this problem, if there is one."""
-        return self._engine._next_primitive_desc(self)
-
-    def _was_any(self, name: str) -> bool:
-        given = getattr(self._op_desc, name, False)
-        return given is None or (isinstance(given, MemoryDesc) and given.is_any)
-
-    def _choose_layout(self, name: str, md: MemoryDesc) -> None:
-        current = self._arguments.get(name)
-        if not isinstance(current, MemoryDesc):
-            raise InvalidArguments(f"choose_layout: {self.kind} has no tensor {name!r} here")
-        tensor(f"choose_layout({name!r})", md, (current.data_type,), current.dims)
-        if not self._was_any(name):
-            if not md.same_layout(current):
-                raise Unimplemented(f"{name} must be {md}")
-            return
-        side = self._inputs if name in self._inputs else self._outputs
-        if side is self._outputs:
-            writable(name, md)
-        side[name] = self._arguments[name] = md
-
-    def _book_scratch(self, name: str, md: MemoryDesc) -> None:
-        if name in self._scratch:
-            raise InvalidArguments(f"book_scratch: {name!r} is booked already")
-        self._scratch[name] = self._reserve(tensor(f"book_scratch({name!r})", md).nbytes), md
-
-    def _reserve(self, nbytes: int) -> int:
-        """Set scratch aside, and return its offset in bytes."""
-        start = self._scratch_end
-        self._scratch_end += aligned_size(nbytes)
-        return start
-
-    def _needs(self) -> set[str]:
-        """What an implementation must list in `supports` to be offered this problem."""
-        op = self._op_desc
-        attr = self._attr
-        needs = set(op.options())
-        if attr is not DEFAULT_ATTR:
-            needs.update(changed_fields(attr))
-        for name, argument in self._arguments.items():
-            # The type of a tensor that the op derives, such as the loss, is not the user's choice.
-            if hasattr(op, name) or name == "post_op_src":
-                for md in argument if isinstance(argument, tuple) else (argument,):
-                    needs.add(md.data_type)
-                    if md.inner_blocks:
-                        needs.add("blocked")
-                    elif md.offset or not md.is_row_major:
-                        needs.add("strided")
-        return needs
+        return self._settlement.find_next()
 
     def __repr__(self) -> str:
-        tensors = ", ".join(f"{name}={md!r}" for name, md in self._arguments.items())
+        tensors = ", ".join(f"{name}={md!r}" for name, md in self._settlement.arguments.items())
         return f"<{type(self).__name__} {self.impl_name}: {tensors}>"
 
 
-def aligned_size(nbytes: int) -> int:
-    return -(-nbytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+def settlement_of(pd: PrimitiveDesc[Any]) -> Settlement:
+    """The side of a pd that only prim itself works with."""
+    return pd._settlement
 
 
-def flatten(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Each tensor with its name; the members of a sequence are called name[0], name[1]..."""
-    for name, value in arguments.items():
-        if isinstance(value, tuple):
-            yield from ((f"{name}[{i}]", member) for i, member in enumerate(value))
-        else:
-            yield name, value
-
-
-def _brief(value: Any) -> str:
-    if isinstance(value, tuple):
-        return "+".join(map(_brief, value))
-    if isinstance(value, Binary):
-        return f"binary_{value.algorithm}:{value.md.data_type}"
-    if hasattr(value, "alpha"):
-        return f"eltwise_{value.algorithm}:{value.alpha:g}:{value.beta:g}"
-    return str(value).replace(",", ";")
+def needed_support(pd: PrimitiveDesc[Any]) -> set[str]:
+    """What an implementation must list in `supports` to be offered this problem."""
+    needs = set(pd.op_desc.options())
+    if pd.attr is not DEFAULT_ATTR:
+        needs.update(changed_fields(pd.attr))
+    for name, argument in pd._settlement.arguments.items():
+        # The type of a tensor that the op derives, such as the loss, is not the user's choice.
+        if hasattr(pd.op_desc, name) or name == "post_op_src":
+            for md in members(argument):
+                needs.add(md.data_type)
+                if md.inner_blocks:
+                    needs.add("blocked")
+                elif md.offset or not md.is_row_major:
+                    needs.add("strided")
+    return needs

@@ -3,13 +3,14 @@
 import numpy as np
 
 from prim.desc.data_type import DataType
+from prim.desc.float_mode import default_float_mode
 
 
 def cast(values: np.ndarray, to: DataType) -> np.ndarray:
     """`values` as `to`: rounded once to nearest even. Integers saturate, and NaN gives 0."""
     if values.dtype == to.numpy:
         return values
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), default_float_mode():
         if values.dtype.name == "bfloat16":
             values = values.astype(np.float32)
         if to is DataType.bf16:

@@ -1,17 +1,29 @@
 """Softmax and log_softmax, forward and backward."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
+import numpy as np
 
 from prim.desc import checks
-from prim.desc.attr import Binary
-from prim.desc.axis_desc import FORWARD_KINDS, AxisPrimitiveDesc
+from prim.desc.attr import Binary, Eltwise
+from prim.desc.axis_desc import AxisPrimitiveDesc, checked_prop_kind
 from prim.desc.data_type import FLOATS, DataType
+from prim.desc.draws import Draws
 from prim.desc.errors import InvalidArguments
 from prim.desc.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc
 from prim.desc.primitive_desc import Declared, PrimitiveDesc
+from prim.desc.samples import (
+    Problem,
+    Request,
+    Samples,
+    Tolerance,
+    random_log_probabilities,
+    with_unrounded_dst,
+)
+from prim.desc.settlement import flatten
 from prim.desc.tensors import check_broadcast, output, tensor, writable
 
 ALGORITHMS = ("softmax", "log_softmax")
@@ -19,30 +31,65 @@ FORWARD_TYPES = (*FLOATS, DataType.s8, DataType.u8)
 _SCALE = MemoryDesc((), DataType.f32)
 
 
+def checked_algorithm(value: Any) -> str:
+    return checks.choice("algorithm", value, ALGORITHMS)
+
+
+def checked_temperature(value: Any) -> float:
+    temperature = checks.finite("temperature", value)
+    if temperature <= 0:
+        raise InvalidArguments(f"temperature: expected a positive number, got {temperature}")
+    return temperature
+
+
+def checked_masked_rows(value: Any) -> str:
+    return checks.choice("masked_rows", value, ("nan", "zero"))
+
+
+def checked_causal(value: Any) -> bool:
+    return checks.flag("causal", value)
+
+
+def check_mask(mask: Any, data: MemoryDesc) -> None:
+    data_type = tensor("mask", mask).data_type
+    if data_type not in (*FLOATS, DataType.bool):
+        raise InvalidArguments(
+            f"mask: expected bool (True keeps) or a float type (added), got the integer "
+            f"type {data_type}; for a 0/1 mask use mask.astype(bool)"
+        )
+    check_broadcast("mask", mask, data.dims)
+
+
 class SoftmaxForwardPrimitiveDesc(AxisPrimitiveDesc["SoftmaxForward"]):
     takes_post_ops = True
+    src_md: MemoryDesc
+    dst_md: MemoryDesc
 
     def declare(self) -> tuple[Declared, Declared]:
         op = self._op_desc
-        attr = self._attr
         inputs: dict[str, Any] = {"src": op.src, "mask": op.mask}
-        for name in attr.runtime_scales:
+        for name in self._attr.runtime_scales:
             inputs[f"{name}_scale"] = _SCALE
-        if attr.post_ops:
-            inputs["post_op_src"] = tuple(p.md for p in attr.post_ops if isinstance(p, Binary))
-            for index, md in enumerate(inputs["post_op_src"]):
-                name = f"post_op_src[{index}]"
-                if md.ndims != op.src.ndims:
-                    raise InvalidArguments(f"{name}: expected rank {op.src.ndims}, got {md.dims}")
-                check_broadcast(name, md, op.src.dims)
+        operands = tuple(each.md for each in self._attr.post_ops if isinstance(each, Binary))
+        for index, md in enumerate(operands):
+            name = f"post_op_src[{index}]"
+            if md.ndims != op.src.ndims:
+                raise InvalidArguments(f"{name}: expected rank {op.src.ndims}, got {md.dims}")
+            check_broadcast(name, md, op.src.dims)
+        inputs["post_op_src"] = operands
         return inputs, {"dst": self.follow(op.dst, op.src)}
 
     @property
     def algorithm(self) -> str:
+        """Which of "softmax" and "log_softmax" is computed."""
         return self._op_desc.algorithm
 
 
 class SoftmaxBackwardPrimitiveDesc(AxisPrimitiveDesc["SoftmaxBackward"]):
+    dst_md: MemoryDesc
+    diff_dst_md: MemoryDesc
+    diff_src_md: MemoryDesc
+
     def declare(self) -> tuple[Declared, Declared]:
         op = self._op_desc
         diff_dst = self.follow(op.diff_dst, op.dst)
@@ -54,6 +101,7 @@ class SoftmaxBackwardPrimitiveDesc(AxisPrimitiveDesc["SoftmaxBackward"]):
 
     @property
     def algorithm(self) -> str:
+        """Which of "softmax" and "log_softmax" is differentiated."""
         return self._op_desc.algorithm
 
 
@@ -68,34 +116,26 @@ class SoftmaxForward(OpDesc[SoftmaxForwardPrimitiveDesc]):
     src: MemoryDesc
     dst: MemoryDesc | None = None
     axis: int = attrs.field(default=-1, kw_only=True)
-    algorithm: str = attrs.field(default="softmax", kw_only=True)
-    prop_kind: str = attrs.field(default="forward_training", kw_only=True)
-    temperature: float = attrs.field(default=1.0, kw_only=True)
+    algorithm: str = attrs.field(default="softmax", kw_only=True, converter=checked_algorithm)
+    prop_kind: str = attrs.field(
+        default="forward_training", kw_only=True, converter=checked_prop_kind
+    )
+    temperature: float = attrs.field(default=1.0, kw_only=True, converter=checked_temperature)
     mask: MemoryDesc | None = attrs.field(default=None, kw_only=True)
-    causal: bool = attrs.field(default=False, kw_only=True)
-    masked_rows: str = attrs.field(default="nan", kw_only=True)
+    causal: bool = attrs.field(default=False, kw_only=True, converter=checked_causal)
+    masked_rows: str = attrs.field(default="nan", kw_only=True, converter=checked_masked_rows)
 
     def __attrs_post_init__(self) -> None:
         src = tensor("src", self.src, FORWARD_TYPES)
         dst = output("dst", self.dst, FORWARD_TYPES, src.dims, src.data_type)
         self._set("dst", writable("dst", dst))
-        _check_shared_fields(self, len(src.dims))
-        self._set("prop_kind", checks.choice("prop_kind", self.prop_kind, FORWARD_KINDS))
-        self._set("masked_rows", checks.choice("masked_rows", self.masked_rows, ("nan", "zero")))
-        if self.causal is not False:
-            self._set("causal", checks.flag("causal", self.causal))
+        self._set("axis", checks.axis(self.axis, src.ndims))
         if self.causal and self.axis != src.ndims - 1:
             raise InvalidArguments(
                 f"causal: expected the last axis ({src.ndims - 1}), got axis {self.axis}"
             )
         if self.mask is not None:
-            mask = tensor("mask", self.mask)
-            if not mask.data_type.is_float and mask.data_type is not DataType.bool:
-                raise InvalidArguments(
-                    f"mask: expected bool (True keeps) or a float type (added), got the integer "
-                    f"type {mask.data_type}; for a 0/1 mask use mask.astype(bool)"
-                )
-            check_broadcast("mask", mask, src.dims)
+            check_mask(self.mask, src)
 
 
 @attrs.frozen(repr=False, cache_hash=True)
@@ -109,20 +149,96 @@ class SoftmaxBackward(OpDesc[SoftmaxBackwardPrimitiveDesc]):
     diff_dst: MemoryDesc | None = None
     diff_src: MemoryDesc | None = None
     axis: int = attrs.field(default=-1, kw_only=True)
-    algorithm: str = attrs.field(default="softmax", kw_only=True)
-    temperature: float = attrs.field(default=1.0, kw_only=True)
+    algorithm: str = attrs.field(default="softmax", kw_only=True, converter=checked_algorithm)
+    temperature: float = attrs.field(default=1.0, kw_only=True, converter=checked_temperature)
 
     def __attrs_post_init__(self) -> None:
         dst = tensor("dst", self.dst, FLOATS)
         for name in ("diff_dst", "diff_src"):
             self._set(name, output(name, getattr(self, name), FLOATS, dst.dims, dst.data_type))
         writable("diff_src", self.diff_src)
-        _check_shared_fields(self, dst.ndims)
+        self._set("axis", checks.axis(self.axis, dst.ndims))
 
 
-def _check_shared_fields(op: SoftmaxForward | SoftmaxBackward, ndims: int) -> None:
-    op._set("axis", checks.axis(op.axis, ndims))
-    op._set("algorithm", checks.choice("algorithm", op.algorithm, ALGORITHMS))
-    op._set("temperature", checks.finite("temperature", op.temperature))
-    if op.temperature <= 0:
-        raise InvalidArguments(f"temperature: expected a positive number, got {op.temperature}")
+def draw_mask(draws: Draws) -> MemoryDesc | None:
+    if not draws.uses("mask"):
+        return None
+    is_bool = "bool" in draws.supports and draws.pick("bool mask", (True, False))
+    return draws.broadcast("mask", [DataType.bool] if is_bool else FLOATS)
+
+
+def _draw_post_op(draws: Draws, number: int) -> Eltwise | Binary:
+    """One that neither jumps nor magnifies an error, so that a tolerance can judge it."""
+    if draws.pick(f"post-op {number}", (True, False)):
+        smooth = ("linear", "relu", "clip", "abs", "logistic", "elu", "hardsigmoid", "tanh")
+        return Eltwise(draws.pick(f"eltwise {number}", smooth), 0.25, 0.75)
+    algorithm = draws.pick(f"binary {number}", ("add", "sub", "mul", "div", "min", "max"))
+    return Binary(algorithm, draws.broadcast(f"operand {number}", FLOATS))
+
+
+class _ForwardSamples(Samples, op=SoftmaxForward):
+    commands = ALGORITHMS
+
+    def draw(self, op: Any, draws: Draws) -> Problem:
+        options = draws.options(
+            algorithm=["log_softmax"],
+            prop_kind=["forward_inference"],
+            temperature=[0.7, 2.0],
+            masked_rows=["zero"],
+            causal=[draws.axis == len(draws.dims) - 1],
+        )
+        src = draws.tensor("src", FORWARD_TYPES)
+        dst = draws.output("dst", FORWARD_TYPES)
+        desc = SoftmaxForward(src, dst, axis=draws.axis, mask=draw_mask(draws), **options)
+        chain = draws.pick("chain", (1, 2, 3)) if draws.uses("post_ops") else 0
+        post_ops = [_draw_post_op(draws, number) for number in range(chain)]
+        scales = draws.options(runtime_scales=[["src"], ["dst"], ["src", "dst"]])
+        return Problem(desc, draws.attr(post_ops=post_ops, **scales))
+
+    def from_command(self, request: Request) -> SoftmaxForward:
+        dst = request.dst()
+        return SoftmaxForward(request.src, dst, axis=request.axis, algorithm=request.command)
+
+    def input_values(
+        self, pd: Any, name: str, rng: np.random.Generator, earlier: Mapping[str, np.ndarray]
+    ) -> np.ndarray | None:
+        if name in ("src", "mask"):
+            return None
+        return rng.uniform(0.5, 2, dict(flatten(pd.inputs))[name].dims)  # a scale or an operand
+
+    def for_reference(self, desc: Any) -> OpDesc[Any]:
+        return with_unrounded_dst(desc, desc.src)
+
+    def tolerance(self, pd: Any, name: str) -> Tolerance:
+        op = pd.op_desc
+        tolerance = Tolerance()
+        if op.mask and op.mask.data_type.is_float:
+            tolerance = tolerance._replace(roundings=5)  # the sum of logit and mask is rounded
+        if op.algorithm == "softmax" and not pd.attr.post_ops:
+            tolerance = tolerance._replace(cancelling=0)
+        return tolerance
+
+
+class _BackwardSamples(Samples, op=SoftmaxBackward):
+    commands = ("softmax_backward",)
+
+    def draw(self, op: Any, draws: Draws) -> Problem:
+        desc = SoftmaxBackward(
+            draws.tensor("dst", FLOATS),
+            draws.output("diff_dst", FLOATS),
+            draws.output("diff_src", FLOATS),
+            axis=draws.axis,
+            **draws.options(algorithm=["log_softmax"], temperature=[0.7, 2.0]),
+        )
+        return Problem(desc, draws.attr())
+
+    def from_command(self, request: Request) -> SoftmaxBackward:
+        return SoftmaxBackward(request.src, diff_src=request.dst(), axis=request.axis)
+
+    def input_values(
+        self, pd: Any, name: str, rng: np.random.Generator, earlier: Mapping[str, np.ndarray]
+    ) -> np.ndarray | None:
+        if name != "dst":
+            return None
+        log_p = random_log_probabilities(rng, pd.dst_md.dims, pd.axis)
+        return log_p if pd.algorithm == "log_softmax" else np.exp(log_p)

@@ -6,6 +6,15 @@ from collections.abc import Collection, Sequence
 Dims = tuple[int, ...]
 
 
+def without_axis(dims: Dims, axis: int) -> Dims:
+    """The dims of a tensor that has one value for each row along `axis`."""
+    return dims[:axis] + dims[axis + 1 :]
+
+
+def with_extent(dims: Dims, axis: int, extent: int) -> Dims:
+    return (*dims[:axis], extent, *dims[axis + 1 :])
+
+
 def dense_strides(dims: Sequence[int], order: Sequence[int], innermost: int = 1) -> Dims:
     """The strides without gaps for dimensions that nest in `order`, outermost first."""
     strides = [0] * len(dims)

@@ -1,28 +1,59 @@
 """The scaled sum of tensors."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 
 from prim.desc import checks
 from prim.desc.data_type import ALL_TYPES
+from prim.desc.draws import Draws
 from prim.desc.errors import InvalidArguments
 from prim.desc.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc
 from prim.desc.primitive_desc import Declared, PrimitiveDesc
+from prim.desc.samples import Problem, Request, Samples, with_unrounded_dst
 from prim.desc.tensors import output, tensor, writable
+
+MAX_SOURCES = 2**17
+
+
+def checked_scales(values: Any) -> tuple[float, ...] | None:
+    if values is None:
+        return None
+    scales = checks.sequence("scales", values, "numbers", MAX_SOURCES)
+    return tuple([checks.real("scales", scale) for scale in scales])
+
+
+def check_scale_count(scales: Sequence[float], sources: int) -> None:
+    if len(scales) != sources:
+        raise InvalidArguments(
+            f"scales: expected one for each of {sources} sources, got {len(scales)}"
+        )
+
+
+def _sources(values: Any) -> tuple[MemoryDesc, ...]:
+    sources = checks.sequence("src", values, "MemoryDescs", MAX_SOURCES)
+    if not sources:
+        raise InvalidArguments("src: expected at least one source, got none")
+    dims = tensor("src[0]", sources[0]).dims
+    return tuple(tensor(f"src[{index}]", md, dims=dims) for index, md in enumerate(sources))
 
 
 class SumPrimitiveDesc(PrimitiveDesc["Sum"]):
+    src_md: tuple[MemoryDesc, ...]  # type: ignore[assignment]
+    dst_md: MemoryDesc
+
     def declare(self) -> tuple[Declared, Declared]:
         op = self._op_desc
         leader = next((md for md in op.src if md.inner_blocks), op.src[0])
         dst = self.follow(op.dst, leader) if op.dst else leader.dense(op.src[0].data_type)
-        return {"src": tuple(op.src)}, {"dst": dst}
+        return {"src": op.src}, {"dst": dst}
 
     @property
     def scales(self) -> tuple[float, ...]:
-        return tuple(self._op_desc.scales or (1.0,) * len(self._op_desc.src))
+        """One for each source; ones if the descriptor has none."""
+        return self._op_desc.scales or (1.0,) * len(self._op_desc.src)
 
 
 @attrs.frozen(repr=False, cache_hash=True)
@@ -32,23 +63,32 @@ class Sum(OpDesc[SumPrimitiveDesc]):
     kind = "sum"
     pd_class = SumPrimitiveDesc
 
-    src: Sequence[MemoryDesc]
+    src: tuple[MemoryDesc, ...] = attrs.field(converter=_sources)
     dst: MemoryDesc | None = None
-    scales: Sequence[float] | None = attrs.field(default=None, kw_only=True)
+    scales: tuple[float, ...] | None = attrs.field(
+        default=None, kw_only=True, converter=checked_scales
+    )
 
     def __attrs_post_init__(self) -> None:
-        self._set("src", checks.sequence("src", self.src, "MemoryDescs"))
-        if not self.src:
-            raise InvalidArguments("src: expected at least one source, got none")
-        first = tensor("src[0]", self.src[0])
-        for index, md in enumerate(self.src):
-            tensor(f"src[{index}]", md, dims=first.dims)
+        first = self.src[0]
         dst = output("dst", self.dst, ALL_TYPES, first.dims, first.data_type)
         self._set("dst", writable("dst", dst))
         if self.scales is not None:
-            scales = checks.sequence("scales", self.scales, "numbers")
-            if len(scales) != len(self.src):
-                raise InvalidArguments(
-                    f"scales: expected one for each of {len(self.src)} sources, got {len(scales)}"
-                )
-            self._set("scales", tuple(checks.real("scales", scale) for scale in scales))
+            check_scale_count(self.scales, len(self.src))
+
+
+class _Samples(Samples, op=Sum):
+    commands = ("sum",)
+    command_options = ("sources",)
+
+    def draw(self, op: Any, draws: Draws) -> Problem:
+        count = draws.pick("sources", (2, 1, 3, 5, 18))
+        sources = [draws.tensor(f"src {n % 3}", ALL_TYPES) for n in range(count)]
+        scales = draws.options(scales=[[(-1) ** n * (0.3 + n / 7) for n in range(count)]])
+        return Problem(Sum(sources, draws.output("dst", ALL_TYPES), **scales), draws.attr())
+
+    def from_command(self, request: Request) -> Sum:
+        return Sum([request.src] * request.sources, request.dst())
+
+    def for_reference(self, desc: Any) -> OpDesc[Any]:
+        return with_unrounded_dst(desc, desc.src[0])

@@ -1,5 +1,6 @@
 """Checks execution arguments against a pd. Nothing here writes."""
 
+import itertools
 import numbers
 from typing import Any
 
@@ -8,10 +9,11 @@ import numpy as np
 from prim.desc.data_type import find_data_type
 from prim.desc.errors import DataNotBound, InvalidArguments
 from prim.desc.memory_desc import MemoryDesc
-from prim.desc.primitive_desc import PrimitiveDesc, flatten
+from prim.desc.primitive_desc import PrimitiveDesc, settlement_of
 from prim.desc.rounding import cast
+from prim.desc.settlement import flatten
 from prim.engine.arrays import shared_array
-from prim.engine.memory import Memory
+from prim.engine.memory import Memory, storage_of
 
 Bound = dict[str, Memory | tuple[Memory, ...]]
 _OVERLAP_EFFORT = 10**6
@@ -21,16 +23,19 @@ def bind_arguments(
     pd: PrimitiveDesc[Any], given: dict[str, Any], scratchpad: Memory | None
 ) -> Bound:
     """The pd's arguments as Memory objects, in its order."""
-    takes = [*pd._arguments, *(["scratchpad"] if pd.attr.scratchpad == "user" else [])]
+    arguments = settlement_of(pd).arguments
+    takes = list(arguments)
+    if pd.attr.scratchpad == "user":
+        takes.append("scratchpad")
     if unknown := [name for name in given if name not in takes]:
         raise InvalidArguments(
             f"{unknown[0]}: unknown argument; this primitive takes {', '.join(takes)}"
         )
     bound: Bound = {}
-    for name, md in pd._arguments.items():
+    for name, md in arguments.items():
         if (value := given.get(name)) is None:
             raise DataNotBound(f"{name}: missing argument; expected {md!r}")
-        is_output = name in pd._outputs
+        is_output = name in pd.outputs
         if not isinstance(md, tuple):
             bound[name] = _bind(name, md, value, is_output)
         elif isinstance(value, list | tuple) and len(value) == len(md):
@@ -54,7 +59,7 @@ def _bind(name: str, md: MemoryDesc, value: Any, is_output: bool) -> Memory:
         memory = _bind_array(name, md, shared_array(name, value))
     if memory.md is not md:
         if is_scalar_input and memory.md.size == 1:
-            memory = Memory.wrap(memory.numpy().reshape(()))
+            memory = Memory.wrap(storage_of(memory).read().reshape(()))
         _check_match(name, md, memory.md)
     if is_output and not memory._first.flags.writeable:
         raise InvalidArguments(f"{name}: expected a writable output, got a read-only one")
@@ -109,7 +114,7 @@ def bind_scratchpad(pd: PrimitiveDesc[Any], value: Any) -> Memory | None:
         return None
     try:
         if isinstance(value, Memory):
-            value = value.numpy()
+            value = storage_of(value).read()
         memory = Memory(MemoryDesc((pd.scratch_bytes,), "u8"), value)
     except InvalidArguments as error:
         raise InvalidArguments(f"scratchpad: {error}") from None
@@ -119,22 +124,25 @@ def bind_scratchpad(pd: PrimitiveDesc[Any], value: Any) -> Memory | None:
 
 
 def _check_overlaps(pd: PrimitiveDesc[Any], bound: Bound, scratchpad: Memory | None) -> None:
-    read = list(flatten({name: bound[name] for name in pd._inputs}))
-    written = list(flatten({name: bound[name] for name in pd._outputs}))
+    inputs = dict(flatten({name: bound[name] for name in pd.inputs}))
+    outputs = dict(flatten({name: bound[name] for name in pd.outputs}))
     if scratchpad is not None:
-        written.append(("scratchpad", scratchpad))
-    for position, (name, output) in enumerate(written):
-        for index, (other_name, other) in enumerate(read + written[:position]):
+        outputs["scratchpad"] = scratchpad
+    replaceable = inputs.keys() - settlement_of(pd).never_in_place
+    others = inputs.copy()
+    for name, output in outputs.items():
+        for other_name, other in others.items():
             if not np.may_share_memory(output._first, other._first):
                 continue
-            may_be_in_place = index < len(read) and other_name not in pd._never_in_place
-            if may_be_in_place and output is not scratchpad and _is_same(output, other):
+            if other_name in replaceable and output is not scratchpad and _is_same(output, other):
                 continue
-            if any(overlap(a, b) for a in output._footprint() for b in other._footprint()):
+            views = itertools.product(storage_of(output).footprint(), storage_of(other).footprint())
+            if any(itertools.starmap(overlap, views)):
                 raise InvalidArguments(
                     f"{name}: overlaps {other_name} in memory; an output must be apart from "
                     "the other arguments, or be exactly an input"
                 )
+        others[name] = output
 
 
 def _is_same(a: Memory, b: Memory) -> bool:

@@ -1,4 +1,8 @@
-"""The in-memory caches: built primitives, and the plans that the functions make of them."""
+"""The in-memory caches: built primitives, and the plans that the functions make of them.
+
+An entry for many tensors, such as a long sum, weighs as much as several, so that the capacity
+bounds the memory too.
+"""
 
 import contextlib
 from collections import OrderedDict
@@ -10,6 +14,7 @@ from prim.engine import environment
 
 T = TypeVar("T")
 _DEFAULT_CAPACITY = 1024
+_TENSORS_PER_ENTRY = 32
 
 
 class CacheInfo(NamedTuple):
@@ -23,12 +28,20 @@ class CacheInfo(NamedTuple):
     kernels_loaded: int
 
 
+class _Entry(NamedTuple):
+    value: Any
+    weight: int
+
+
 counts = dict.fromkeys(("hits", "misses", "kernels_compiled", "kernels_loaded"), 0)
 plans: dict[Hashable, Any] = {}
 """Read without a lock by the functions; add to it with `remember_plan`."""
-_primitives: OrderedDict[Hashable, Any] = OrderedDict()
-_capacity = _DEFAULT_CAPACITY
 generation = 0
+"""Counts the times that the plans were forgotten."""
+_plans_weight = 0
+_primitives: OrderedDict[Hashable, _Entry] = OrderedDict()
+_primitives_weight = 0
+_capacity = _DEFAULT_CAPACITY
 
 
 def configure() -> None:
@@ -39,50 +52,63 @@ def configure() -> None:
     if capacity != _capacity:
         with setup_lock:
             _capacity = capacity
-            _evict()
+            _evict_down_to(capacity)
             forget_plans()
 
 
-def get_or_build(key: Hashable, build: Callable[[], T]) -> tuple[T, bool]:
+def _weight(tensors: int) -> int:
+    return max(min(1 + tensors // _TENSORS_PER_ENTRY, _capacity // 4), 1)
+
+
+def get_or_build(key: Hashable, build: Callable[[], T], tensors: int) -> tuple[T, bool]:
     """The cached value, built at most once at a time, and whether it was there already."""
-    value = _primitives.get(key)  # a hit does not wait for another thread's compilation
-    if value is None:
+    global _primitives_weight
+    entry = _primitives.get(key)  # a hit does not wait for another thread's compilation
+    if entry is None:
         with setup_lock:
-            if (value := _primitives.get(key)) is None:
-                value = _primitives[key] = build()
+            if (entry := _primitives.get(key)) is None:
+                entry = _primitives[key] = _Entry(build(), _weight(tensors))
+                _primitives_weight += entry.weight
                 counts["misses"] += 1
-                _evict()
-                return value, False
+                _evict_down_to(_capacity)
+                return entry.value, False
     counts["hits"] += 1
     with contextlib.suppress(KeyError):  # evicted by another thread just now
         _primitives.move_to_end(key)
-    return value, True
+    return entry.value, True
 
 
-def _evict() -> None:
-    while len(_primitives) > _capacity:
-        _primitives.popitem(last=False)
+def _evict_down_to(weight: int) -> None:
+    global _primitives_weight
+    while _primitives_weight > weight:
+        _, oldest = _primitives.popitem(last=False)
+        _primitives_weight -= oldest.weight
 
 
-def remember_plan(key: Hashable, plan: object, made_in: int) -> None:
+def remember_plan(key: Hashable, plan: object, made_in: int, tensors: int) -> None:
     """Keep a plan, unless the plans were forgotten since the `generation` it was made in."""
-    if len(plans) >= _capacity:
+    global _plans_weight
+    if not _capacity:
+        return
+    if _plans_weight >= _capacity:
         plans.clear()  # cheaper than keeping an order on every hit; the primitives stay cached
-    if _capacity:
-        plans[key] = plan
-        if made_in != generation:
-            plans.pop(key, None)
+        _plans_weight = 0
+    plans[key] = plan
+    _plans_weight += _weight(tensors)
+    if made_in != generation:
+        plans.pop(key, None)
 
 
 def forget_plans() -> None:
-    global generation
+    global generation, _plans_weight
     generation += 1
     plans.clear()
+    _plans_weight = 0
 
 
 def forget_primitives() -> None:
     with setup_lock:
-        _primitives.clear()
+        _evict_down_to(0)
         forget_plans()
 
 

@@ -8,22 +8,26 @@ from typing import Any
 import numpy as np
 
 from prim.desc.errors import DataNotBound, InvalidArguments, PrimError
-from prim.desc.primitive_desc import PrimitiveDesc, flatten
+from prim.desc.primitive_desc import PrimitiveDesc, settlement_of
+from prim.desc.settlement import flatten
 from prim.engine import log
 from prim.engine.binding import bind_arguments
-from prim.engine.implementation import ArrayRunner, blame
-from prim.engine.memory import Memory, aligned
+from prim.engine.memory import Memory, aligned, storage_of
+from prim.engine.runner import NativeRunner, blame
 
 
 class ExecContext:
-    """Named Memory arguments and their scratch, kept alive. One thread uses it at a time."""
+    """Named Memory arguments and their scratch, kept alive. One thread uses it at a time.
 
-    __slots__ = ("_arrays", "_bound", "_movable", "_native", "_padded", "_pd", "_runner")
+    Get one from `Primitive.bind`. `context[name]` is an argument.
+    """
+
+    __slots__ = ("_bound", "_launch", "_outputs", "_padded", "_pd", "_pins", "_runner", "_shortcut")
 
     def __init__(
         self,
         pd: PrimitiveDesc[Any],
-        runner: Callable[..., object],
+        runner: Callable[..., object] | NativeRunner,
         arguments: dict[str, Any],
         scratchpad: Memory | None,
     ) -> None:
@@ -31,55 +35,70 @@ class ExecContext:
         self._runner = runner
         self._bound = bind_arguments(pd, arguments, scratchpad)
         memories = [memory for _, memory in flatten(self._bound)]
-        scratch = np.empty(pd.scratch_bytes, np.uint8) if scratchpad is None else scratchpad.raw()
-        self._arrays = (*[memory._first for memory in memories], scratch)
-        if scratchpad is not None:
+        self._outputs = memories[pd.n_inputs :]
+        arrays = [memory._first for memory in memories]
+        if scratchpad is None:
+            arrays.append(np.empty(pd.scratch_bytes, np.uint8))
+        else:
+            arrays.append(scratchpad._first)
             self._bound["scratchpad"] = scratchpad
-        self._movable = [memory for _, memory in flatten(self._bound) if memory._pin.moved]
-        outputs = memories[len(memories) - pd.n_outputs :]
-        self._padded = [memory for memory in outputs if memory.md.padded_dims != memory.md.dims]
-        self._native: Callable[[], int] | None = None
+            memories.append(scratchpad)
+            self._outputs.append(scratchpad)
+        self._launch = tuple(arrays)
+        self._pins = [memory._pin for memory in memories if memory._pin.torch_data]
+        self._padded = [each for each in self._outputs if each.md.padded_dims != each.md.dims]
+        self._shortcut: Callable[[], int] | None = None
         self._take_shortcut()
 
     def _take_shortcut(self) -> None:
         """From now on call native code directly, if nothing has to happen around it."""
-        if isinstance(self._runner, ArrayRunner) and not (
-            self._movable or self._padded or "exec" in log.events
-        ):
-            self._native = functools.partial(self._runner.run, self._arrays)
+        needs_care = self._pins or self._padded or "exec" in log.events
+        if isinstance(self._runner, NativeRunner) and not needs_care:
+            launch = self._launch + self._runner.numbers
+            self._shortcut = functools.partial(self._runner.run, launch)
 
     def execute(self) -> None:
         """Run the primitive on the present contents of the bound memory."""
-        if self._native is None:
+        if self._shortcut is None:
             self._execute_with_care()
-        elif self._native():
+        elif self._shortcut():
             self._report_bad_values()
 
     def _execute_with_care(self) -> None:
-        for memory in self._movable:
-            memory._check_in_place()
-        pd = self._pd
+        for pin in self._pins:
+            pin.check_in_place()
         started = time.perf_counter()
-        if isinstance(self._runner, ArrayRunner):
-            self._runner(self)
-        else:
-            self._check_values()
-            if any(md.size for _, md in flatten(pd._outputs)):
-                try:
-                    self._runner(self)
-                except Exception as error:
-                    blame(error, type(pd._impl))
-                    raise
-        if self._padded:  # no implementation writes it, so once is enough
+        if not isinstance(self._runner, NativeRunner):
+            self._run_python(self._runner)
+        elif self._runner.run(self._launch + self._runner.numbers):
+            self._report_bad_values()
+        for memory in self._outputs:
+            memory._pin.mark_written()
+        if self._padded:  # no implementation writes the padding, so once is enough
             while self._padded:
-                self._padded.pop()._zero_padding()
+                storage_of(self._padded.pop()).zero_padding()
             self._take_shortcut()
         if "exec" in log.events:
-            log.timed("exec", pd.info, time.perf_counter() - started)
+            log.timed("exec", self._pd.info, time.perf_counter() - started)
+
+    def _run_python(self, run: Callable[["ExecContext"], object]) -> None:
+        self._check_values()
+        if not any(md.size for _, md in flatten(self._pd.outputs)):
+            return
+        for pin in self._pins:
+            pin.is_executing = True
+        try:
+            run(self)
+        except Exception as error:
+            blame(error, type(settlement_of(self._pd).impl))
+            raise
+        finally:
+            for pin in self._pins:
+                pin.is_executing = False
 
     def _check_values(self) -> None:
         if names := self._pd.checked_inputs:
-            self._pd.check_values({name: self[name].numpy() for name in names})
+            self._pd.check_values({name: storage_of(self[name]).read() for name in names})
 
     def _report_bad_values(self) -> None:
         self._check_values()
@@ -87,16 +106,18 @@ class ExecContext:
 
     @property
     def pd(self) -> PrimitiveDesc[Any]:
+        """The pd that the arguments were checked against."""
         return self._pd
 
     def scratch(self, name: str) -> Memory:
         """The memory that the implementation booked under `name`."""
-        if name not in self._pd._scratch:
+        bookings = settlement_of(self._pd).bookings
+        if name not in bookings:
             raise InvalidArguments(
-                f"scratch: expected a booked name ({', '.join(self._pd._scratch)}), got {name!r}"
+                f"scratch: expected a booked name ({', '.join(bookings)}), got {name!r}"
             )
-        start, md = self._pd._scratch[name]
-        return Memory(md, aligned(self._arrays[-1])[start:])
+        booking = bookings[name]
+        return Memory(booking.md, aligned(self._launch[-1])[booking.offset :])
 
     def __getitem__(self, name: str) -> Any:
         """The argument as a Memory, or for a sequence as a tuple of them."""
@@ -105,6 +126,7 @@ class ExecContext:
         return self._bound[name]
 
     def get(self, name: str, default: Any = None) -> Any:
+        """As `context[name]`, but `default` for an argument that this problem lacks."""
         return self._bound.get(name, default)
 
     def __contains__(self, name: str) -> bool:
@@ -118,3 +140,9 @@ class ExecContext:
 
     def __repr__(self) -> str:
         return f"<ExecContext {self._pd.impl_name}: {', '.join(self._bound)}>"
+
+
+def execute_leaving_padding(context: ExecContext) -> None:
+    """For the test kit: zeroing the padding would hide that an implementation wrote to it."""
+    context._padded.clear()
+    context.execute()

@@ -1,4 +1,4 @@
-"""The PRIM_* environment variables. An empty one counts as unset."""
+"""The environment variables. An empty one counts as unset."""
 
 import functools
 import os
@@ -22,17 +22,10 @@ def _is_count(value: str) -> bool:
     return value.isascii() and value.isdigit() and len(value) < 19
 
 
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-def default_threads() -> int:
-    # OpenMP's variable lists a count per nesting level; a bad one is for OpenMP to complain of.
-    outermost = text("OMP_NUM_THREADS").partition(",")[0].strip()
-    openmp = int(outermost) if _is_count(outermost) else 0
-    return count("PRIM_NUM_THREADS", 1) or openmp or usable_cores()
+def foreign_count(name: str) -> int:
+    """OpenMP's or Numba's setting, or 0. A bad value is for its owner to complain of."""
+    outermost = text(name).partition(",")[0].strip()  # OpenMP lists a count per nesting level
+    return int(outermost) if _is_count(outermost) else 0
 
 
 @functools.cache

@@ -2,11 +2,14 @@
 
 import functools
 import os
+import platform
 from typing import Any
 
 from prim.desc import checks
 from prim.desc.locks import setup_lock
 from prim.engine import environment
+
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 _AVX2 = ("avx", "avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
@@ -17,6 +20,22 @@ TIER_FEATURES = {
     "avx512_core_bf16": (*_AVX512, "avx512bf16"),
 }
 TIERS = tuple(TIER_FEATURES)
+
+# oneDNN's names for its own levels, each with the highest tier at or below it.
+_ONEDNN_LEVELS = {
+    **dict.fromkeys(("sse41", "avx"), "portable"),
+    **dict.fromkeys(("avx2_vnni", "avx2_vnni_2"), "avx2"),
+    "avx512_core_vnni": "avx512_core",
+    **dict.fromkeys(
+        (
+            *("avx512_core_fp16", "avx512_core_amx", "avx512_core_amx_fp16"),
+            *("avx10_1_512", "avx10_1_512_amx", "avx10_1_512_amx_fp16"),
+            *("avx10_2", "avx10_2_512", "avx10_2_amx_2", "avx10_2_512_amx_2", "avx10_2_ace"),
+            *("default", "all"),
+        ),
+        TIERS[-1],
+    ),
+}
 
 
 @functools.cache
@@ -53,10 +72,9 @@ def available_tiers() -> tuple[str, ...]:
 
 def best_tier(cap: Any = None) -> str:
     """The highest available tier up to `cap`, or else up to PRIM_MAX_CPU_ISA."""
-    if cap is not None:
-        cap = checks.choice("max_isa", cap, TIERS)
-    elif (setting := environment.text("PRIM_MAX_CPU_ISA")).lower() in ("", "default", "all"):
-        cap = TIERS[-1]
-    else:
-        cap = checks.choice("PRIM_MAX_CPU_ISA", setting, TIERS)
-    return [tier for tier in available_tiers() if TIERS.index(tier) <= TIERS.index(cap)][-1]
+    name = "max_isa"
+    if cap is None:
+        name = "PRIM_MAX_CPU_ISA"
+        cap = environment.text(name) or "default"
+    tier = checks.choice(name, _ONEDNN_LEVELS.get(str(cap).lower(), cap), TIERS)
+    return [each for each in available_tiers() if TIERS.index(each) <= TIERS.index(tier)][-1]

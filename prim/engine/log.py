@@ -1,13 +1,16 @@
 """PRIM_VERBOSE: one line to the "prim" logger for each creation, rejection and execution."""
 
 import logging
+import re
 
 from prim.desc import checks
+from prim.desc.errors import InvalidArguments
 from prim.engine import cache, environment
 
 _EVERYTHING = ("create", "dispatch", "exec")
 _SETTINGS = {
-    **dict.fromkeys(("0", "none"), ()),
+    # oneDNN prints its errors and warnings under these words. prim raises them instead.
+    **dict.fromkeys(("0", "none", "error", "check", "warn"), ()),
     **dict.fromkeys(("1", "2", "all"), _EVERYTHING),
     "dispatch": ("dispatch",),
     "profile": ("create", "exec"),
@@ -18,16 +21,28 @@ _SETTINGS = {
 logger = logging.getLogger("prim")
 events: frozenset[str] = frozenset()
 """What is being logged."""
+_kinds = re.compile("")
 
 
 def configure() -> None:
     """Read PRIM_VERBOSE. The lines go to standard error unless logging is set up already."""
-    global events
-    words = (environment.text("PRIM_VERBOSE") or "0").split(",")
-    settings = [checks.choice("PRIM_VERBOSE", word.strip(), _SETTINGS) for word in words]
-    wanted = frozenset(event for setting in settings for event in _SETTINGS[setting])
+    global events, _kinds
+    wanted: set[str] = set()
+    pattern = ""
+    for word in (environment.text("PRIM_VERBOSE") or "0").split(","):
+        name, equals, value = word.strip().partition("=")
+        if equals and name.lower() == "filter":
+            pattern = value
+        elif not (equals and name.lower() == "debuginfo"):  # prim has none to print
+            wanted.update(_SETTINGS[checks.choice("PRIM_VERBOSE", word.strip(), _SETTINGS)])
+    try:
+        _kinds = re.compile(pattern)
+    except re.error as error:
+        raise InvalidArguments(
+            f"PRIM_VERBOSE: expected a regular expression as the filter, got {pattern!r}"
+        ) from error
     if wanted != events:
-        events = wanted
+        events = frozenset(wanted)
         cache.forget_plans()
     if events:
         if logger.level == logging.NOTSET:
@@ -37,7 +52,9 @@ def configure() -> None:
 
 
 def line(operation: str, info: str, outcome: str) -> None:
-    logger.info("prim_verbose,primitive,%s,%s,%s", operation, info, outcome)
+    kind = info.split(",")[1]
+    if _kinds.search(kind):
+        logger.info("prim_verbose,primitive,%s,%s,%s", operation, info, outcome)
 
 
 def timed(operation: str, info: str, seconds: float) -> None:

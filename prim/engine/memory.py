@@ -1,24 +1,24 @@
 """A descriptor together with its buffer."""
 
-import itertools
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from prim.desc.blocking import runs
 from prim.desc.errors import InvalidArguments
 from prim.desc.memory_desc import MemoryDesc
-from prim.desc.rounding import cast
 from prim.desc.tensors import tensor, writable
 from prim.engine.arrays import Pin, real_array, shared_array
+from prim.engine.storage import Storage, without_repeats
 
 _ALIGNMENT = 64
 
 
 class Memory:
-    """A tensor: zeroed and 64-byte aligned, or over `buffer`, which it keeps alive."""
+    """A tensor: zeroed and 64-byte aligned, or over `buffer`, which it keeps alive.
+
+    `buffer` is a contiguous array, tensor or bytes-like object of at least `md.nbytes` bytes.
+    """
 
     __slots__ = ("_first", "_md", "_pin", "_raw")
 
@@ -50,97 +50,72 @@ class Memory:
 
     @property
     def md(self) -> MemoryDesc:
+        """The dims, the data type and the layout."""
         return self._md
 
     def raw(self) -> np.ndarray:
         """The flat storage, 16-bit floats as uint16. The first element is at `md.offset`."""
-        self._check_in_place()
+        flat = self._flat()
+        self._pin.hand_out_view()
+        return flat.view()
+
+    def _flat(self) -> np.ndarray:
+        self._pin.check_in_place()
         if self._raw is None:
-            storage = self._md.data_type.storage
-            count = self._md.nbytes // storage.itemsize
-            self._raw = as_strided(self._first.view(storage), (count,), (storage.itemsize,))
-        return self._raw.view()
+            bits = self._first.view(self._md.data_type.storage)
+            if bits.flags.c_contiguous:
+                self._raw = bits.reshape(-1)
+            else:
+                self._raw = as_strided(bits, (self._md.nbytes // bits.itemsize,), (bits.itemsize,))
+        return self._raw
 
     def numpy(self) -> np.ndarray:
         """The logical values: a view for a plain layout, a read-only copy for a blocked one."""
-        md = self._md
-        if not md.inner_blocks:
-            return self._view(0, md.dims, md.strides).view(md.data_type.numpy)
-        values = np.empty(md.dims, md.data_type.storage)
-        for window, stored in self._boxes([(0, extent) for extent in md.dims]):
-            values[window] = stored.reshape(values[window].shape)
-        values.flags.writeable = False
-        return values.view(md.data_type.numpy)
+        values = storage_of(self).read()
+        if self._md.inner_blocks:
+            values.flags.writeable = False
+        else:
+            self._pin.hand_out_view()
+        return values
 
     def write(self, array: Any) -> None:
-        """Store logical values, converted to the data type by Reorder's rules."""
-        md = self._md
+        """Store logical values, or one number everywhere, converted by Reorder's rules."""
         values = real_array("array", array)
-        if values.shape != md.dims and values.ndim:
-            raise InvalidArguments(f"array: expected shape {md.dims}, got {values.shape}")
+        if values.shape != self._md.dims and values.ndim:
+            raise InvalidArguments(f"array: expected shape {self._md.dims}, got {values.shape}")
         if not self._first.flags.writeable:
             raise InvalidArguments("write: the memory is read-only")
-        writable("write", md)
-        bits = np.broadcast_to(cast(values, md.data_type).view(md.data_type.storage), md.dims)
-        if not md.inner_blocks:
-            self._view(0, md.dims, md.strides)[...] = bits
-            return
-        if np.may_share_memory(bits, self._first):
-            bits = bits.copy()
-        for window, stored in self._boxes([(0, extent) for extent in md.dims]):
-            stored[...] = bits[window].reshape(stored.shape)
-        self._zero_padding()
-
-    def _zero_padding(self) -> None:
-        whole = [(0, extent) for extent in self._md.padded_dims]
-        for dim, padding in enumerate(zip(self._md.dims, self._md.padded_dims, strict=True)):
-            for _, stored in self._boxes([*whole[:dim], padding, *whole[dim + 1 :]]):
-                stored[...] = 0
-
-    def _footprint(self) -> list[np.ndarray]:
-        """Views that cover every element, padding included."""
-        md = self._md
-        if md.inner_blocks:
-            return [stored for _, stored in self._boxes([(0, n) for n in md.padded_dims])]
-        return [self._first if self._raw is None else self._view(0, md.dims, md.strides)]
-
-    def _boxes(
-        self, ranges: Sequence[tuple[int, int]]
-    ) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
-        """Cover the index ranges with strided views, each with its window of logical indices."""
-        md = self._md
-        for box in itertools.product(*(runs(md._cuts(d), *span) for d, span in enumerate(ranges))):
-            digits = [
-                (size, md._index_offset(dim, weight))
-                for dim, run in enumerate(box)
-                for size, weight in zip(run.sizes, run.weights, strict=True)
-                if size > 1
-            ]
-            start = sum(md._index_offset(dim, run.start) for dim, run in enumerate(box))
-            window = tuple(slice(r.start, r.start + r.sizes[0] * r.weights[0]) for r in box)
-            yield window, self._view(start, [d[0] for d in digits], [d[1] for d in digits])
-
-    def _view(self, start: int, dims: Sequence[int], strides: Sequence[int]) -> np.ndarray:
-        self._check_in_place()
-        storage = self._md.data_type.storage
-        first = self._first[start:] if start else self._first
-        return as_strided(first.view(storage), dims, [s * storage.itemsize for s in strides])
-
-    def _check_in_place(self) -> None:
-        if self._pin.moved and self._pin.moved():
-            raise InvalidArguments(
-                "the tensor's storage was resized or moved since it was wrapped or bound; "
-                "wrap or bind it again"
-            )
+        writable("write", self._md)
+        storage = storage_of(self)
+        storage.write(values)
+        if self._md.inner_blocks:
+            storage.zero_padding()
+        self._pin.mark_written()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.numpy(), dtype=dtype, copy=copy)
+        values = storage_of(self).read() if copy else self.numpy()
+        return np.array(values, dtype=dtype, copy=copy)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Memory, (self._md, self.raw().copy())
+        # Only the tensor's own values: the gaps between them may hold other data.
+        own = storage_of(self)._replace(md=without_repeats(self._md))
+        return _unpickled, (self._md, own.read().view(self._md.data_type.storage).copy())
 
     def __repr__(self) -> str:
         return f"Memory({self._md!r})"
+
+
+def _unpickled(md: MemoryDesc, bits: np.ndarray) -> Memory:
+    """Pickles name this function, so it must keep its name and its arguments."""
+    memory = Memory(md)
+    storage_of(memory)._replace(md=without_repeats(md)).write(bits.view(md.data_type.numpy))
+    return memory
+
+
+def storage_of(memory: Memory) -> Storage:
+    """For views that are dropped again before the caller's code runs."""
+    memory._pin.check_in_place()
+    return Storage(memory._md, memory._first)
 
 
 def aligned(data: np.ndarray) -> np.ndarray:
@@ -154,7 +129,7 @@ def _aligned_zeros(nbytes: int) -> np.ndarray:
 
 def _as_bytes(buffer: Any) -> np.ndarray:
     if isinstance(buffer, Memory):
-        array = buffer.raw()
+        array = buffer._flat()
     elif isinstance(buffer, np.ndarray) or hasattr(type(buffer), "__dlpack__"):
         array = shared_array("buffer", buffer)
     else:

@@ -5,11 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from prim.desc.errors import InvalidArguments
-from prim.desc.primitive_desc import PrimitiveDesc
+from prim.desc.identity import identity
+from prim.desc.primitive_desc import PrimitiveDesc, settlement_of
 from prim.engine import cache, log
 from prim.engine.binding import bind_scratchpad
 from prim.engine.context import ExecContext
-from prim.engine.implementation import blame
+from prim.engine.runner import NativeRunner, blame
+
+Runner = Callable[[ExecContext], object] | NativeRunner
 
 
 class Primitive:
@@ -18,28 +21,31 @@ class Primitive:
     __slots__ = ("_pd", "_runner")
 
     def __init__(self, pd: PrimitiveDesc[Any]) -> None:
-        if not isinstance(pd, PrimitiveDesc) or pd._impl is None:
+        if not isinstance(pd, PrimitiveDesc) or settlement_of(pd).impl is None:
             raise InvalidArguments(f"pd: expected a result of Engine.primitive_desc, got {pd!r}")
         self._pd = pd
         started = time.perf_counter()
-        key: Any = type(pd._impl), pd._op_desc, pd._attr, pd._engine.isa, pd._engine.threads
-        self._runner, hit = cache.get_or_build(key, self._build)
+        cls = type(settlement_of(pd).impl)
+        key: Any = cls, identity(pd.op_desc), identity(pd.attr), pd.engine.isa, pd.engine.threads
+        self._runner, hit = cache.get_or_build(key, self._build, pd.n_inputs)
         if "create" in log.events:
             operation = "create:cache_hit" if hit else "create:cache_miss"
             log.timed(operation, pd.info, time.perf_counter() - started)
 
-    def _build(self) -> Callable[[ExecContext], object]:
+    def _build(self) -> Runner:
+        impl = settlement_of(self._pd).impl
         try:
-            runner = self._pd._impl.build()
-            if not callable(runner):
+            runner = impl.build()
+            if not (callable(runner) or isinstance(runner, NativeRunner)):
                 raise TypeError(f"build() must return a function of a context, got {runner!r}")
         except Exception as error:
-            blame(error, type(self._pd._impl))
+            blame(error, type(impl))
             raise
         return runner
 
     @property
     def pd(self) -> PrimitiveDesc[Any]:
+        """The pd that it was built for."""
         return self._pd
 
     def bind(self, /, **arguments: Any) -> ExecContext:
@@ -56,3 +62,7 @@ class Primitive:
 
     def __repr__(self) -> str:
         return f"Primitive({self._pd!r})"
+
+
+def runner_of(primitive: Primitive) -> Runner:
+    return primitive._runner

@@ -1,47 +1,76 @@
 """The ordered lists of implementations, one per op."""
 
+import importlib
 import math
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple, TypeVar
 
+import attrs
+
+from prim.desc.attr import Attr
 from prim.desc.data_type import DataType
 from prim.desc.errors import InvalidArguments
 from prim.desc.locks import setup_lock
-from prim.desc.op_desc import OpDesc
+from prim.desc.op_desc import OpDesc, family_of
 from prim.engine import cache
 from prim.engine.implementation import Implementation
 
 ENTRY_POINT_GROUP = "prim.implementations"
 
-ImplType = TypeVar("ImplType", bound=type[Implementation])
+ImplType = TypeVar("ImplType", bound=type[Implementation[Any]])
 _SHORT_NAMES = {data_type.numpy_name: data_type.value for data_type in DataType}
+_COMMON_WORDS = (*DataType, "strided", "blocked", *attrs.fields_dict(Attr))
 
 
 class Entry(NamedTuple):
-    cls: type[Implementation]
+    cls: type[Implementation[Any]]
     supports: frozenset[str]
 
 
 _entries: dict[type, tuple[Entry, ...]] = {}
+_late_modules: list[str] = []
 _discovering = _discovered = False
 
 
 def register(cls: ImplType) -> ImplType:
     """Add an implementation to dispatch, at once. Works as a class decorator."""
     entry = entry_for(cls)
+    _warn_of_unknown_words(entry)
     with setup_lock:
         others = _entries.get(cls.op, ())
         if any(other.cls.name == cls.name for other in others):
             raise InvalidArguments(
                 f"name: {cls.name!r} is registered for {cls.op.__name__} already"
             )
-        _entries[cls.op] = tuple(sorted((*others, entry), key=lambda e: -e.cls.priority))
+        _entries[cls.op] = _in_order([*others, entry])
         cache.forget_plans()
     return cls
 
 
-def unregister(cls: type[Implementation]) -> None:
+def register_late(module: str) -> None:
+    """Have a module of built-in implementations imported at the first dispatch, as plugins are."""
+    _late_modules.append(module)
+
+
+def _warn_of_unknown_words(entry: Entry) -> None:
+    """A misspelt word would only make dispatch decline, without anyone knowing why."""
+    op = entry.cls.op
+    known = [*_COMMON_WORDS, *(attrs.fields_dict(op) if attrs.has(op) else ())]
+    if op.options is not OpDesc.options:  # the op has words of its own
+        return
+    for word in sorted(entry.supports.difference(known)):
+        import difflib
+
+        (nearest,) = difflib.get_close_matches(word, map(str, known), n=1, cutoff=0)
+        warnings.warn(
+            f"{entry.cls.__name__}.supports: {op.__name__} has no {word!r}; "
+            f"did you mean {nearest!r}?",
+            stacklevel=3,
+        )
+
+
+def unregister(cls: type[Implementation[Any]]) -> None:
     """Take an implementation out of dispatch. Existing pds and primitives keep it."""
     with setup_lock:
         _discover()
@@ -51,17 +80,24 @@ def unregister(cls: type[Implementation]) -> None:
         cache.forget_primitives()
 
 
-def implementations(op: type | None = None) -> tuple[type[Implementation], ...]:
+def implementations(op: type | None = None) -> tuple[type[Implementation[Any]], ...]:
     """The registered implementations of `op`, or of every op, in dispatch order."""
     _discover()
-    ops = list(_entries) if op is None else [op]
-    return tuple(entry.cls for each in ops for entry in entries(each))
+    lists = list(_entries.values()) if op is None else [entries(op)]
+    return tuple(entry.cls for listed in lists for entry in listed)
 
 
 def entries(op: type) -> tuple[Entry, ...]:
     if not _discovered:
         _discover()
-    return _entries.get(op, ())
+    family = family_of(op)
+    if family is op:
+        return _entries.get(op, ())
+    return _in_order([*_entries.get(family, ()), *_entries.get(op, ())])
+
+
+def _in_order(listed: Iterable[Entry]) -> tuple[Entry, ...]:
+    return tuple(sorted(listed, key=lambda entry: -entry.cls.priority))
 
 
 def _is_registered(cls: Any) -> bool:
@@ -101,6 +137,8 @@ def _discover() -> None:
         from importlib import metadata
 
         try:
+            for module in _late_modules:
+                importlib.import_module(module)
             for point in metadata.entry_points(group=ENTRY_POINT_GROUP):
                 _load(point)
         finally:

@@ -11,8 +11,11 @@ from prim.desc.memory_desc import MemoryDesc
 from prim.desc.strides import overlaps_itself, stride_order
 from prim.engine.arrays import real_array, shared_array
 from prim.engine.binding import overlap
+from prim.engine.torch_data import is_torch_tensor, mark_written
 
 _FLOATS = frozenset(map(np.dtype, ("float32", "float64", "float16")))
+_F32 = np.dtype(np.float32)
+_F64 = np.dtype(np.float64)
 
 
 def floats(name: str, value: Any) -> np.ndarray:
@@ -20,11 +23,15 @@ def floats(name: str, value: Any) -> np.ndarray:
     if type(value) is np.ndarray and value.dtype in _FLOATS and value.flags.forc:
         return value
     array = real_array(name, value)
-    return numbers(name, array.astype(np.float64) if array.dtype.kind in "iub" else array)
+    if array.dtype.kind in "iub":
+        array = array.astype(np.float64)
+    return numbers(name, array)
 
 
 def numbers(name: str, value: Any) -> np.ndarray:
     """Any real array. An integer type that prim lacks widens to one that it has."""
+    if type(value) is np.ndarray and value.dtype in _FLOATS and value.flags.forc:
+        return value
     array = real_array(name, value)
     if find_data_type(array.dtype) is None:
         if array.dtype.kind == "f":
@@ -33,6 +40,11 @@ def numbers(name: str, value: Any) -> np.ndarray:
             raise InvalidArguments(f"{name}: {array.max()} does not fit in s64")
         array = array.astype(np.int32 if array.itemsize < 4 else np.int64)
     return array if _is_describable(array) else array.copy(order="K")
+
+
+def real_type(array: np.ndarray) -> np.dtype:
+    """The type of the arithmetic on a float array, and of its per-row results."""
+    return _F64 if array.dtype == _F64 else _F32
 
 
 def _is_describable(array: np.ndarray) -> bool:
@@ -79,21 +91,27 @@ class Destination:
             return
         target = shared_array("out", out)
         data_type = _check_out(target, like, wanted)
-        clashes = [a for a in (*inputs, *never_in_place) if np.may_share_memory(a, target)]
-        is_direct = target.dtype.isnative and _is_describable(target)
-        if is_direct and not any(
-            overlap(a, target) and (any(a is b for b in never_in_place) or not _is_same(a, target))
-            for a in clashes
-        ):
-            self.array = target
-        else:
-            self._target = target
-            self.array = new_like(like, data_type.numpy)
+        if target.dtype.isnative and _is_describable(target):
+            kept_apart = [*never_in_place, *[a for a in inputs if not _is_same(a, target)]]
+            if not any([np.may_share_memory(a, target) and overlap(a, target) for a in kept_apart]):
+                self.array = target
+                return
+        self._target = target
+        self.array = new_like(like, data_type.numpy)
+
+    @property
+    def final(self) -> np.ndarray:
+        """Where the result ends up."""
+        return self.array if self._target is None else self._target
 
     def finish(self) -> Any:
         if self._target is not None:
             self._target[...] = self.array
-        return self.array if self._out is None else self._out
+        if self._out is None:
+            return self.array
+        if is_torch_tensor(self._out):
+            mark_written(self._out)
+        return self._out
 
 
 def _check_out(out: np.ndarray, like: np.ndarray, wanted: DataType | None) -> DataType:
@@ -114,6 +132,8 @@ def _check_out(out: np.ndarray, like: np.ndarray, wanted: DataType | None) -> Da
 
 
 def _is_same(a: np.ndarray, b: np.ndarray) -> bool:
-    return a is b or (
-        a.ctypes.data == b.ctypes.data and MemoryDesc.of(a).same_layout(MemoryDesc.of(b))
-    )
+    if a is b:
+        return True
+    if not np.may_share_memory(a, b) or a.ctypes.data != b.ctypes.data:
+        return False
+    return MemoryDesc.of(a).same_layout(MemoryDesc.of(b))

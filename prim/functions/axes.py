@@ -1,6 +1,7 @@
-"""Treats several axes, or all, as one."""
+"""Runs a call along an axis, or along several as if they were one."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,48 @@ import numpy as np
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
 from prim.desc.strides import stride_order
+from prim.functions.plans import Numbers, Rows, SharedPlan, run
+
+Axis = int | Sequence[int] | None
+
+
+def run_along(
+    call: Any,
+    axis: Axis,
+    inputs: Sequence[np.ndarray],
+    result: np.ndarray,
+    numbers: Numbers = (),
+    *,
+    reduces: bool = False,
+) -> SharedPlan | None:
+    """As `plans.run`, for a call whose field `axis` is still -1. The inputs broadcast to the first.
+
+    If the op `reduces`, the result has size 1 along the axis, which must be a single one.
+    """
+    data = inputs[0]
+    if not is_single(axis, data.ndim):
+        folding = Folding(data, axis)
+        folded = folding.fold(result)
+        run_along(call, -1, [folding.fold(array) for array in inputs], folded, numbers)
+        folding.unfold_into(result, folded)
+        return None
+    along = checks.axis(axis, data.ndim)
+    if along != data.ndim - 1:
+        return run(call._replace(axis=along), (*inputs, result), numbers)
+    rows = last_axis_rows(inputs, [] if reduces else [len(inputs)])
+    return run(call, (*inputs, result), numbers, rows)
+
+
+def last_axis_rows(inputs: Sequence[np.ndarray], full_results: list[int]) -> Rows | None:
+    """The inputs that span the first one's last axis, and the results at these places."""
+    last = inputs[0].shape[-1:]
+    places = []
+    for place, array in enumerate(inputs):
+        if array.shape[-1:] == last:
+            places.append(place)
+        elif array.shape[-1:] not in ((1,), ()):
+            return None  # it does not broadcast, as the descriptor will say
+    return Rows(places + full_results)
 
 
 def is_single(axis: Any, ndims: int) -> bool:
@@ -18,12 +61,11 @@ def axes_of(axis: Any, ndims: int) -> tuple[int, ...]:
     """The axes counted from the front. A scalar has none, but may be said to have axis 0 or -1."""
     if axis is None:
         return tuple(range(ndims))
-    if not isinstance(axis, tuple | list):
-        return (checks.axis(axis, ndims or 1),)[:ndims]
-    axes = tuple(checks.axis(each, ndims) for each in axis)
+    listed = axis if isinstance(axis, tuple | list) else [axis]
+    axes = tuple(checks.axis(each, ndims or 1) for each in listed)
     if len(set(axes)) < len(axes):
         raise InvalidArguments(f"axis: expected distinct axes, got {axis}")
-    return axes
+    return axes if ndims else ()
 
 
 class Folding:

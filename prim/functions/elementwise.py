@@ -1,7 +1,7 @@
 """scaled_sum and convert."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,9 +10,17 @@ from prim.desc.data_type import data_type_of
 from prim.desc.errors import InvalidArguments
 from prim.desc.memory_desc import MemoryDesc
 from prim.desc.reorder import Reorder
-from prim.desc.sum import Sum
+from prim.desc.sum import MAX_SOURCES, Sum, check_scale_count, checked_scales
 from prim.functions.arguments import Destination, floats, numbers
-from prim.functions.plans import run
+from prim.functions.plans import Numbers, Rows, run
+
+
+class _SumCall(NamedTuple):
+    has_scales: bool
+
+    def describe(self, mds: Sequence[MemoryDesc], numbers: Numbers) -> Sum:
+        *sources, dst = mds
+        return Sum(sources, dst, scales=numbers if self.has_scales else None)
 
 
 def scaled_sum(
@@ -24,37 +32,53 @@ def scaled_sum(
 ) -> np.ndarray:
     """scales[0] * arrays[0] + scales[1] * arrays[1] + ... in one pass, rounded once.
 
-    The arrays share one shape and may differ in type. The result has the first one's by default.
+    The arrays share one shape and may differ in type. The result has the first one's or `dtype`;
+    `out` may be any of them.
     """
-    given = checks.sequence("arrays", arrays, "arrays")
-    inputs = [summand(f"arrays[{index}]", array) for index, array in enumerate(given)]
-    if not inputs:
-        raise InvalidArguments("arrays: expected at least one array, got none")
-    if scales is not None:
-        scales = tuple(
-            [checks.real("scales", s) for s in checks.sequence("scales", scales, "numbers")]
-        )
+    inputs = [summand(f"arrays[{index}]", each) for index, each in enumerate(summands(arrays))]
+    check_same_shapes(inputs)
+    factors = checked_scales(scales)
+    call = _SumCall(has_scales=factors is not None)
+    if factors is None:
+        factors = (1.0,) * len(inputs)
+    check_scale_count(factors, len(inputs))
     destination = Destination(out, dtype, inputs)
-    run(_describe_sum, (scales,), *inputs, destination.array)
+    run(call, (*inputs, destination.array), factors, Rows(range(len(inputs) + 1), is_flat=True))
     return destination.finish()
+
+
+def summands(arrays: Iterable[Any]) -> tuple[Any, ...]:
+    given = checks.sequence("arrays", arrays, "arrays", MAX_SOURCES)
+    if not given:
+        raise InvalidArguments("arrays: expected at least one array, got none")
+    return given
 
 
 def summand(name: str, value: Any) -> np.ndarray:
     """An array keeps its type; Python's own numbers become f64."""
-    return (floats if isinstance(value, list | tuple | int) else numbers)(name, value)
+    if isinstance(value, list | tuple | int):
+        return floats(name, value)
+    return numbers(name, value)
 
 
-def _describe_sum(mds: list[MemoryDesc], scales: tuple[float, ...] | None) -> Sum:
-    return Sum(mds[:-1], mds[-1], scales=scales)
+def check_same_shapes(arrays: Sequence[Any]) -> None:
+    shape = arrays[0].shape
+    for index, array in enumerate(arrays):
+        if array.shape != shape:
+            raise InvalidArguments(f"arrays[{index}]: expected shape {shape}, got {array.shape}")
+
+
+class _ConvertCall(NamedTuple):
+    def describe(self, mds: Sequence[MemoryDesc], numbers: Numbers) -> Reorder:
+        return Reorder(*mds)
 
 
 def convert(x: Any, dtype: Any, *, out: Any = None) -> np.ndarray:
-    """A copy of x in another data type. It rounds once to nearest even; integers saturate."""
+    """A copy of x in another data type, as a new array or in `out`.
+
+    It rounds once to nearest even. Integers saturate, and NaN gives 0.
+    """
     x = numbers("x", x)
     destination = Destination(out, data_type_of(dtype, "dtype"), [x])
-    run(_describe_reorder, (), x, destination.array)
+    run(_ConvertCall(), (x, destination.array), rows=Rows((0, 1), is_flat=True))
     return destination.finish()
-
-
-def _describe_reorder(mds: list[MemoryDesc]) -> Reorder:
-    return Reorder(*mds)

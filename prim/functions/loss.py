@@ -1,22 +1,27 @@
 """cross_entropy, alone or with its gradient."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from prim.desc import checks
 from prim.desc.errors import InvalidArguments
-from prim.desc.loss import (
-    REDUCTIONS,
-    SoftmaxLossBackward,
-    SoftmaxLossForward,
+from prim.desc.labels import (
+    DEFAULT_IGNORE_INDEX,
     check_labels,
+    checked_ignore_index,
+    checked_label_smoothing,
+    checked_loss_weight,
+    checked_reduction,
     class_axis,
+    warn_if_nothing_to_ignore,
 )
+from prim.desc.loss import SoftmaxLossBackward, SoftmaxLossForward
 from prim.desc.memory_desc import MemoryDesc
+from prim.desc.strides import without_axis
 from prim.engine.arrays import real_array
-from prim.functions.arguments import Destination, floats, numbers
-from prim.functions.plans import run
+from prim.functions.arguments import Destination, floats, numbers, real_type
+from prim.functions.plans import Numbers, SharedPlan, run
 
 
 def cross_entropy(
@@ -31,11 +36,17 @@ def cross_entropy(
 ) -> np.ndarray:
     """The softmax loss, in f32 (f64 for f64 logits).
 
-    `labels` are class indices, or as floats in the shape of `logits`, probabilities.
-    `axis` is the class axis: the last by default, and required above rank 2.
+    `labels` are class indices, or as floats in the shape of `logits`, probabilities. `axis` is
+    the class axis: the last by default, and required above rank 2. `weight` has one value for
+    each class. `reduction` is "mean", "sum" or "none". Rows whose label is `ignore_index` do not
+    count; any other label out of range raises InvalidArguments, which names its row.
     """
-    call = LossCall(logits, labels, axis, weight, reduction, ignore_index, label_smoothing)
-    return call.forward(call.new_workspace())
+    options = LossOptions.checked(reduction, ignore_index, label_smoothing)
+    loss = Loss(logits, labels, weight, axis, options)
+    loss.warn_of_unused_options(options)
+    result = loss.new_result()
+    loss.forward(result, loss.new_workspace())
+    return result
 
 
 def cross_entropy_with_grad(
@@ -54,86 +65,113 @@ def cross_entropy_with_grad(
 
     With `out=logits` the gradient replaces the logits and needs no memory of its own.
     """
-    call = LossCall(logits, labels, axis, weight, reduction, ignore_index, label_smoothing)
-    gradient = Destination(out, None, call.inputs[:2], call.inputs[2:])
-    return call.forward(gradient.array, loss_weight, is_gradient=True), gradient.finish()
+    options = LossOptions.checked(reduction, ignore_index, label_smoothing)
+    loss = Loss(logits, labels, weight, axis, options)
+    loss.warn_of_unused_options(options)
+    gradient = Destination(out, None, [loss.logits, loss.labels], never_in_place=loss.weights)
+    result = loss.new_result()
+    loss.forward_with_gradient(result, gradient.array, checked_loss_weight(loss_weight))
+    return result, gradient.finish()
 
 
-class LossCall:
-    """The vetted arguments of a loss. `inputs` are the logits, the labels and any weights."""
+class LossOptions(NamedTuple):
+    reduction: str
+    ignore_index: int
+    label_smoothing: float
+
+    @classmethod
+    def checked(cls, reduction: Any, ignore_index: Any, label_smoothing: Any) -> "LossOptions":
+        return cls(
+            checked_reduction(reduction),
+            checked_ignore_index(ignore_index),
+            checked_label_smoothing(label_smoothing),
+        )
+
+
+class _ForwardCall(NamedTuple):
+    axis: int
+    options: LossOptions
+    has_gradient: bool
+
+    def describe(self, mds: Sequence[MemoryDesc], numbers: Numbers) -> SoftmaxLossForward:
+        src, labels, *weights, _loss, last = mds
+        (loss_weight,) = numbers
+        return SoftmaxLossForward(
+            src,
+            labels,
+            weight=weights[0] if weights else None,
+            diff_src=last if self.has_gradient else None,
+            axis=self.axis,
+            loss_weight=loss_weight,
+            **self.options._asdict(),
+        )
+
+
+class _BackwardCall(NamedTuple):
+    axis: int
+    options: LossOptions
+
+    def describe(self, mds: Sequence[MemoryDesc], numbers: Numbers) -> SoftmaxLossBackward:
+        src, _workspace, labels, *weights, diff_loss, diff_src = mds
+        return SoftmaxLossBackward(
+            labels,
+            src=src,
+            weight=weights[0] if weights else None,
+            diff_loss=diff_loss,
+            diff_src=diff_src,
+            axis=self.axis,
+            **self.options._asdict(),
+        )
+
+
+class Loss:
+    """The vetted arguments of a loss. Its results and its workspace are dense and row-major."""
 
     def __init__(
-        self,
-        logits: Any,
-        labels: Any,
-        axis: int | None,
-        weight: Any,
-        reduction: str,
-        ignore_index: int,
-        label_smoothing: float,
+        self, logits: Any, labels: Any, weight: Any, axis: int | None, options: LossOptions
     ) -> None:
-        logits = floats("logits", logits)
-        axis = class_axis(axis, logits.ndim)
-        reduction = checks.choice("reduction", reduction, REDUCTIONS)
-        self.inputs = [logits, _labels(labels, logits, axis, ignore_index)]
-        if weight is not None:
-            self.inputs.append(floats("weight", weight))
-        self.options = axis, reduction, ignore_index, label_smoothing
-        self.rows = logits.shape[:axis] + logits.shape[axis + 1 :]
-        self.loss_shape = self.rows if reduction == "none" else ()
-        self.loss_type = np.float64 if logits.dtype == np.float64 else np.float32
+        self.logits = floats("logits", logits)
+        self._axis = class_axis(axis, self.logits.ndim)
+        self.labels = _labels(labels, self.logits, self._axis, options.ignore_index)
+        self.weights = [] if weight is None else [floats("weight", weight)]
+        self._has_probabilities = self.labels.dtype.kind not in "iu"
+        if self._has_probabilities:
+            options = options._replace(ignore_index=DEFAULT_IGNORE_INDEX)
+        self._options = options
+        self._row_dims = without_axis(self.logits.shape, self._axis)
+
+    def warn_of_unused_options(self, given: LossOptions) -> None:
+        if self._has_probabilities:
+            warn_if_nothing_to_ignore(given.ignore_index, stacklevel=3)
+
+    def new_result(self) -> np.ndarray:
+        shape = self._row_dims if self._options.reduction == "none" else ()
+        return np.empty(shape, real_type(self.logits))
 
     def new_workspace(self) -> np.ndarray:
-        return np.empty((*self.rows, 2), self.loss_type)
+        return np.empty((*self._row_dims, 2), real_type(self.logits))
 
-    def forward(
-        self, second: np.ndarray, loss_weight: float = 1.0, *, is_gradient: bool = False
-    ) -> np.ndarray:
-        """The loss. `second` receives the workspace or the gradient."""
-        loss = np.empty(self.loss_shape, self.loss_type)
-        run(
-            _describe_forward, (is_gradient, loss_weight, *self.options), *self.inputs, loss, second
-        )
-        return loss
+    def forward(self, loss: np.ndarray, workspace: np.ndarray) -> SharedPlan | None:
+        call = _ForwardCall(self._axis, self._options, has_gradient=False)
+        return run(call, (self.logits, self.labels, *self.weights, loss, workspace), (1.0,))
 
-    def backward(self, workspace: np.ndarray, diff_loss: np.ndarray, diff_src: np.ndarray) -> None:
-        logits, *others = self.inputs
-        run(_describe_backward, self.options, logits, workspace, *others, diff_loss, diff_src)
+    def forward_with_gradient(
+        self, loss: np.ndarray, gradient: np.ndarray, loss_weight: float
+    ) -> None:
+        call = _ForwardCall(self._axis, self._options, has_gradient=True)
+        run(call, (self.logits, self.labels, *self.weights, loss, gradient), (loss_weight,))
 
-
-def _fields(axis: int, reduction: str, ignore_index: int, smoothing: float) -> dict[str, Any]:
-    return {
-        "axis": axis,
-        "reduction": reduction,
-        "ignore_index": ignore_index,
-        "label_smoothing": smoothing,
-    }
-
-
-def _describe_forward(
-    mds: list[MemoryDesc], is_gradient: bool, loss_weight: float, *options: Any
-) -> SoftmaxLossForward:
-    src, labels, *weight, _, second = mds
-    return SoftmaxLossForward(
-        src,
-        labels,
-        weight=weight[0] if weight else None,
-        diff_src=second if is_gradient else None,
-        loss_weight=loss_weight,
-        **_fields(*options),
-    )
-
-
-def _describe_backward(mds: list[MemoryDesc], *options: Any) -> SoftmaxLossBackward:
-    src, _, labels, *weight, diff_loss, diff_src = mds
-    return SoftmaxLossBackward(
-        labels,
-        src=src,
-        weight=weight[0] if weight else None,
-        diff_loss=diff_loss,
-        diff_src=diff_src,
-        **_fields(*options),
-    )
+    def backward(
+        self, workspace: np.ndarray, diff_loss: np.ndarray, gradient: np.ndarray
+    ) -> SharedPlan | None:
+        expected = (*self._row_dims, 2), real_type(self.logits)
+        if (workspace.shape, workspace.dtype) != expected:
+            raise InvalidArguments(
+                f"workspace: expected shape and type {expected}, "
+                f"got {workspace.shape} of {workspace.dtype}"
+            )
+        arrays = self.logits, workspace, self.labels, *self.weights, diff_loss, gradient
+        return run(_BackwardCall(self._axis, self._options), arrays, (1.0,))
 
 
 def _labels(value: Any, logits: np.ndarray, axis: int, ignore_index: int) -> np.ndarray:
@@ -145,5 +183,5 @@ def _labels(value: Any, logits: np.ndarray, axis: int, ignore_index: int) -> np.
     if labels.dtype == np.int8 or (labels.size == 0 and labels.shape != logits.shape):
         labels = labels.astype(np.int32)  # an empty list arrives as floats
     elif labels.dtype == np.uint64:
-        check_labels(labels, logits.shape[axis], checks.integer("ignore_index", ignore_index))
+        check_labels(labels, logits.shape[axis], ignore_index)
     return numbers("labels", labels)

@@ -1,110 +1,200 @@
-"""Finds the primitive for a call, and runs it on arrays that the function has vetted."""
+"""Finds the primitive for a call, and runs it on arrays that the function has vetted.
 
-import contextlib
-import functools
-import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextvars import ContextVar
-from typing import Any
+A call is a record of validated options, arrays, and *numbers* such as a temperature. When the
+first implementation in the list is a native built-in, one `SharedPlan` serves any numbers and a
+range of row lengths. Otherwise each problem has an `ExactPlan`, so that plugins and the verbose
+log see every one.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from prim.desc.errors import InvalidArguments
+from prim.desc.errors import PrimError
+from prim.desc.identity import identity
 from prim.desc.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc
-from prim.engine import cache, log
+from prim.desc.primitive_desc import settlement_of
+from prim.desc.tags import MAX_NDIMS
+from prim.engine import cache, log, registry
+from prim.engine.dispatch import Dispatch
 from prim.engine.engine import Engine
-from prim.engine.implementation import ArrayRunner
-from prim.engine.primitive import Primitive
+from prim.engine.implementation import NativeImplementation
+from prim.engine.primitive import Primitive, runner_of
+from prim.engine.runner import NativeRunner, capacity
+from prim.functions import engines
 
-Describe = Callable[..., OpDesc[Any]]
-
-_chosen: ContextVar[Engine | None] = ContextVar("engine", default=None)
-default_engine = functools.cache(Engine)
-
-
-@contextlib.contextmanager
-def using(engine: Engine) -> Iterator[Engine]:
-    """Run the functions on `engine`, in this thread or task."""
-    if not isinstance(engine, Engine):
-        raise InvalidArguments(f"engine: expected an Engine, got {engine!r}")
-    token = _chosen.set(engine)
-    try:
-        yield engine
-    finally:
-        _chosen.reset(token)
-
-
-chosen_engine = _chosen.get
+Numbers = tuple[float, ...]
 _BYTES = np.dtype(np.uint8)
-_new_array: Callable[..., np.ndarray] = np.ndarray
+_new_array: Any = np.ndarray  # as np.empty, without its dispatch
 
 
-class Plan:
-    """A primitive, ready to run on arrays of one signature."""
+class Call(Protocol):
+    """A record of options that are validated, so that equal ones mean the same."""
 
-    __slots__ = ("_native", "_primitive", "_scratch_bytes", "new_result")
-
-    def __init__(self, desc: OpDesc[Any], result: np.ndarray) -> None:
-        pd = (_chosen.get() or default_engine()).primitive_desc(desc)
-        self._primitive = Primitive(pd)
-        self._scratch_bytes = pd.scratch_bytes
-        layout = result.shape, result.dtype, None, 0, result.strides
-        self.new_result = functools.partial(_new_array, *layout)
-        """Makes an empty array like the last argument, which must be a dense one."""
-        runner = self._primitive._runner
-        self._native = runner.run if isinstance(runner, ArrayRunner) and not log.events else None
-
-    def run(self, *arrays: np.ndarray) -> None:
-        """The arrays come in the pd's order.
-
-        The outputs must be writable, and apart from the inputs or exactly one of them.
-        """
-        # Native code only reports that values are bad; the checked path says which.
-        if self._native is None or self._native((*arrays, np.empty(self._scratch_bytes, _BYTES))):
-            remaining = iter(arrays)
-            arguments = {
-                name: [next(remaining) for _ in md] if isinstance(md, tuple) else next(remaining)
-                for name, md in self._primitive.pd._arguments.items()
-            }
-            self._primitive.execute(**arguments)
+    def describe(self, mds: Sequence[MemoryDesc], numbers: Numbers) -> OpDesc[Any]:
+        """The problem, from the layouts of the arrays."""
 
 
-def find_plan(key: Hashable) -> Plan | None:
-    try:
-        plan = cache.plans.get(key)
-    except TypeError:  # an unhashable option, such as a 0-d array
-        return None
-    if plan is not None:
+class Rows(NamedTuple):
+    """Which arrays of a call have the rows' full length along their last axis."""
+
+    places: Sequence[int]
+    is_flat: bool = False
+    """Whether the op has no axis, so that each of them counts as one row."""
+
+
+class SharedPlan:
+    __slots__ = ("_native", "_scratch_bytes", "choice", "is_small", "length")
+
+    def __init__(
+        self, runner: NativeRunner, scratch_bytes: int, length: int, choice: engines.Choice
+    ) -> None:
+        self._native = runner.run
+        self._scratch_bytes = scratch_bytes
+        self.is_small = runner.is_small
+        self.length = length
+        """The row length that it was planned for; 0 if it serves only the arrays' own."""
+        self.choice = choice
+
+    def run(self, arrays: tuple[Any, ...], length: int, numbers: Numbers) -> bool:
+        """False, with nothing written, if a value or a number needs a closer look."""
+        scratch = _new_array(self._scratch_bytes, _BYTES)
+        shortfall = float(self.length and self.length - length)
+        if self._native((*arrays, scratch, shortfall, *numbers)):
+            return False
         cache.counts["hits"] += 1
-    return plan
+        return True
 
 
-def make_plan(
-    key: Hashable, describe: Describe, options: tuple[Any, ...], arrays: Sequence[np.ndarray]
-) -> Plan:
+class ExactPlan:
+    def __init__(self, primitive: Primitive) -> None:
+        self._primitive = primitive
+
+    def run(self, arrays: tuple[np.ndarray, ...]) -> None:
+        pd = self._primitive.pd
+        runner = runner_of(self._primitive)
+        if isinstance(runner, NativeRunner) and not log.events:
+            scratch = _new_array(pd.scratch_bytes, _BYTES)
+            if not runner.run((*arrays, scratch, *runner.numbers)):
+                return
+        # Native code only reports that values are bad; the checked path says which.
+        remaining = iter(arrays)
+        arguments = {
+            name: [next(remaining) for _ in md] if isinstance(md, tuple) else next(remaining)
+            for name, md in settlement_of(pd).arguments.items()
+        }
+        self._primitive.execute(**arguments)
+
+
+def run(
+    call: Call, arrays: tuple[np.ndarray, ...], numbers: Numbers = (), rows: Rows | None = None
+) -> SharedPlan | None:
+    """Execute the call. Gives the plan, if it is one that serves other calls too.
+
+    The arrays come in the pd's order. The outputs must be writable, and apart from the inputs or
+    exactly one of them. The numbers are Python floats, in the order of the descriptor's fields.
+    """
+    choice = engines.current()
+    forms: list[Any] = [(array.shape, array.strides, array.dtype) for array in arrays]
+    shared_forms = forms
+    length = 0
+    if rows and all([arrays[place].flags.c_contiguous for place in rows.places]):
+        leader = arrays[rows.places[0]]
+        if leader.ndim <= MAX_NDIMS:  # else the descriptor is to refuse it
+            length = leader.size if rows.is_flat else leader.shape[-1]
+    if rows and length:
+        shared_forms = forms.copy()
+        for place in rows.places:
+            array = arrays[place]
+            shared_forms[place] = _RowForm(() if rows.is_flat else array.shape[:-1], array.dtype)
+
+    shared_key = type(call), call, choice, capacity(length), *shared_forms
+    shared = cache.plans.get(shared_key)
+    if shared is not None and shared.run(arrays, length, numbers):
+        return shared
+
+    exact_key = type(call), call, choice, identity(numbers), *forms
+    exact = cache.plans.get(exact_key)
     generation = cache.generation
-    mds = [MemoryDesc.of(arrays[0])]
-    for before, array in itertools.pairwise(arrays):
-        same = (before.shape, before.strides, before.dtype) == (
-            array.shape,
-            array.strides,
-            array.dtype,
-        )
-        mds.append(mds[-1] if same else MemoryDesc.of(array))
-    plan = Plan(describe(mds, *options), arrays[-1])
-    if not log.events:  # each call logs its creation, a cache hit included
-        try:
-            cache.remember_plan(key, plan, generation)
-        except TypeError:
-            return plan
-    return plan
+    if exact is None and shared is None and not log.events:
+        shared = _plan_shared(call, arrays, shared_forms, capacity(length), numbers, choice)
+        if shared is not None and shared.run(arrays, length, numbers):
+            cache.counts["hits"] -= 1  # making its primitive has been counted
+            cache.remember_plan(shared_key, shared, generation, len(arrays))
+            return shared
+    if exact is None:
+        desc = call.describe([MemoryDesc.of(array) for array in arrays], numbers)
+        exact = ExactPlan(Primitive(choice.engine.primitive_desc(desc)))
+        if not log.events:  # else each call logs its creation, a cache hit included
+            cache.remember_plan(exact_key, exact, generation, len(arrays))
+    else:
+        cache.counts["hits"] += 1
+    exact.run(arrays)
+    return None
 
 
-def run(describe: Describe, options: tuple[Any, ...], *arrays: np.ndarray) -> None:
-    """Execute `describe(mds, *options)` on the arrays."""
-    # The types are in the key because True, 1 and 1.0 are equal but not equally valid.
-    key: tuple[Any, ...] = (describe, _chosen.get(), options, *map(type, options))
-    for array in arrays:
-        key += array.shape, array.strides, array.dtype
-    (find_plan(key) or make_plan(key, describe, options, arrays)).run(*arrays)
+class _RowForm(NamedTuple):
+    """A dense array but for its last extent."""
+
+    leading_dims: tuple[int, ...]
+    dtype: np.dtype
+
+
+def _plan_shared(
+    call: Call,
+    arrays: Sequence[np.ndarray],
+    forms: Sequence[Any],
+    length: int,
+    numbers: Numbers,
+    choice: engines.Choice,
+) -> SharedPlan | None:
+    stretched = {place for place, form in enumerate(forms) if isinstance(form, _RowForm)}
+    try:
+        mds = [
+            MemoryDesc((*form.leading_dims, length), form.dtype)
+            if place in stretched
+            else MemoryDesc.of(arrays[place])
+            for place, form in enumerate(forms)
+        ]
+        pd = _native_pd(choice.engine, call.describe(mds, numbers))
+    except PrimError:  # the exact problem raises it again, with the caller's own dims
+        return None
+    if pd is None:
+        return None
+    runner = runner_of(Primitive(pd))
+    assert isinstance(runner, NativeRunner)
+    assert _are_equal(runner.numbers[1:], numbers), "the planner orders the numbers otherwise"
+    if not stretched <= runner.shrinks:
+        return None
+    return SharedPlan(runner, pd.scratch_bytes, length, choice)
+
+
+def _native_pd(engine: Engine, desc: OpDesc[Any]) -> Any:
+    """The first implementation's pd, if that is a native built-in and accepts."""
+    entries = registry.entries(type(desc))
+    if entries and issubclass(entries[0].cls, NativeImplementation):
+        return Dispatch(engine, desc).first(entries[:1])
+    return None
+
+
+def _are_equal(planned: Numbers, given: Numbers) -> bool:
+    return all(a == b or math.isnan(b) for a, b in zip(planned, given, strict=True))
+
+
+def find_shortcut(key: Hashable) -> SharedPlan | None:
+    """A plan that `remember_shortcut` has kept, unless the thread limits have changed since."""
+    plan: SharedPlan | None = cache.plans.get(key)
+    if plan is None or plan.is_small or plan.choice == engines.current():
+        return plan
+    return None
+
+
+def remember_shortcut(key: Hashable, plan: SharedPlan, generation: int) -> None:
+    """Keep a plan under a key of a function's own, which spares the next call its vetting.
+
+    The key must hold `engines.chosen()`, and all that the vetting looked at.
+    """
+    cache.remember_plan(key, plan, generation, tensors=1)

@@ -1,7 +1,7 @@
 """softmax, log_softmax, their gradient, and logsumexp."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,13 +9,24 @@ from prim.desc import checks
 from prim.desc.errors import InvalidArguments
 from prim.desc.logsumexp import LogSumExp
 from prim.desc.memory_desc import MemoryDesc
-from prim.desc.softmax import SoftmaxBackward, SoftmaxForward
-from prim.desc.tensors import check_broadcast
-from prim.functions.arguments import Destination, floats, new_like, numbers
-from prim.functions.axes import Folding, is_single
-from prim.functions.plans import chosen_engine, find_plan, make_plan, run
+from prim.desc.softmax import (
+    SoftmaxBackward,
+    SoftmaxForward,
+    check_mask,
+    checked_algorithm,
+    checked_causal,
+    checked_masked_rows,
+    checked_temperature,
+)
+from prim.desc.strides import with_extent
+from prim.engine import cache
+from prim.engine.runner import capacity
+from prim.functions import engines
+from prim.functions.arguments import Destination, floats, new_like, numbers, real_type
+from prim.functions.axes import Axis, Folding, is_single, run_along
+from prim.functions.plans import Numbers, SharedPlan, find_shortcut, remember_shortcut
 
-Axis = int | Sequence[int] | None
+_ndarray: Any = np.ndarray
 
 
 def softmax(
@@ -31,10 +42,12 @@ def softmax(
 ) -> np.ndarray:
     """softmax(x / temperature + mask) over `axis`: an axis, several, or None for all.
 
-    A bool mask keeps its True entries. `causal` keeps j <= i + (cols - rows) in the last two
-    axes. A row with nothing left is NaN, or 0 with `masked_rows="zero"`.
+    `mask` broadcasts to x: a float one is added, and a bool one keeps its True entries. `causal`
+    keeps j <= i + (cols - rows) in the last two axes. A row with nothing left is NaN, or 0 with
+    `masked_rows="zero"`. The result is a new array of x's type or of `dtype`, or else `out`,
+    which may be x. Bad arguments raise InvalidArguments before anything is written.
     """
-    return _forward(x, axis, mask, dtype, out, "softmax", temperature, causal, masked_rows)
+    return _forward("softmax", x, axis, temperature, mask, causal, masked_rows, dtype, out)
 
 
 def log_softmax(
@@ -49,64 +62,98 @@ def log_softmax(
     out: Any = None,
 ) -> np.ndarray:
     """The logarithm of `softmax` with the same arguments, computed without its underflow."""
-    return _forward(x, axis, mask, dtype, out, "log_softmax", temperature, causal, masked_rows)
+    return _forward("log_softmax", x, axis, temperature, mask, causal, masked_rows, dtype, out)
 
 
-def _describe_forward(
-    mds: list[MemoryDesc], axis: int, algorithm: str, temperature: float, causal: bool, rows: str
-) -> SoftmaxForward:
-    return SoftmaxForward(
-        mds[0],
-        mds[-1],
-        axis=axis,
-        algorithm=algorithm,
-        temperature=temperature,
-        mask=mds[1] if len(mds) == 3 else None,
-        causal=causal,
-        masked_rows=rows,
-    )
+class ForwardCall(NamedTuple):
+    algorithm: str
+    causal: bool = False
+    masked_rows: str = "nan"
+    axis: int = -1
+
+    def describe(self, mds: Sequence[MemoryDesc], numbers: Numbers) -> SoftmaxForward:
+        src, *masks, dst = mds
+        (temperature,) = numbers
+        mask = masks[0] if masks else None
+        return SoftmaxForward(src, dst, mask=mask, temperature=temperature, **self._asdict())
 
 
-def _forward(x: Any, axis: Any, mask: Any, dtype: Any, out: Any, *options: Any) -> np.ndarray:
+def _forward(
+    algorithm: str,
+    x: Any,
+    axis: Any,
+    temperature: Any,
+    mask: Any,
+    causal: Any,
+    masked_rows: Any,
+    dtype: Any,
+    out: Any,
+) -> np.ndarray:
+    if type(temperature) is not float:
+        temperature = checked_temperature(temperature)
+    # A call that ran on its arguments as they came needs no vetting the next time. The native
+    # code refuses a temperature that is out of its range.
     key = None
-    is_plain = type(axis) is int and type(options[2]) is bool and options[1] is not True
-    if is_plain and out is None and type(x) is np.ndarray:  # True equals 1, but is not as valid
-        # A call that ran on its arguments as they came needs no vetting the next time.
-        if mask is None:
-            key = chosen_engine(), x.shape, x.strides, x.dtype, axis, dtype, options
-        elif type(mask) is np.ndarray:
-            masking = mask.shape, mask.strides, mask.dtype
-            key = chosen_engine(), x.shape, x.strides, x.dtype, axis, dtype, (options, masking)
-        if plan := find_plan(key):
-            result = plan.new_result()
-            plan.run(x, result) if mask is None else plan.run(x, mask, result)
-            return result
-    inputs = [floats("x", x)] if mask is None else [floats("x", x), numbers("mask", mask)]
-    as_given = inputs[0] is x and (mask is None or inputs[1] is mask)
-    x = inputs[0]
-    destination = Destination(out, dtype, inputs)
-    if is_single(axis, x.ndim):
-        arrays = *inputs, destination.array
-        if key and as_given:
-            make_plan(key, _describe_forward, (axis, *options), arrays).run(*arrays)
-        else:
-            run(_describe_forward, (axis, *options), *arrays)
-        return destination.finish()
-    folding = Folding(x, axis)
-    if checks.flag("causal", options[2]) and folding.axes != (x.ndim - 1,):
-        raise InvalidArguments(f"causal: expected the last axis alone, got axis {axis}")
+    if out is None and dtype is None and type(causal) is bool and type(masked_rows) is str:
+        key = _plain_form(x, axis, mask)
+    if key:
+        key = key, algorithm, causal, masked_rows, engines.chosen()
+        if plan := find_shortcut(key):
+            result = _ndarray(x.shape, x.dtype)
+            arrays = (x, result) if mask is None else (x, mask, result)
+            if plan.run(arrays, x.shape[-1], (temperature,)):
+                return result
+
+    generation = cache.generation
+    call = ForwardCall(algorithm, checked_causal(causal), checked_masked_rows(masked_rows))
+    inputs = [floats("x", x)]
     if mask is not None:
-        check_broadcast("mask", MemoryDesc.of(inputs[1]), x.shape)
-    _run_folded(folding, _describe_forward, options, inputs, destination.array)
+        inputs.append(numbers("mask", mask))
+    destination = Destination(out, dtype, inputs)
+    plan = run_forward(call, axis, inputs, destination.array, checked_temperature(temperature))
+    if key and plan and inputs[0] is x and (mask is None or inputs[1] is mask):
+        remember_shortcut(key, plan, generation)
     return destination.finish()
 
 
-def _run_folded(
-    folding: Folding, describe: Any, options: tuple[Any, ...], inputs: Any, result: np.ndarray
-) -> None:
-    folded = folding.fold(result)
-    run(describe, (-1, *options), *map(folding.fold, inputs), folded)
-    folding.unfold_into(result, folded)
+def _plain_form(x: Any, axis: Any, mask: Any) -> tuple[Any, ...] | None:
+    """All that a plan depends on in dense arrays; None for any others."""
+    if not (type(x) is _ndarray and type(axis) is int and x.ndim and x.flags.c_contiguous):
+        return None
+    shape = x.shape
+    is_last = axis == -1 or axis == len(shape) - 1
+    extent = capacity(shape[-1]) if is_last else shape[-1]
+    if mask is None:
+        return shape[:-1], extent, x.dtype, axis
+    if type(mask) is _ndarray and mask.shape[-1:] == shape[-1:] and mask.flags.c_contiguous:
+        return shape[:-1], extent, x.dtype, axis, mask.shape[:-1], mask.dtype
+    return None
+
+
+def run_forward(
+    call: ForwardCall,
+    axis: Axis,
+    inputs: Sequence[np.ndarray],
+    result: np.ndarray,
+    temperature: float,
+) -> SharedPlan | None:
+    """`inputs` are x and any mask."""
+    x, *masks = inputs
+    if not is_single(axis, x.ndim):
+        if call.causal and Folding(x, axis).axes != (x.ndim - 1,):
+            raise InvalidArguments(f"causal: expected the last axis alone, got axis {axis}")
+        for mask in masks:
+            check_mask(MemoryDesc.of(mask), MemoryDesc.of(x))
+    return run_along(call, axis, inputs, result, (temperature,))
+
+
+class BackwardCall(NamedTuple):
+    algorithm: str
+    axis: int = -1
+
+    def describe(self, mds: Sequence[MemoryDesc], numbers: Numbers) -> SoftmaxBackward:
+        (temperature,) = numbers
+        return SoftmaxBackward(*mds, temperature=temperature, **self._asdict())
 
 
 def softmax_backward(
@@ -118,29 +165,33 @@ def softmax_backward(
     temperature: float = 1.0,
     out: Any = None,
 ) -> np.ndarray:
-    """The gradient of the logits, from the forward result `dst` and its gradient `diff_dst`."""
-    inputs = floats("dst", dst), floats("diff_dst", diff_dst)
-    if inputs[0].shape != inputs[1].shape:
-        raise InvalidArguments(f"diff_dst: expected shape {inputs[0].shape}, got {inputs[1].shape}")
-    destination = Destination(out, None, inputs)
-    options = (algorithm, temperature)
-    if is_single(axis, inputs[0].ndim):
-        run(_describe_backward, (axis, *options), *inputs, destination.array)
-    else:
-        _run_folded(
-            Folding(inputs[0], axis), _describe_backward, options, inputs, destination.array
-        )
+    """The gradient of the logits, from the forward result `dst` and its gradient `diff_dst`.
+
+    `axis`, `algorithm` and `temperature` are the forward pass's. The result is a new array of
+    dst's type, or else `out`, which may be either input.
+    """
+    dst = floats("dst", dst)
+    diff_dst = floats("diff_dst", diff_dst)
+    if dst.shape != diff_dst.shape:
+        raise InvalidArguments(f"diff_dst: expected shape {dst.shape}, got {diff_dst.shape}")
+    call = BackwardCall(checked_algorithm(algorithm))
+    destination = Destination(out, None, [dst, diff_dst])
+    run_along(call, axis, [dst, diff_dst], destination.array, (checked_temperature(temperature),))
     return destination.finish()
 
 
-def _describe_backward(
-    mds: list[MemoryDesc], axis: int, algorithm: str, temperature: float
-) -> SoftmaxBackward:
-    return SoftmaxBackward(*mds, axis=axis, algorithm=algorithm, temperature=temperature)
+class _LogSumExpCall(NamedTuple):
+    axis: int = -1
+
+    def describe(self, mds: Sequence[MemoryDesc], numbers: Numbers) -> LogSumExp:
+        return LogSumExp(*mds, axis=self.axis)
 
 
 def logsumexp(x: Any, axis: Axis = -1, *, keepdims: bool = False) -> np.ndarray:
-    """log(sum(exp(x))) over `axis`, in f32 (f64 for f64 data). An empty row gives -inf."""
+    """log(sum(exp(x))) over `axis`, in f32 (f64 for f64 data). An empty row gives -inf.
+
+    `axis` is an axis, several, or None for all. With `keepdims` they stay, with size 1.
+    """
     rows = x = floats("x", x)
     keepdims = checks.flag("keepdims", keepdims)
     if is_single(axis, x.ndim):
@@ -151,12 +202,7 @@ def logsumexp(x: Any, axis: Axis = -1, *, keepdims: bool = False) -> np.ndarray:
         rows = folding.fold(x)
         axes = folding.axes
         along = rows.ndim - 1
-    shape = (*rows.shape[:along], 1, *rows.shape[along + 1 :])
-    result = new_like(rows, np.float64 if x.dtype == np.float64 else np.float32, shape)
-    run(_describe_logsumexp, (along,), rows, result)
+    result = new_like(rows, real_type(x), with_extent(rows.shape, along, 1))
+    run_along(_LogSumExpCall(), along, [rows], result, reduces=True)
     result = result.squeeze(along)
     return np.expand_dims(result, axes) if keepdims else result
-
-
-def _describe_logsumexp(mds: list[MemoryDesc], axis: int) -> LogSumExp:
-    return LogSumExp(*mds, axis=axis)

@@ -1,20 +1,12 @@
-"""How: the built-in implementations. They register through the same door as a plugin."""
+"""How: the built-in implementations. Importing one registers it, through a plugin's own door."""
 
-from prim.engine.registry import register
-from prim.impl.ref.elementwise import RefReorder, RefSum
-from prim.impl.ref.loss import RefLossBackward, RefLossForward
-from prim.impl.ref.softmax import RefLogSumExp, RefSoftmaxBackward, RefSoftmaxForward
-from prim.impl.simd.elementwise import SimdReorder, SimdSum
-from prim.impl.simd.loss import SimdLossBackward, SimdLossForward
-from prim.impl.simd.softmax import SimdLogSumExp, SimdSoftmaxBackward, SimdSoftmaxForward
-
-for _implementation in (
-    *(SimdSoftmaxForward, RefSoftmaxForward),
-    *(SimdSoftmaxBackward, RefSoftmaxBackward),
-    *(SimdLogSumExp, RefLogSumExp),
-    *(SimdLossForward, RefLossForward),
-    *(SimdLossBackward, RefLossBackward),
-    *(SimdSum, RefSum),
-    *(SimdReorder, RefReorder),
-):
-    register(_implementation)
+import prim.impl.ref.elementwise
+import prim.impl.ref.loss
+import prim.impl.ref.rowwise
+import prim.impl.ref.softmax
+import prim.impl.simd.logsumexp.plan
+import prim.impl.simd.loss.plan
+import prim.impl.simd.reorder.plan
+import prim.impl.simd.rowwise.plan
+import prim.impl.simd.softmax.plan
+import prim.impl.simd.sum.plan  # noqa: F401

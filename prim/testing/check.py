@@ -9,17 +9,20 @@ import numpy as np
 
 from prim.desc import checks
 from prim.desc.attr import DEFAULT_ATTR
+from prim.desc.draws import Unavailable
 from prim.desc.errors import InvalidArguments
 from prim.desc.op_desc import OpDesc
-from prim.desc.primitive_desc import flatten
-from prim.desc.strides import Dims
+from prim.desc.samples import Problem, samples_of
+from prim.desc.settlement import flatten
+from prim.desc.strides import Dims, with_extent
 from prim.engine import registry
-from prim.engine.engine import Engine, Verdict
+from prim.engine.dispatch import Dispatch, Verdict
+from prim.engine.engine import Engine
 from prim.engine.implementation import Implementation
+from prim.functions.rowwise import RowwiseFunction
 from prim.testing.data import input_values
-from prim.testing.problems import GENERATORS, SHAPES, Problem, Unavailable, generate
-from prim.testing.tolerance import before_rounding
-from prim.testing.trial import Allocate, Trial, in_place_pairs, with_guard_bytes
+from prim.testing.problems import SHAPES, generate, has_problems
+from prim.testing.trial import Alias, Allocate, Trial, Values, possible_aliases, with_guard_bytes
 
 Reference = Callable[[Any, Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
 
@@ -39,7 +42,7 @@ class CheckFailed(AssertionError):
 
 
 def check_implementation(
-    cls: type[Implementation],
+    cls: type[Implementation[Any]] | RowwiseFunction,
     *,
     engine: Engine | None = None,
     variants: int = 12,
@@ -53,17 +56,23 @@ def check_implementation(
     on some forty shapes: with plain and special values, in place, and between guard bytes.
     A new op needs its own `problems`, and a `reference(pd, inputs)` that returns the outputs
     by name, unless an implementation called "ref..." is registered for it.
+
+    Given a `prim.rowwise` function, it checks the first implementation of that function.
     """
     if not isinstance(engine, Engine | None):
         raise InvalidArguments(f"engine: expected an Engine, got {engine!r}")
     if checks.integer("seed", seed) < 0 or checks.integer("variants", variants) < 1:
         raise InvalidArguments(f"seed, variants: expected at least 0 and 1, got {seed}, {variants}")
-    checker = Checker(cls, engine or Engine(), reference, seed)
+    op = None
+    if isinstance(cls, RowwiseFunction):
+        op = cls.op
+        cls = registry.implementations(op)[0]
+    checker = Checker(cls, engine or Engine(), reference, seed, op=op)
     if problems is not None:
         for desc in sorted(problems, key=checker.size):
             if failure := checker.failure(Problem(desc)):
                 raise failure
-    elif cls.op not in GENERATORS:
+    elif not has_problems(cls.op):
         raise InvalidArguments(
             f"problems: expected some for the new op {cls.op.__name__}, got none"
         )
@@ -80,16 +89,25 @@ def check_implementation(
     return Report(checker.accepted, len(checker.declined))
 
 
+class _Run(NamedTuple):
+    circumstances: str
+    values: Values
+    expected: Values
+    alias: Alias | None = None
+
+
 class Checker:
     def __init__(
         self,
-        cls: type[Implementation],
+        cls: type[Implementation[Any]],
         engine: Engine,
         reference: Reference | None = None,
         seed: int = 0,
         allocate: Allocate = with_guard_bytes,
+        op: type | None = None,
     ) -> None:
         self.entry = registry.entry_for(cls)
+        self.op = op or cls.op
         self.engine = engine
         self.reference = reference
         self.seed = seed
@@ -98,12 +116,13 @@ class Checker:
         self.declined: list[Verdict] = []
 
     def size(self, desc: OpDesc[Any]) -> int:
-        if not isinstance(desc, self.entry.cls.op):
-            raise InvalidArguments(f"problems: expected {self.entry.cls.op.__name__}, got {desc!r}")
-        return sum(md.size for _, md in flatten(self.engine._blank_pd(desc, None).inputs))
+        if not isinstance(desc, self.op):
+            raise InvalidArguments(f"problems: expected {self.op.__name__}, got {desc!r}")
+        inputs = desc.pd_class(desc, DEFAULT_ATTR, self.engine).inputs
+        return sum(md.size for _, md in flatten(inputs))
 
     def check_generated(self, variant: int, dims: Dims, axis: int) -> None:
-        make = functools.partial(generate, self.entry.cls.op, self.entry.supports, variant)
+        make = functools.partial(generate, self.op, self.entry.supports, variant)
         try:
             failure = self.failure(make(dims, axis))
         except Unavailable as reason:
@@ -122,14 +141,16 @@ class Checker:
         circumstances = "at creation"
         cause = None
         try:
-            blank = self.engine._blank_pd(*problem)
-            pd = self.engine._first_acceptor(blank, (self.entry,), self.declined)
+            dispatch = Dispatch(self.engine, problem.desc, problem.attr)
+            pd = dispatch.offer(self.entry)
             if pd is None:
+                self.declined += dispatch.verdicts
                 return None
             self.accepted += any(md.size for _, md in flatten(pd.inputs))
             fault = None
-            for circumstances, values, expected, alias in self._runs(pd):  # noqa: B007
-                if fault := Trial(pd, values, alias, self.allocate).fault(expected):
+            for run in self._runs(pd):
+                circumstances = run.circumstances
+                if fault := Trial(pd, run.values, run.alias, self.allocate).fault(run.expected):
                     break
         except _NoReference as error:
             raise InvalidArguments(*error.args) from None
@@ -148,24 +169,26 @@ class Checker:
         failure.__cause__ = cause
         return failure
 
-    def _runs(self, pd: Any) -> Iterator[tuple[str, Any, Any, tuple[str, str] | None]]:
-        rng = np.random.default_rng([self.seed, *next(flatten(pd.inputs))[1].dims])
+    def _runs(self, pd: Any) -> Iterator[_Run]:
+        _, leading = next(flatten(pd.inputs))
+        rng = np.random.default_rng([self.seed, *leading.dims])
         values = input_values(pd, rng)
         expected = self._expected(pd, values)
-        yield "on ordinary values", values, expected, None
-        pairs = in_place_pairs(pd)
-        for alias in pairs if len(pairs) < 4 else (pairs[0], pairs[-1]):
-            yield f"in place ({alias[0]} is {alias[1]})", values, expected, alias
+        yield _Run("on ordinary values", values, expected)
+        aliases = possible_aliases(pd)
+        for alias in aliases if len(aliases) < 4 else (aliases[0], aliases[-1]):
+            yield _Run(f"in place ({alias.output} is {alias.input})", values, expected, alias)
         values = input_values(pd, rng, special=True)
-        yield "on special values (inf, NaN, large)", values, self._expected(pd, values), None
+        yield _Run("on special values (inf, NaN, large)", values, self._expected(pd, values))
 
     def _expected(self, pd: Any, values: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         if self.reference:
             with np.errstate(all="ignore"):
                 return self.reference(pd, values)
-        known = [e for e in registry.entries(type(pd.op_desc)) if e.cls.name.startswith("ref")]
-        blank = self.engine._blank_pd(before_rounding(pd.op_desc), pd.attr)
-        if not (reference := self.engine._first_acceptor(blank, tuple(reversed(known)), [])):
+        op = type(pd.op_desc)
+        known = [entry for entry in registry.entries(op) if entry.cls.name.startswith("ref")]
+        dispatch = Dispatch(self.engine, samples_of(op).for_reference(pd.op_desc), pd.attr)
+        if not (reference := dispatch.first(known[::-1])):
             raise _NoReference(f"reference: expected one for {pd.op_desc!r}, got none")
         return Trial(reference, values).outputs()
 
@@ -178,4 +201,4 @@ def _smaller(dims: Dims) -> Iterator[Dims]:
     for dim, extent in enumerate(dims):
         for size in sorted({1, extent // 2, extent * 7 // 8, extent - 1}):
             if 0 < size < extent:
-                yield (*dims[:dim], size, *dims[dim + 1 :])
+                yield with_extent(dims, dim, size)

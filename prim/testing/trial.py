@@ -1,16 +1,18 @@
 """Runs one pd on one set of values, and says what went wrong."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from prim.desc.data_type import DataType
 from prim.desc.memory_desc import MemoryDesc
-from prim.desc.primitive_desc import flatten
-from prim.engine.context import ExecContext
-from prim.engine.memory import Memory
-from prim.engine.primitive import Primitive
+from prim.desc.primitive_desc import settlement_of
+from prim.desc.settlement import flatten
+from prim.engine.context import ExecContext, execute_leaving_padding
+from prim.engine.memory import Memory, storage_of
+from prim.engine.primitive import Primitive, runner_of
+from prim.engine.storage import without_repeats
 from prim.testing.data import map_arguments
 from prim.testing.tolerance import first_difference
 
@@ -33,61 +35,65 @@ class _Guarded:
         self.bytes, start = allocate(md.nbytes)
         self.bytes[:] = _FILLER
         self.memory = Memory(md, self.bytes[start:])
-        self.memory._zero_padding()
+        storage_of(self.memory).zero_padding()
         self.before = self.bytes
 
     def fill(self, values: np.ndarray) -> None:
-        md = self.memory.md
-        once = tuple(slice(None if stride else 1) for stride in md.strides)  # of a broadcast tensor
-        window = md.submemory(values[once].shape, (0,) * md.ndims) if 0 in md.strides else md
-        Memory(window, self.memory).write(values[once])
+        md = without_repeats(self.memory.md)
+        Memory(md, self.memory).write(values[tuple(map(slice, md.dims))])
 
     def changed_outside_elements(self) -> bool:
         changes = self.bytes ^ self.before
         start = self.memory.raw().ctypes.data - self.bytes.ctypes.data if self.memory.md.size else 0
-        for _, view in Memory(self.memory.md, changes[start:])._boxes(
-            [(0, extent) for extent in self.memory.md.dims]
-        ):
-            view[...] = 0
+        elements = storage_of(Memory(self.memory.md, changes[start:]))
+        for piece in elements.pieces(elements.whole()):
+            piece.bits[...] = 0
         return bool(changes.any())
 
 
-def in_place_pairs(pd: Any) -> list[tuple[str, str]]:
-    """Each (output, input) that may be the same memory."""
+class Alias(NamedTuple):
+    """An output and an input that are the same memory."""
+
+    output: str
+    input: str
+
+
+def possible_aliases(pd: Any) -> list[Alias]:
     return [
-        (output, name)
+        Alias(output, name)
         for output, md in flatten(pd.outputs)
         for name, other in flatten(pd.inputs)
-        if md.same_layout(other) and name not in pd._never_in_place and md.size
+        if md.same_layout(other) and name not in settlement_of(pd).never_in_place and md.size
     ]
 
 
 class Trial:
-    """One execution. `alias` is a pair from `in_place_pairs`."""
+    """One execution."""
 
     def __init__(
         self,
         pd: Any,
         values: Values,
-        alias: tuple[str, str] | None = None,
+        alias: Alias | None = None,
         allocate: Allocate = with_guard_bytes,
     ) -> None:
         self.pd = pd
         self._alias = alias or ()
-        self._tensors = {name: _Guarded(md, allocate) for name, md in flatten(pd._arguments)}
+        mds = settlement_of(pd).arguments
+        self._tensors = {name: _Guarded(md, allocate) for name, md in flatten(mds)}
         if alias:
-            self._tensors[alias[0]] = self._tensors[alias[1]]
+            self._tensors[alias.output] = self._tensors[alias.input]
         for name, _ in flatten(pd.inputs):
             self._tensors[name].fill(values[name])
-        arguments = map_arguments(lambda name, _: self._tensors[name].memory, pd._arguments)
+        arguments = map_arguments(lambda name, _: self._tensors[name].memory, mds)
         scratch = self._tensors["scratchpad"] = _Guarded(
             MemoryDesc((pd.scratch_bytes,), "u8"), allocate
         )
         for tensor in self._tensors.values():
             tensor.before = tensor.bytes.copy()
-        context = ExecContext(pd, Primitive(pd)._runner, arguments, scratch.memory)
-        context._padded.clear()  # the context would hide a write to the padding by zeroing it
-        context.execute()
+        execute_leaving_padding(
+            ExecContext(pd, runner_of(Primitive(pd)), arguments, scratch.memory)
+        )
 
     def outputs(self) -> dict[str, np.ndarray]:
         return {name: self._tensors[name].memory.numpy() for name, _ in flatten(self.pd.outputs)}

@@ -7,10 +7,11 @@ from typing import Any
 from llvmlite import ir
 
 from prim.desc.data_type import DataType, data_type_of
+from prim.engine.isa import IS_X86
 from prim.impl.jit.lanes import vector_lanes
 from prim.impl.vector import x86
 from prim.impl.vector.control import Var, loop
-from prim.impl.vector.emitter import I64, POINTER, builder, current, emitting, has
+from prim.impl.vector.emitter import F64, I64, POINTER, builder, current, emitting, has
 from prim.impl.vector.pointer import Pointer, VectorType
 from prim.impl.vector.value import Operand, Value, as_value
 
@@ -18,7 +19,10 @@ WORD = VectorType(DataType.s64, 0)
 KERNEL_TYPE = ir.FunctionType(I64, [POINTER, POINTER, I64, I64, I64])
 """status = kernel(values, arrays, first task, last task, worker)"""
 
-_DATA_FIELD = object.__basicsize__ // 8  # an ndarray's data pointer follows the object header
+
+def first_field(address: Value) -> Value:
+    """The word after a Python object's header: an array's data pointer, or a float's value."""
+    return Pointer.at(address, DataType.s64, WORD)[object.__basicsize__ // 8]
 
 
 class Frame:
@@ -46,8 +50,7 @@ class Frame:
         """The data of one of the arrays that the launch is called with."""
         if isinstance(position, int):
             self._array_count = max(self._array_count, position + 1)
-        array = Pointer.at(self._arrays[position], DataType.s64, WORD)
-        return Pointer.at(array[_DATA_FIELD], data_type_of(data_type), vector)
+        return Pointer.at(first_field(self._arrays[position]), data_type_of(data_type), vector)
 
     def integer(self, name: str) -> Value:
         """The s64 value that `parallel` is given under this name."""
@@ -56,7 +59,7 @@ class Frame:
     def real(self, name: str) -> Value:
         """The f64 value that `parallel` is given under this name."""
         with current().at_entry():
-            return self._parameter(name, "real").view(ir.DoubleType())
+            return self._parameter(name, "real").view(F64)
 
     def table(self, name: str) -> Pointer:
         """The sequence of integers that `parallel` is given under this name."""
@@ -80,6 +83,15 @@ class Frame:
             return self._values[list(self._parameters).index(name)]
 
 
+def number(frame: Frame, name: str, index: Value | None = None) -> Value:
+    """One of the launch's numbers, as an f64. Only the built-ins have them."""
+    slot = frame.integer(name)
+    if index is not None:
+        return first_field(frame._arrays[slot + index]).view(F64)
+    with current().at_entry():
+        return first_field(frame._arrays[slot]).view(F64)
+
+
 @contextlib.contextmanager
 def kernel_frame(module: ir.Module, symbol: str, tier: str) -> Iterator[Frame]:
     """Emit a kernel function round whatever the `with` block emits."""
@@ -88,7 +100,9 @@ def kernel_frame(module: ir.Module, symbol: str, tier: str) -> Iterator[Frame]:
     with emitting(function, tier):
         frame = Frame()
         # Each thread has its own float mode, and results must not depend on which one runs.
-        callers_mode = x86.swap_float_mode(as_value(x86.DEFAULT_FLOAT_MODE)) if has("avx") else None
+        callers_mode = None
+        if IS_X86:
+            callers_mode = x86.swap_float_mode(as_value(x86.DEFAULT_FLOAT_MODE))
         yield frame
         builder().branch(frame._exit)
         builder().position_at_end(frame._exit)

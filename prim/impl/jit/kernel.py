@@ -11,6 +11,7 @@ from llvmlite import ir
 
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments, Unimplemented
+from prim.desc.float_mode import default_float_mode
 from prim.desc.locks import setup_lock
 from prim.engine import cache, environment, isa
 from prim.impl.jit import disk, sources, target
@@ -35,26 +36,25 @@ class Kernel:
     def __init__(self, body: Callable[..., None]) -> None:
         self._body = body
         self._fingerprint = sources.fingerprint(body)
-        self._compiled: dict[tuple[str, tuple[Any, ...]], CompiledKernel] = {}
+        self._compiled: dict[str, CompiledKernel] = {}
         self.__doc__ = body.__doc__
 
     def compile(self, tier: str, *options: Any) -> CompiledKernel:
         """The kernel for a tier. Options are strings, numbers, None, enums or tuples of those."""
-        try:
-            return self._compiled[tier, options]
-        except (KeyError, TypeError):
-            _check_options(options)
+        key = _spelling((tier, options))
+        if key in self._compiled:
+            return self._compiled[key]
         if environment.jit_disabled():
             raise Unimplemented("NUMBA_DISABLE_JIT is set")
-        checks.choice("tier", tier, isa.available_tiers())
+        tier = checks.choice("tier", tier, isa.available_tiers())
         with setup_lock:
-            if (tier, options) not in self._compiled:
-                identity = self._fingerprint and repr((self._fingerprint, options))
+            if key not in self._compiled:
+                identity = self._fingerprint and self._fingerprint + key
                 address, facts = load_or_compile(
                     identity, tier, lambda symbol: self._trace(symbol, tier, options)
                 )
-                self._compiled[tier, options] = CompiledKernel(address, *facts)
-            return self._compiled[tier, options]
+                self._compiled[key] = CompiledKernel(address, *facts)
+            return self._compiled[key]
 
     def assembly(self, tier: str, *options: Any) -> str:
         """The assembly text, also for a tier that this CPU lacks."""
@@ -84,8 +84,9 @@ def load_or_compile(
     if payload := identity and disk.load(key):
         cache.counts["kernels_loaded"] += 1
     else:
-        source, facts = trace(symbol)
-        payload = json.dumps(facts).encode() + b"\n" + target.object_code(source, tier)
+        with default_float_mode():  # constants are computed and rounded on the way
+            source, facts = trace(symbol)
+            payload = json.dumps(facts).encode() + b"\n" + target.object_code(source, tier)
         cache.counts["kernels_compiled"] += 1
         if identity:
             disk.save(key, payload)
@@ -93,12 +94,17 @@ def load_or_compile(
     return target.load(code, symbol), json.loads(header)
 
 
-def _check_options(option: Any) -> None:
-    """The disk cache goes by repr, which must therefore say everything."""
+def _spelling(option: Any) -> str:
+    """Text that tells all options apart, even those that are equal, as True and 1 are."""
+    kind = type(option)
+    if kind in (str, int, bool, float) or option is None:
+        return repr(option)
     if isinstance(option, tuple):
-        for member in option:
-            _check_options(member)
-    elif not isinstance(option, str | int | float | enum.Enum | None):
+        text = ",".join([_spelling(member) for member in option])
+    elif isinstance(option, str | int | float | enum.Enum):
+        text = repr(option)
+    else:
         raise InvalidArguments(
             f"options: expected strings, numbers, None, enums or tuples of those, got {option!r}"
         )
+    return f"{kind.__module__}.{kind.__qualname__}({text})"

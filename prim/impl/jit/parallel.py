@@ -3,48 +3,49 @@
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
-from prim.impl.jit import pool
+from prim.engine import pool
 from prim.impl.jit.kernel import CompiledKernel
-from prim.impl.jit.launcher import HEADER, launcher
+from prim.impl.jit.launch_plan import Range, Stage
+from prim.impl.jit.launcher import STAGE_HEADER, launcher
 from prim.impl.jit.work import WORK_PER_THREAD, count_workers
 
-_BUSY = ctypes.addressof(pool.busy)
+
+def program(
+    stages: Sequence[Stage], threads: int, ranges: Sequence[Range] = ()
+) -> Callable[[tuple[Any, ...]], int]:
+    """A function of a launch that runs the stages, whose kernels are compiled, until one fails."""
+    packed = [struct.pack("3q", ctypes.addressof(pool.state), len(ranges), len(stages))]
+    packed += [struct.pack("qdd", *each) for each in ranges]
+    packed += [_packed(stage, threads) for stage in stages]
+    return functools.partial(launcher(), b"".join(packed))
 
 
-def pack_stage(
-    kernel: CompiledKernel,
-    values: Mapping[str, Any],
-    tasks: int,
-    workers: int,
-    threads: int,
-    work: float,
-) -> bytes:
-    """One stage of a program: `tasks` tasks in `workers` shares."""
-    team = 1
-    parallel_for = 0
-    shared = pool.get_pool() if workers > 1 else None
-    if shared and work >= 2 * WORK_PER_THREAD[shared.layer]:
-        # OpenMP ends and restarts threads when a team shrinks and grows, so keep it whole.
-        team = min(threads if shared.layer == "omp" else workers, shared.size)
-        parallel_for = shared.parallel_for
-    words = list(map(values.__getitem__, kernel.parameters))
+def _packed(stage: Stage, threads: int) -> bytes:
+    kernel: CompiledKernel = stage.kernel
+    words = [stage.values[name] for name in kernel.parameters]
     for place in kernel.tables:  # a table goes to the end, and its word says where
-        words += words[place]
-        words[place] = len(words) - len(words[place])
-    header = kernel.address, tasks, workers, team, parallel_for, _BUSY, HEADER + len(words)
-    return struct.pack(f"{HEADER}q{kernel.codes}{len(words) - len(kernel.codes)}q", *header, *words)
+        table = words[place]
+        words[place] = len(words)
+        words += table
+    team = _team_size(stage, threads)
+    header = kernel.address, stage.tasks, stage.workers, team, STAGE_HEADER + len(words)
+    codes = f"{STAGE_HEADER}q{kernel.codes}{len(words) - len(kernel.codes)}q"
+    return struct.pack(codes, *header, *words)
 
 
-def program(stages: Sequence[bytes]) -> Callable[[Any], int]:
-    """A function of a tuple of ndarrays that runs the stages in order, until one fails."""
-    return functools.partial(launcher(), struct.pack("q", len(stages)) + b"".join(stages))
+def _team_size(stage: Stage, threads: int) -> int:
+    shared = pool.get_pool() if stage.workers > 1 and stage.work else None
+    if shared is None or stage.work < 2 * WORK_PER_THREAD[shared.layer]:
+        return 1
+    # OpenMP ends and restarts threads when a team shrinks and grows, so keep it whole.
+    return min(threads if shared.layer == "omp" else stage.workers, shared.size)
 
 
 def parallel(
@@ -61,7 +62,11 @@ def parallel(
         raise InvalidArguments(
             f"values: the kernel reads {sorted(kernel.parameters)}, got {sorted(values)}"
         )
-    check = {"integer": checks.integer, "real": checks.real, "table": checks.integers}
+    check: dict[str, Any] = {
+        "integer": checks.integer,
+        "real": checks.real,
+        "table": checks.integers,
+    }
     values = {name: check[kind](name, values[name]) for name, kind in kernel.parameters.items()}
     tasks = checks.integer("tasks", tasks)
     threads = checks.integer("threads", threads)
@@ -70,7 +75,8 @@ def parallel(
             f"tasks, threads: expected at least 0 and 1, got {tasks} and {threads}"
         )
     workers = count_workers(threads, tasks, checks.finite("work", work))
-    run = program([pack_stage(kernel, values, tasks, workers, threads, work)] if tasks else [])
+    stage = Stage(kernel, (), values, tasks, workers, work)
+    run = program([stage] if tasks else [], threads)
 
     def launch(*arrays: np.ndarray) -> None:
         if len(arrays) < kernel.array_count or not all(isinstance(a, np.ndarray) for a in arrays):

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import inspect
 import marshal
 import sys
 from collections.abc import Callable
@@ -11,13 +12,16 @@ from typing import Any
 
 def fingerprint(function: Callable[..., Any]) -> str | None:
     """A digest of prim and of the package that defines `function`; None if that cannot be had."""
+    if function.__module__.startswith("prim."):  # its wrappers add nothing but prim's own source
+        function = inspect.unwrap(function)
     digests = [_package_digest(name.partition(".")[0]) for name in ("prim", function.__module__)]
     if function.__closure__ or None in digests:
         return None
     code = function.__code__
     # The code that was imported counts too: its file may have been edited since.
     body = hashlib.sha256(marshal.dumps(_essence(code), 2)).hexdigest()
-    return repr((digests, function.__module__, function.__qualname__, body))
+    defaults = function.__defaults__, function.__kwdefaults__
+    return repr((digests, function.__module__, function.__qualname__, body, defaults))
 
 
 def _essence(code: Any) -> Any:

@@ -1,6 +1,7 @@
 """From LLVM IR to callable code. Callers hold the setup lock."""
 
 import functools
+import sys
 from typing import Any
 
 import llvmlite
@@ -9,16 +10,16 @@ from llvmlite import binding
 from prim.engine import isa
 
 
-def signature(tier: str) -> tuple[str, ...]:
-    """Everything about the machine and the compiler that the object code depends on."""
-    triple = binding.get_process_triple()
-    features = _features(tier)
-    llvm = str(binding.llvm_version_info)
-    return triple, isa.host()[0], tier, features, llvmlite.__version__, llvm
+def signature(tier: str) -> tuple[Any, ...]:
+    """Everything about the machine, the compiler and the interpreter that the code depends on."""
+    machine = binding.get_process_triple(), isa.host()[0], tier, _features(tier)
+    compiler = llvmlite.__version__, binding.llvm_version_info
+    return machine, compiler, interpreter()
 
 
-def _is_x86() -> bool:
-    return bool(binding.get_process_triple().startswith("x86_64"))
+def interpreter() -> tuple[Any, ...]:
+    """Kernels read Python's objects, whose layout differs between versions and builds."""
+    return sys.implementation.cache_tag, object.__basicsize__, tuple.__basicsize__
 
 
 def _features(tier: str) -> str:
@@ -30,7 +31,7 @@ def _new_machine(features: str) -> Any:
     binding.initialize_native_asmprinter()
     # The baseline CPU plus the tier's features: a capped tier gets no higher instruction.
     return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        cpu="x86-64" if _is_x86() else "generic",
+        cpu="x86-64" if isa.IS_X86 else "generic",
         features=features,
         opt=2,
         reloc="pic",

@@ -2,91 +2,101 @@
 
 import numpy as np
 
-from prim.desc.data_type import DataType, arithmetic_type
-from prim.desc.logsumexp import LogSumExp
-from prim.desc.softmax import SoftmaxBackward, SoftmaxForward
-from prim.engine.context import ExecContext
-from prim.impl.ref import post_ops
-from prim.impl.ref.base import (
-    EVERY_TYPE_AND_LAYOUT,
-    Reference,
-    exp,
-    log_total,
-    read,
-    row_max,
-    row_sum,
+from prim.desc.data_type import arithmetic_type
+from prim.desc.logsumexp import LogSumExp, LogSumExpPrimitiveDesc
+from prim.desc.softmax import (
+    SoftmaxBackward,
+    SoftmaxBackwardPrimitiveDesc,
+    SoftmaxForward,
+    SoftmaxForwardPrimitiveDesc,
 )
+from prim.engine.context import ExecContext
+from prim.engine.memory import storage_of
+from prim.engine.registry import register
+from prim.impl.ref import post_ops
+from prim.impl.ref.base import TYPES_AND_LAYOUTS, Reference, exp
+from prim.impl.ref.chunks import Chunk, RowGroup, row_groups
+from prim.impl.ref.logits import Logits
 
 
-class RefSoftmaxForward(Reference):
+@register
+class RefSoftmaxForward(Reference[SoftmaxForwardPrimitiveDesc]):
     op = SoftmaxForward
-    supports = EVERY_TYPE_AND_LAYOUT | {
+    supports = TYPES_AND_LAYOUTS | {
         *("algorithm", "prop_kind", "temperature", "mask", "causal", "masked_rows"),
         *("runtime_scales", "post_ops"),
     }
 
-    def compute(self, ctx: ExecContext) -> dict[str, np.ndarray]:
+    def compute(self, ctx: ExecContext) -> None:
+        for rows in row_groups(self.pd.src_md, self.pd.axis):
+            self._compute_rows(ctx, rows)
+
+    def _compute_rows(self, ctx: ExecContext, rows: RowGroup) -> None:
         op = self.pd.op_desc
-        axis = self.pd.axis
         arithmetic = arithmetic_type(self.pd.src_md.data_type, self.pd.dst_md.data_type)
-        z, temperature = self._logits(ctx, arithmetic)
-        top = row_max(z, axis)
-        shifted = (z - top) / temperature
-        result = shifted - log_total(shifted, axis)
-        if op.masked_rows == "zero":
-            result = np.where(top == -np.inf, -np.inf, result)
-        if op.algorithm == "softmax":
-            result = exp(result, arithmetic)
+        logits = Logits(rows, ctx["src"], arithmetic, op.temperature, ctx.get("mask"), op.causal)
+        log_total = rows.log_total(logits.shifted)
+
+        def result(chunk: Chunk) -> np.ndarray:
+            y = logits.shifted(chunk) - log_total
+            if op.masked_rows == "zero":
+                y = np.where(logits.top == -np.inf, -np.inf, y)
+            if op.algorithm == "softmax":
+                y = exp(y, arithmetic)
+            return self._with_attributes(ctx, chunk, y)
+
+        rows.write(ctx["dst"], result)
+
+    def _with_attributes(self, ctx: ExecContext, chunk: Chunk, y: np.ndarray) -> np.ndarray:
         if "src_scale" in ctx:
-            result = result * read(ctx["src_scale"])
-        operands = map(read, ctx.get("post_op_src", ()))
+            y = y * storage_of(ctx["src_scale"]).read()
+        operands = map(chunk.read, ctx.get("post_op_src", ()))
         for post_op in self.pd.attr.post_ops:
-            result = post_ops.apply(post_op, result, operands)
+            y = post_ops.apply(post_op, y, operands)
         if "dst_scale" in ctx:
-            result = result / read(ctx["dst_scale"])
-        return {"dst": result}
-
-    def _logits(self, ctx: ExecContext, arithmetic: DataType) -> tuple[np.ndarray, float]:
-        """The masked logits, and the temperature that is still to be applied."""
-        op = self.pd.op_desc
-        z = read(ctx["src"])
-        temperature = op.temperature
-        if op.mask and op.mask.data_type is DataType.bool:
-            z = np.where(ctx["mask"].numpy(), z, -np.inf)
-        elif op.mask:
-            # A large mask value absorbs the logit, as it does in every other implementation.
-            mask = ctx["mask"].numpy().astype(arithmetic.numpy)
-            z = (z / temperature + mask).astype(arithmetic.numpy).astype(np.float64)
-            temperature = 1.0
-        if op.causal:
-            rows, cols = (1, *z.shape)[-2:]
-            visible = np.tri(rows, cols, cols - rows, dtype=bool)
-            z = np.where(visible if z.ndim > 1 else visible[0], z, -np.inf)
-        return z, temperature
+            y = y / storage_of(ctx["dst_scale"]).read()
+        return y
 
 
-class RefSoftmaxBackward(Reference):
+@register
+class RefSoftmaxBackward(Reference[SoftmaxBackwardPrimitiveDesc]):
     op = SoftmaxBackward
-    supports = EVERY_TYPE_AND_LAYOUT | {"algorithm", "temperature"}
+    supports = TYPES_AND_LAYOUTS | {"algorithm", "temperature"}
 
-    def compute(self, ctx: ExecContext) -> dict[str, np.ndarray]:
-        y = read(ctx["dst"])
-        gradient = read(ctx["diff_dst"])
-        axis = self.pd.axis
-        if self.pd.algorithm == "softmax":
-            result = y * (gradient - row_sum(gradient * y, axis))
-        else:
-            arithmetic = arithmetic_type(*(ctx[name].md.data_type for name in self.pd._arguments))
-            result = gradient - exp(y, arithmetic) * row_sum(gradient, axis)
-        return {"diff_src": result / self.pd.op_desc.temperature}
+    def compute(self, ctx: ExecContext) -> None:
+        for rows in row_groups(self.pd.dst_md, self.pd.axis):
+            self._compute_rows(ctx, rows)
+
+    def _compute_rows(self, ctx: ExecContext, rows: RowGroup) -> None:
+        """It works on half the gradient, so that no difference of two floats overflows."""
+        pd = self.pd
+        arithmetic = arithmetic_type(
+            *(md.data_type for md in (pd.dst_md, pd.diff_dst_md, pd.diff_src_md))
+        )
+        y = rows.cached(lambda chunk: chunk.read(ctx["dst"]))
+        half = rows.cached(lambda chunk: chunk.read(ctx["diff_dst"]) / 2)
+        is_log = pd.algorithm == "log_softmax"
+        total = rows.sum(half if is_log else lambda chunk: half(chunk) * y(chunk))
+
+        def result(chunk: Chunk) -> np.ndarray:
+            if is_log:
+                halved = half(chunk) - exp(y(chunk), arithmetic) * total
+            else:
+                halved = y(chunk) * (half(chunk) - total)
+            return halved / pd.op_desc.temperature * 2
+
+        rows.write(ctx["diff_src"], result)
 
 
-class RefLogSumExp(Reference):
+@register
+class RefLogSumExp(Reference[LogSumExpPrimitiveDesc]):
     op = LogSumExp
-    supports = EVERY_TYPE_AND_LAYOUT
+    supports = TYPES_AND_LAYOUTS
 
-    def compute(self, ctx: ExecContext) -> dict[str, np.ndarray]:
-        x = read(ctx["src"])
-        axis = self.pd.axis
-        top = row_max(x, axis)
-        return {"dst": np.where(np.isinf(top), top, top + log_total(x - top, axis))}
+    def compute(self, ctx: ExecContext) -> None:
+        src = self.pd.src_md
+        for rows in row_groups(src, self.pd.axis):
+            logits = Logits(rows, ctx["src"], arithmetic_type(src.data_type))
+            top = logits.top
+            result = np.where(np.isinf(top), top, top + rows.log_total(logits.shifted))
+            rows.reduced.write(ctx["dst"], result)

@@ -1,1 +1,1 @@
-"""The SIMD implementations. The modules here plan; `rows` and `kernels` load only to compile."""
+"""The SIMD implementations: a folder for each op, with its planner beside its kernel."""

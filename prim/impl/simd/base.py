@@ -1,75 +1,90 @@
 """What the SIMD implementations share: a plan is a list of kernel stages."""
 
-import functools
-import importlib
-from typing import Any, NamedTuple
+from typing import Any
 
+from prim.desc.data_type import DataType
 from prim.desc.errors import Unimplemented
-from prim.desc.primitive_desc import EngineLike
+from prim.desc.locks import import_late
+from prim.desc.primitive_desc import EngineLike, settlement_of
+from prim.desc.settlement import members
 from prim.engine import environment
-from prim.engine.implementation import ArrayRunner, Implementation
+from prim.engine.implementation import PD, NativeImplementation
+from prim.engine.runner import NativeRunner
+from prim.impl.jit.launch_plan import LaunchPlan
+from prim.impl.jit.work import is_small
+from prim.impl.rows.geometry import Operand, operand, row_operand
+from prim.impl.rows.layout import Role
 
 LAYOUTS = frozenset({"strided", "blocked", "scratchpad"})
+# The types are spelt out, so that a new one is declined until the vector layer converts it.
+FLOAT_TYPES = frozenset({DataType.f32, DataType.bf16, DataType.f16, DataType.f64})
+BYTE_TYPES = frozenset({DataType.s8, DataType.u8})
+WIDE_INTEGER_TYPES = frozenset({DataType.s32, DataType.s64})
+
+_TEMPERATURES = 1e-9, 1e9  # exp folds up to the fourth power of it into f32 constants
 
 
-class Stage(NamedTuple):
-    kernel: str
-    """The module under `kernels` and the kernel in it, as "module.name"."""
-    options: tuple[Any, ...]
-    values: dict[str, Any]
-    tasks: int = 1
-    workers: int = 1
-    work: float = 0
+class Simd(NativeImplementation[PD]):
+    """A subclass is an op's planner, in `plan.py`. It adds stages to `launch`."""
 
-
-class Simd(Implementation):
     name = "simd"
     priority = 100
 
-    def __init__(self, pd: Any) -> None:
+    def __init__(self, pd: PD) -> None:
         super().__init__(pd)
         if environment.jit_disabled():
             raise Unimplemented("NUMBA_DISABLE_JIT is set")
-        self.tier = pd.engine.isa
-        self.threads = pd.engine.threads
-        self.slots: dict[str, int] = {}
-        """The place of each argument's first array in a launch."""
-        self.scratch_slot = 0
-        for name, argument in pd._arguments.items():
-            self.slots[name] = self.scratch_slot
-            for md in argument if isinstance(argument, tuple) else (argument,):
-                self.scratch_slot += 1
-                if not md.nbytes:
-                    raise Unimplemented(f"{name} has no elements")
-        self.stages = self.plan()
+        self.arguments: dict[str, Any] = settlement_of(pd).arguments
+        for name, argument in self.arguments.items():
+            if not all(md.nbytes for md in members(argument)):
+                raise Unimplemented(f"{name} has no elements")
+        self.launch = LaunchPlan(pd)
+        self.plan()
 
     @classmethod
     def name_on(cls, engine: EngineLike) -> str:
         return f"simd:{engine.isa}"
 
-    def plan(self) -> list[Stage]:
+    def plan(self) -> None:
         raise NotImplementedError
 
-    def reserve(self, nbytes: int) -> int:
-        """Kernels address the scratchpad by offset, so their pieces have no names."""
-        return self.pd._reserve(nbytes)
+    @property
+    def kernels(self) -> Any:
+        """The module `kernel.py` beside the planner. It loads LLVM, so not with prim."""
+        return import_late(type(self).__module__.rpartition(".")[0] + ".kernel")
 
-    def build(self) -> ArrayRunner:
-        parallel = _module("prim.impl.jit.parallel")
-        packed = []
-        for name, options, values, tasks, workers, work in self.stages:
-            compiled = find_kernel(name).compile(self.tier, *options)
-            packed.append(parallel.pack_stage(compiled, values, tasks, workers, self.threads, work))
-        return ArrayRunner(parallel.program(packed))
+    def operand(self, name: str, dims: tuple[int, ...], role: Role = Role.IN) -> Operand:
+        """One of the pd's arguments, broadcast to `dims`."""
+        return operand(name, self.arguments[name], self.launch.slots[name], dims, role)
 
+    def row_operand(self, name: str, ndims: int, axis: int) -> Operand:
+        """One of the pd's arguments that has a value for each row."""
+        return row_operand(name, self.arguments[name], self.launch.slots[name], ndims, axis)
 
-_module = functools.cache(importlib.import_module)
+    def add_temperature(self, temperature: float) -> None:
+        low, high = _TEMPERATURES
+        if not low <= temperature <= high:
+            raise Unimplemented(f"the temperature is outside {low:g} to {high:g}")
+        self.launch.add_numbers("temperature", temperature)
+        self.launch.restrict("temperature", low, high)
 
-
-@functools.cache
-def find_kernel(name: str) -> Any:
-    module, _, kernel = name.partition(".")
-    return getattr(_module(f"prim.impl.simd.kernels.{module}"), kernel)
+    def build(self) -> NativeRunner:
+        launch = self.launch
+        stages = [
+            stage._replace(
+                kernel=stage.kernel.compile(launch.tier, *stage.options),
+                values=launch.values | stage.values,
+            )
+            for stage in launch.stages
+        ]
+        return NativeRunner(
+            run=import_late("prim.impl.jit.parallel").program(
+                stages, launch.threads, launch.ranges
+            ),
+            numbers=tuple(launch.numbers),
+            shrinks=frozenset(launch.shrinks),
+            is_small=all(is_small(stage.work) for stage in stages),
+        )
 
 
 def require_s32(what: str, count: int) -> None:

@@ -49,7 +49,7 @@ def widen(stored: Value, data_type: DataType, element: Any) -> Value:
         stored = _from_half(stored)
     elif data_type is DataType.bool and element in (F32, F64):
         stored = stored != 0
-    elif data_type.itemsize == 1:
+    elif data_type in (DataType.s8, DataType.u8, DataType.bool):
         stored = stored.to(I32, signed=data_type is DataType.s8)
     return stored.to(element)
 

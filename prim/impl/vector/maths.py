@@ -1,15 +1,25 @@
-"""exp, log and rounding on f32 and f64 vectors."""
+"""exp, log and their kin, powers and rounding, on f32 and f64 vectors or scalars."""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from prim.desc.data_type import DataType
 from prim.impl.vector import x86
 from prim.impl.vector.convert import rounder
-from prim.impl.vector.emitter import F32, I32, has
-from prim.impl.vector.value import Operand, Value, maximum, minimum, muladd, where
+from prim.impl.vector.emitter import F32, F64, I32, has
+from prim.impl.vector.value import (
+    Operand,
+    Value,
+    maximum,
+    minimum,
+    muladd,
+    sqrt,
+    where,
+    with_sign_of,
+)
 
 LN2 = math.log(2)
 # ln 2 in two parts. The first ends in enough zero bits that its multiples are exact.
@@ -40,9 +50,14 @@ def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
     return x.like(total)
 
 
-def _format(x: Value) -> tuple[int, int, int]:
-    """The width, the mantissa bits and the exponent bias."""
-    return (32, 23, 127) if x.element == F32 else (64, 52, 1023)
+class _Format(NamedTuple):
+    width: int
+    mantissa_bits: int
+    bias: int
+
+
+def _format(x: Value) -> _Format:
+    return _Format(32, 23, 127) if x.element == F32 else _Format(64, 52, 1023)
 
 
 def exp_nonpositive(x: Value, scale: Operand = 1.0, stored_as: DataType | None = None) -> Value:
@@ -53,13 +68,13 @@ def exp_nonpositive(x: Value, scale: Operand = 1.0, stored_as: DataType | None =
     """
     if x.element != F32:
         # 2^n is built 2^600 too large, so that the last product underflows gradually.
-        rounded, mantissa = _reduce(maximum(-1623 * LN2, x * scale), _TAYLOR, 1623)
-        return mantissa * (rounded.bits << 52).view(x.element) * 2.0**-600
+        reduced = _reduce(maximum(-1623 * LN2, x * scale), 1623)
+        return reduced.mantissa(_TAYLOR) * (reduced.rounded.bits << 52).view(x.element) * 2.0**-600
     size = 1 if stored_as in _SHORT_POLYNOMIALS else x86.table_size()
     coefficients = _SHORT_POLYNOMIALS.get(stored_as, _F32_POLYNOMIALS[size])  # type: ignore[arg-type]
     if not has("fma"):
-        rounded, mantissa = _reduce(maximum(-127 * LN2, x * scale), coefficients, 127)
-        return mantissa * (rounded.bits << 23).view(F32)
+        reduced = _reduce(maximum(-127 * LN2, x * scale), 127)
+        return reduced.mantissa(coefficients) * (reduced.rounded.bits << 23).view(F32)
     # The scale goes into the constants, where it costs nothing. At the clamp the power of
     # two is exactly 0, so the -inf of a masked logit never takes the slow path of underflow.
     x = maximum((-127 * LN2) / scale, x)
@@ -77,13 +92,24 @@ def exp_nonpositive(x: Value, scale: Operand = 1.0, stored_as: DataType | None =
     return polynomial(remainder, [1.0, *scaled]) * power_of_two.view(F32)
 
 
-def _reduce(x: Value, coefficients: Sequence[float], bias: int) -> tuple[Value, Value]:
-    """exp(x) = 2^n * mantissa: a float with n + bias in its low bits, and the mantissa."""
+class _Reduced(NamedTuple):
+    """x = n ln 2 + remainder."""
+
+    rounded: Value
+    """A float with n plus a bias in its low bits."""
+    remainder: Value
+
+    def mantissa(self, coefficients: Sequence[float]) -> Value:
+        """exp(remainder)."""
+        return polynomial(self.remainder, [1.0, *coefficients])
+
+
+def _reduce(x: Value, bias: int) -> _Reduced:
     magic = rounder(x.element) + bias
     rounded = muladd(x, 1 / LN2, magic)
-    high, low = _LN2_PARTS[_format(x)[0]]
+    high, low = _LN2_PARTS[_format(x).width]
     n = rounded - magic
-    return rounded, polynomial(muladd(n, -low, muladd(n, -high, x)), [1.0, *coefficients])
+    return _Reduced(rounded, muladd(n, -low, muladd(n, -high, x)))
 
 
 def exp(x: Value) -> Value:
@@ -91,9 +117,10 @@ def exp(x: Value) -> Value:
     _, mantissa_bits, bias = _format(x)
     x = minimum((bias + 2) * LN2, maximum(-(bias + mantissa_bits + 3) * LN2, x))
     coefficients = _F32_POLYNOMIALS[1] if x.element == F32 else _TAYLOR
-    rounded, mantissa = _reduce(x, coefficients, 2 * bias)
+    reduced = _reduce(x, 2 * bias)
+    mantissa = reduced.mantissa(coefficients)
     # 2^n itself may be out of range, so it is applied in two halves.
-    both = rounded.bits & 0xFFF
+    both = reduced.rounded.bits & 0xFFF
     half = both >> 1
     for exponent in (half, both - half):
         mantissa *= (exponent << mantissa_bits).view(x.element)
@@ -102,14 +129,32 @@ def exp(x: Value) -> Value:
 
 def expm1_nonpositive(x: Value) -> Value:
     """exp(x) - 1 for x <= 0, accurate near 0."""
-    series = x * polynomial(x, _TAYLOR[:7] if x.element == F32 else _TAYLOR)
-    return where(x > -0.3, series, exp_nonpositive(x) - 1.0)
+    return where(x > -0.3, _expm1_near_zero(x), exp_nonpositive(x) - 1.0)
+
+
+def _expm1_near_zero(x: Value) -> Value:
+    return x * polynomial(x, _TAYLOR[:7] if x.element == F32 else _TAYLOR)
+
+
+def expm1(x: Value) -> Value:
+    """exp(x) - 1 for any x, accurate near 0."""
+    return where(abs(x) < 0.35, _expm1_near_zero(x), exp(x) - 1.0)
+
+
+def tanh(x: Value) -> Value:
+    """The hyperbolic tangent of any x."""
+    # With e = exp(-2|x|) - 1, which _reduce gives without cancellation, it is -e / (e + 2).
+    _, mantissa_bits, bias = _format(x)
+    reduced = _reduce(maximum(-80.0, abs(x) * -2.0), bias)
+    scale = (reduced.rounded.bits << mantissa_bits).view(x.element)
+    e = muladd(_expm1_near_zero(reduced.remainder), scale, scale - 1.0)
+    return with_sign_of(x, e / (e + 2.0))
 
 
 def _biased_exponent(x: Value) -> Value:
     """bias + e, where x / 2^e lies between sqrt(1/2) and sqrt(2)."""
     shift = x.like(1.0).bits - x.like(math.sqrt(0.5)).bits
-    return (x.bits + shift) >> _format(x)[1]
+    return (x.bits + shift) >> _format(x).mantissa_bits
 
 
 def _assemble_log(biased: Value, fraction: Value, offset: Operand = 0.0) -> Value:
@@ -143,8 +188,46 @@ def log1p_nonnegative(x: Value) -> Value:
     return _assemble_log(biased, muladd(x, shrink, shrink - 1.0))
 
 
+def log1p(x: Value) -> Value:
+    """log(1 + x) for any x, accurate near 0."""
+    rounded = x + 1.0
+    lost = (x - (rounded - 1.0)) / rounded  # what the addition dropped, to first order
+    is_ordinary = (rounded > 0.0) & (rounded < math.inf)
+    return where(x == 0.0, x, log(rounded) + where(is_ordinary, lost, 0.0))
+
+
+def power(x: Value, exponent: Operand) -> Value:
+    """x to the power of `exponent`, with C's special cases.
+
+    A Python number that is a small integer, or a half, costs only products or a square root.
+    """
+    if isinstance(exponent, Value):
+        return _general_power(x, x.like(exponent))
+    if exponent == 0.5:
+        return sqrt(x)
+    if exponent == -0.5:
+        return where(x == -math.inf, 0.0, 1.0 / sqrt(x + 0.0))  # the addition makes -0 into 0
+    if not (float(exponent).is_integer() and abs(exponent) <= 8):
+        return _general_power(x, x.like(float(exponent)))
+    factor = x if exponent > 0 else 1.0 / x
+    product = x.like(1.0)
+    for _ in range(abs(int(exponent))):
+        product *= factor
+    return product
+
+
+def _general_power(x: Value, y: Value) -> Value:
+    # The exponential magnifies the logarithm's error, so f32 goes through f64.
+    base = abs(x).to(F64)
+    magnitude = where(base == 1.0, 1.0, exp(y.to(F64) * log(base))).to(x.element)
+    is_whole = round_even(y) == y
+    is_odd = is_whole & (round_even(y * 0.5) != y * 0.5)
+    result = where(is_odd, with_sign_of(x, magnitude), magnitude)
+    is_undefined = (x < 0.0) & (x > -math.inf) & ~is_whole
+    return where(y == 0.0, 1.0, where(is_undefined, math.nan, result))
+
+
 def round_even(x: Value) -> Value:
     """The nearest integer; ties go to the even one."""
-    whole = 2.0 ** _format(x)[1]
-    magnitude = where(abs(x) < whole, abs(x) + whole - whole, abs(x))
-    return (magnitude.bits | (x.bits ^ abs(x).bits)).view(x.element)
+    whole = 2.0 ** _format(x).mantissa_bits
+    return with_sign_of(x, where(abs(x) < whole, abs(x) + whole - whole, abs(x)))

@@ -106,7 +106,7 @@ class Value:
     __le__ = _comparison("<=")
     __gt__ = _comparison(">")
     __ge__ = _comparison(">=")
-    __eq__ = _comparison("==")
+    __eq__ = _comparison("==")  # type: ignore[assignment]
     __ne__ = _comparison("!=")  # type: ignore[assignment]
 
     def __neg__(self) -> "Value":
@@ -237,6 +237,19 @@ def minimum(x: Operand, y: Operand) -> Value:
     return where(lanewise(lambda first, _: first, x, y) < y, x, y)
 
 
+def maximum_or_nan(x: Value, y: Operand) -> Value:
+    """As NumPy's maximum: NaN if either is."""
+    return where(is_nan(x), x, maximum(x, y))
+
+
+def minimum_or_nan(x: Value, y: Operand) -> Value:
+    return where(is_nan(x), x, minimum(x, y))
+
+
+def with_sign_of(x: Value, magnitude: Value) -> Value:
+    return intrinsic("copysign", magnitude, x)
+
+
 def muladd(x: Operand, y: Operand, z: Operand) -> Value:
     """x * y + z, with one rounding where the tier has FMA."""
     return intrinsic("fmuladd", x, y, z)
@@ -254,3 +267,9 @@ def opaque(x: Value) -> Value:
 
 def is_nan(x: Value) -> Value:
     return x != x
+
+
+def either_is_nan(x: Value, y: Value) -> Value:
+    """NaN where x or y is, else 0. It is one instruction: a true comparison's bits are a NaN."""
+    unordered = lanewise(lambda a, b: builder().fcmp_unordered("uno", a, b), x, y)
+    return (-unordered.to(x.bits.element)).view(x.element)

@@ -5,6 +5,7 @@ nothing cancels. A softmax over those gives each chunk's share of the row.
 """
 
 import functools
+import math
 from typing import Any
 
 import dask.array as da
@@ -14,8 +15,7 @@ import prim
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
 from prim.functions.arguments import floats
-from prim.functions.axes import axes_of
-from prim.functions.softmax import Axis
+from prim.functions.axes import Axis, axes_of
 from prim.interop.dask.blocks import blockwise, lazy, one_per_block, sample
 
 
@@ -85,16 +85,22 @@ def _normalise(
     wide = np.float64 in (result, floats("x", sample(x)).dtype)
     axes = axes_of(axis, x.ndim)
     real = np.dtype(np.float64 if wide else np.float32)
-    if mask is not None:
-        x = blockwise(_masked, x, mask, result=real, real=real, temperature=temperature)
-        options["temperature"] = temperature if mask.dtype == bool else 1.0
+    if mask is not None and mask.dtype == bool:
+        x = blockwise(_kept, x, mask, result=real, real=real)
+    elif mask is not None:
+        # The sum is scaled down by a power of two, so that it cannot overflow.
+        shrink = math.ldexp(1.0, min(math.frexp(temperature)[1] - 2, -1))
+        x = blockwise(
+            _added, x, mask, result=real, real=real, scales=(shrink / temperature, shrink)
+        )
+        options["temperature"] = shrink
     if causal:
         rows, cols = (1, *x.shape)[-2:]
         visible = da.arange(cols, chunks=x.chunks[-1:])
         if x.ndim > 1:
             visible = visible - da.arange(rows, chunks=x.chunks[-2:-1])[:, None]
         visible = _spread(visible <= cols - rows, x)
-        x = blockwise(_masked, x, visible, result=real, real=real, temperature=1.0)
+        x = blockwise(_kept, x, visible, result=real, real=real)
     if not _is_split(x, axes):
         whole = functools.partial(function, axis=axes, dtype=result, **options)
         return blockwise(whole, x, result=result)
@@ -116,11 +122,12 @@ def _spread(mask: Any, x: Any) -> Any:
     return da.broadcast_to(aligned, x.shape, chunks=x.chunks)
 
 
-def _masked(x: np.ndarray, mask: np.ndarray, real: np.dtype, temperature: float) -> np.ndarray:
-    x = prim.convert(x, real)
-    if mask.dtype == bool:
-        return np.where(mask, x, real.type(-np.inf))
-    return prim.scaled_sum([x, mask], [1 / temperature, 1.0])
+def _kept(x: np.ndarray, mask: np.ndarray, real: np.dtype) -> np.ndarray:
+    return np.where(mask, prim.convert(x, real), real.type(-np.inf))
+
+
+def _added(x: np.ndarray, mask: np.ndarray, real: np.dtype, scales: Any) -> np.ndarray:
+    return prim.scaled_sum([prim.convert(x, real), prim.convert(mask, real)], scales)
 
 
 def _statistics(x: Any, axes: tuple[int, ...], temperature: float, real: np.dtype) -> Any:
@@ -144,7 +151,8 @@ def _log_masses(statistics: np.ndarray, axis: Any, temperature: float) -> tuple[
     """Each row's maximum, and each chunk's log-sum relative to that."""
     tops = statistics.real
     top = tops.max(axis, keepdims=True)
-    return top, np.where(tops == -np.inf, -np.inf, (tops - top) / temperature + statistics.imag)
+    distances = (tops / 2 - top / 2) / temperature * 2  # the whole difference may overflow
+    return top, np.where(tops == -np.inf, -np.inf, distances + statistics.imag)
 
 
 def _shares(

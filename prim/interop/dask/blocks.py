@@ -11,12 +11,44 @@ from prim.engine.arrays import real_array
 
 
 def lazy(name: str, value: Any, read: Callable[[str, Any], np.ndarray] = real_array) -> Any:
+    """`value` as a Dask array. One that lives on disk is not read until it is computed."""
+    if _is_stored(value):
+        meta = read(name, np.empty((0,) * len(value.shape), value.dtype))
+        stored = _Stored(value, meta.dtype)
+        return da.from_array(stored, name=False, meta=meta, fancy=False)
     if not isinstance(value, da.Array):
         return da.from_array(read(name, value))
-    real_array(name, value._meta)
+    real_array(name, da.utils.meta_from_array(value))
     if np.isnan(value.shape).any():
         raise InvalidArguments(f"{name}: its chunk sizes are unknown; call compute_chunk_sizes()")
     return value
+
+
+def _is_stored(value: Any) -> bool:
+    """Whether it is a memory map, or like a Zarr or HDF5 array: one that slicing reads from."""
+    if isinstance(value, np.memmap):
+        return True
+    in_memory = isinstance(value, np.generic) or hasattr(value, "__dlpack__")
+    if in_memory or isinstance(value, da.Array) or hasattr(value, "iloc"):
+        return False
+    has_slices = hasattr(value, "shape") and hasattr(value, "__getitem__")
+    return has_slices and isinstance(getattr(value, "dtype", None), np.dtype)
+
+
+class _Stored:
+    """Shows Dask only the slicing of an array. It would copy one that has a `copy` method."""
+
+    def __init__(self, array: Any, dtype: np.dtype) -> None:
+        self._array = array
+        self.dtype = dtype
+        self.shape = tuple(array.shape)
+        self.ndim = len(self.shape)
+        chunks = getattr(array, "chunks", None)
+        if isinstance(chunks, tuple):
+            self.chunks = chunks
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return np.asarray(self._array[index], self.dtype)
 
 
 def sample(array: Any) -> np.ndarray:

@@ -6,10 +6,15 @@ import dask.array as da
 import numpy as np
 
 import prim
-from prim.desc import checks
 from prim.desc.errors import InvalidArguments
-from prim.desc.loss import check_labels, class_axis
+from prim.desc.labels import (
+    DEFAULT_IGNORE_INDEX,
+    check_labels,
+    class_axis,
+    warn_if_nothing_to_ignore,
+)
 from prim.functions.arguments import floats
+from prim.functions.loss import LossOptions
 from prim.interop.dask.activations import log_softmax
 from prim.interop.dask.blocks import blockwise, lazy, one_per_block, sample
 
@@ -36,7 +41,12 @@ def cross_entropy(
     weights = None if weight is None else floats("weight", weight).astype(np.float64)
     if weights is not None and weights.shape != (classes,):
         raise InvalidArguments(f"weight: expected dims {(classes,)}, got {weights.shape}")
-    label_smoothing = checks.real("label_smoothing", label_smoothing)
+    reduction, ignore_index, label_smoothing = LossOptions.checked(
+        reduction, ignore_index, label_smoothing
+    )
+    if is_soft:
+        warn_if_nothing_to_ignore(ignore_index, stacklevel=2)
+        ignore_index = DEFAULT_IGNORE_INDEX
     options: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
     real = prim.cross_entropy(
         sample(logits), sample(labels), axis=axis, reduction=reduction, **options
@@ -54,9 +64,9 @@ def cross_entropy(
     else:
         log_p = log_softmax(logits, dtype=real)
         terms = blockwise(_partial_rows, log_p, labels, result=np.float64, **options)
-    if reduction.lower() == "none":
+    if reduction == "none":
         return terms.sum(-1).astype(real)
-    if reduction.lower() == "sum":
+    if reduction == "sum":
         return terms.sum().astype(real)
     divisor = np.prod(rows)
     if not is_soft:

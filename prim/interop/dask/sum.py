@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 import prim
-from prim.desc import checks
-from prim.desc.errors import InvalidArguments
-from prim.functions.elementwise import summand
+from prim.desc.sum import checked_scales
+from prim.functions.elementwise import check_same_shapes, summand, summands
 from prim.interop.dask.blocks import blockwise, lazy, sample
 
 
@@ -16,14 +15,10 @@ def scaled_sum(
     arrays: Iterable[Any], scales: Iterable[float] | None = None, *, dtype: Any = None
 ) -> Any:
     """As `prim.scaled_sum`. The result has the chunks of the first array."""
-    given = checks.sequence("arrays", arrays, "arrays")
+    given = summands(arrays)
     inputs = [lazy(f"arrays[{index}]", array, summand) for index, array in enumerate(given)]
-    scales = None if scales is None else checks.sequence("scales", scales, "numbers")
-    for index, array in enumerate(inputs):
-        if array.shape != inputs[0].shape:
-            raise InvalidArguments(
-                f"arrays[{index}]: expected shape {inputs[0].shape}, got {array.shape}"
-            )
+    check_same_shapes(inputs)
+    scales = checked_scales(scales)
     result = prim.scaled_sum(map(sample, inputs), scales, dtype=dtype).dtype
     aligned = [array.rechunk(inputs[0].chunks) for array in inputs]
     return blockwise(_sum_blocks, *aligned, result=result, scales=scales, to=result)

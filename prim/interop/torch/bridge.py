@@ -1,26 +1,34 @@
-"""What the custom ops share."""
+"""Between tensors and prim's plans."""
 
 import contextlib
 import ctypes
 import functools
 import mmap
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 
 from prim.desc.errors import InvalidArguments, Unimplemented
-from prim.engine import environment
-from prim.engine.dlpack import from_tensor, not_on_cpu
+from prim.engine import cache, environment, pool
 from prim.engine.engine import Engine
-from prim.functions.plans import chosen_engine, using
+from prim.engine.runner import capacity
+from prim.engine.threads import within_pool
+from prim.engine.torch_data import from_torch, not_on_cpu
+from prim.functions import engines
+from prim.functions.plans import Numbers, SharedPlan, remember_shortcut
 
 _HUGE_PAGE = 2 << 20
+_CONTIGUOUS = torch.contiguous_format
+# A launch reads an address from where an ndarray keeps it. A ctypes object keeps it there too.
+_pointing_to = ctypes.c_char.from_address
 
 
 def check_tensor(name: str, value: Any, *, floating: bool = True) -> None:
-    if not isinstance(value, torch.Tensor):
+    if not isinstance(value, Tensor):
         raise InvalidArguments(f"{name}: expected a torch.Tensor, got {type(value).__name__}")
     if value.device.type != "cpu":
         raise not_on_cpu(name, value.device)
@@ -31,12 +39,17 @@ def check_tensor(name: str, value: Any, *, floating: bool = True) -> None:
         raise InvalidArguments(f"{name}: expected a floating-point tensor, got {value.dtype}")
 
 
-def array(name: str, tensor: torch.Tensor | None) -> Any:
-    return None if tensor is None else from_tensor(name, tensor.detach())
+def array(name: str, tensor: Tensor | None) -> Any:
+    return None if tensor is None else from_torch(name, tensor)
 
 
-def output(tensor: torch.Tensor) -> np.ndarray:
-    """A new tensor as an array. A large one asks for huge pages, as NumPy's own do.
+def new_output(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """A contiguous tensor of the same shape."""
+    return with_huge_pages(torch.empty_like(like, dtype=dtype, memory_format=_CONTIGUOUS))
+
+
+def with_huge_pages(tensor: Tensor) -> Tensor:
+    """A large new tensor asks for huge pages, as NumPy's own arrays do.
 
     Faulting in small pages would take longer than the kernel that fills them.
     """
@@ -46,18 +59,73 @@ def output(tensor: torch.Tensor) -> np.ndarray:
         ctypes.CDLL(None).madvise(
             ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE
         )
-    return array("out", tensor)
+    return tensor
 
 
-def loss_type(logits: torch.Tensor) -> torch.dtype:
+def loss_type(logits: Tensor) -> torch.dtype:
     return torch.float64 if logits.dtype == torch.float64 else torch.float32
 
 
+def _choice() -> engines.Choice:
+    """As many threads as PyTorch has, so that the shared team never changes size."""
+    return engines.chosen() or _choice_for(torch.get_num_threads(), pool.is_lost())
+
+
 @functools.cache
-def _engine(threads: int) -> Engine:
-    return Engine(threads=None if environment.text("PRIM_NUM_THREADS") else threads)
+def _choice_for(threads: int, _pool_is_lost: bool) -> engines.Choice:
+    is_set = environment.text("PRIM_NUM_THREADS")
+    return engines.Choice.of(Engine(threads=None if is_set else within_pool(threads)))
 
 
 def torch_threads() -> contextlib.AbstractContextManager[Engine]:
-    """Use as many threads as PyTorch does, so that the shared team never changes size."""
-    return using(chosen_engine() or _engine(torch.get_num_threads()))
+    return engines.using(_choice().engine)
+
+
+def run(
+    options: Hashable,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    vet_and_run: Callable[[], SharedPlan | None],
+    numbers: Numbers = (),
+    length: int = 0,
+) -> None:
+    """Fill new `outputs`, whose forms follow from those of the inputs and the `options`.
+
+    `vet_and_run` does it through NumPy views. If it gives a plan, later calls with the same forms
+    hand that plan the tensors' addresses directly. `length` is the last extent of every input, if
+    the rows run along it.
+    """
+    key: tuple[Any, ...] | None = options, capacity(length), _choice()
+    for tensor in inputs:
+        if key and _is_dense(tensor):
+            key += tensor.shape[:-1] if length else tensor.shape, tensor.dtype
+        else:
+            key = None
+    if plan := cache.plans.get(key):
+        addresses = tuple([_pointing_to(tensor.data_ptr()) for tensor in (*inputs, *outputs)])
+        if plan.run(addresses, length, numbers):
+            return
+    generation = cache.generation
+    with torch_threads():
+        plan = vet_and_run()
+    if key and plan:
+        remember_shortcut(key, plan, generation)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether its values lie, as they are, in one run of a storage that really holds them."""
+    if not tensor.is_contiguous() or tensor.is_neg():
+        return False
+    storage = tensor.untyped_storage()
+    start = storage.data_ptr()
+    return start != 0 and tensor.data_ptr() + tensor.nbytes <= start + storage.nbytes()
+
+
+def are_same(views: Sequence[np.ndarray], vetted: Sequence[np.ndarray]) -> bool:
+    """Whether vetting has left the views as they were, so that the plan suits the tensors."""
+    return all(view is kept for view, kept in zip(views, vetted, strict=True))
+
+
+def no_gradients(record: Any) -> tuple[None, ...]:
+    """What a backward pass returns for the arguments that are this record's fields."""
+    return (None,) * len(record._fields)

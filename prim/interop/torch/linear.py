@@ -1,20 +1,51 @@
 """A linear layer and its cross entropy, a chunk of rows at a time."""
 
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from prim.desc import checks
-from prim.desc.errors import InvalidArguments
-from prim.desc.loss import check_labels
-from prim.functions.loss import LossCall
-from prim.interop.torch.bridge import array, check_tensor, loss_type, output, torch_threads
-from prim.interop.torch.losses import check_loss_tensors, checked_options
+from prim.desc.errors import InvalidArguments, Unimplemented
+from prim.desc.labels import check_labels
+from prim.functions.loss import Loss, LossOptions
+from prim.interop.torch import bridge
+from prim.interop.torch.bridge import array, check_tensor, loss_type
+from prim.interop.torch.losses import check_loss_tensors
 
 _CHUNK_ELEMENTS = 1 << 24
 _FEWEST_ROWS = 128  # with fewer, a matrix product spends its time reading the weights
 _MOST_16_BIT_SUMS = 16
+
+T = TypeVar("T")
+
+
+class _Layer(NamedTuple, Generic[T]):
+    """Something for each of the three tensors that get a gradient."""
+
+    input: T
+    weight: T
+    bias: T
+
+
+class _Arguments(NamedTuple):
+    """Those of the custom op."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    target: Tensor
+    class_weight: Tensor | None
+    incoming: Tensor | None
+    """The gradient of the loss; None stands for 1."""
+    wanted: list[bool]
+    """Which of the gradients of input, weight and bias to compute."""
+    reduction: str
+    ignore_index: int
+    label_smoothing: float
+    chunk_size: int
+    """0 for the default."""
 
 
 def linear_cross_entropy(
@@ -36,23 +67,26 @@ def linear_cross_entropy(
     """
     check_loss_tensors(input, target, class_weight, "class_weight")
     _check_shapes(input, weight, target, bias)
-    options: Any = checked_options(reduction, ignore_index, label_smoothing)
-    reduction = options[0]
+    options = LossOptions.checked(reduction, ignore_index, label_smoothing)
     if chunk_size is not None and checks.integer("chunk_size", chunk_size) < 1:
         raise InvalidArguments(f"chunk_size: expected 1 or more, got {chunk_size}")
     layer: list[Any] = [input.reshape(target.numel(), input.shape[-1]), weight, bias]
     if torch.is_autocast_enabled("cpu") and input.dtype != torch.float64:
         layer = [t if t is None else t.to(torch.get_autocast_dtype("cpu")) for t in layer]
-    for name, tensor in (("weight", layer[1]), ("bias", layer[2])):
-        if tensor is not None and tensor.dtype != layer[0].dtype:
-            raise InvalidArguments(f"{name}: expected dtype {layer[0].dtype}, got {tensor.dtype}")
+    rows, weight, bias = layer
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None and tensor.dtype != rows.dtype:
+            raise InvalidArguments(f"{name}: expected dtype {rows.dtype}, got {tensor.dtype}")
     # A reduced loss gets its gradients at once. Per-row losses must wait for the incoming
     # gradient, and so must f16, which underflows without the loss scale in it.
-    at_once = torch.is_grad_enabled() and reduction != "none" and layer[0].dtype != torch.float16
+    reduces = options.reduction != "none"
+    at_once = torch.is_grad_enabled() and reduces and rows.dtype != torch.float16
     wanted = [at_once and tensor is not None and tensor.requires_grad for tensor in layer]
-    options = *options, chunk_size or 0
-    loss = _chunked(*layer, target.reshape(-1), class_weight, None, wanted, *options)[0]
-    return loss.reshape(target.shape) if reduction == "none" else loss
+    labels = target.reshape(-1)
+    loss, *_ = _op(
+        rows, weight, bias, labels, class_weight, None, wanted, *options, chunk_size or 0
+    )
+    return loss if reduces else loss.reshape(target.shape)
 
 
 def _check_shapes(input: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None) -> None:
@@ -73,15 +107,102 @@ def _check_shapes(input: Tensor, weight: Tensor, target: Tensor, bias: Tensor | 
             raise InvalidArguments(f"bias: expected ({len(weight)},), got {tuple(bias.shape)}")
 
 
-def _new_results(input: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    *_, wanted, reduction = arguments[:6]
-    loss = input.new_empty(input.shape[:1] if reduction == "none" else (), dtype=loss_type(input))
-    shapes = input.shape, weight.shape, weight.shape[:1]
-    return loss, *(input.new_empty(s if w else 0) for s, w in zip(shapes, wanted, strict=True))
+def _new_gradients(arguments: _Arguments) -> _Layer[Tensor]:
+    """An unwanted one is empty."""
+    input = arguments.input
+    shapes = input.shape, arguments.weight.shape, arguments.weight.shape[:1]
+    pairs = zip(shapes, arguments.wanted, strict=True)
+    return _Layer(*[input.new_empty(shape if wanted else 0) for shape, wanted in pairs])
+
+
+class _Chunks:
+    """Works through the rows with one buffer, in which the logits become their gradient."""
+
+    def __init__(self, arguments: _Arguments) -> None:
+        self._arguments = arguments
+        self._wanted = _Layer(*arguments.wanted)
+        input = arguments.input
+        rows = len(input)
+        classes = len(arguments.weight)
+        self._labels = array("target", arguments.target)
+        self._class_weights = array("class_weight", arguments.class_weight)
+        check_labels(self._labels, classes, arguments.ignore_index)
+        if self._class_weights is not None and self._class_weights.shape != (classes,):
+            raise InvalidArguments(
+                f"class_weight: expected ({classes},), got {self._class_weights.shape}"
+            )
+        self._options = LossOptions.checked(
+            "none", arguments.ignore_index, arguments.label_smoothing
+        )
+        self._factor = self._mean_factor() if arguments.reduction == "mean" else 1.0
+        self._size = arguments.chunk_size or max(_CHUNK_ELEMENTS // max(classes, 1), _FEWEST_ROWS)
+        self._buffer = bridge.with_huge_pages(input.new_empty(min(rows, self._size), classes))
+        self._losses = input.new_empty(rows, dtype=loss_type(input))
+        gradients = _new_gradients(arguments)
+        sum_type = self._losses.dtype if rows > _MOST_16_BIT_SUMS * self._size else input.dtype
+        self._gradients = gradients._replace(
+            weight=bridge.with_huge_pages(gradients.weight.to(sum_type)).zero_(),
+            bias=gradients.bias.to(self._losses.dtype).zero_(),
+        )
+
+    def _mean_factor(self) -> float:
+        counted = self._labels[self._labels != self._arguments.ignore_index]
+        divisor = float(len(counted))
+        if self._class_weights is not None:
+            divisor = float(self._class_weights[counted].astype(np.float64).sum())
+        return 1 / divisor if divisor else 0.0
+
+    def results(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        input = self._arguments.input
+        with bridge.torch_threads(), torch.autocast("cpu", enabled=False), torch.no_grad():
+            for start in range(0, len(input), self._size):
+                rows = slice(start, start + self._size)
+                logits = self._logits(input[rows])
+                self._take_loss(logits, rows)
+                self._add_gradients(logits, rows)
+        loss = self._losses
+        if self._arguments.reduction != "none":
+            loss = (loss.sum(dtype=torch.float64) * self._factor).to(loss.dtype)
+        of_input, of_weight, of_bias = self._gradients
+        return loss, of_input, of_weight.to(input.dtype), of_bias.to(input.dtype)
+
+    def _logits(self, features: Tensor) -> Tensor:
+        weight = self._arguments.weight
+        logits = self._buffer[: len(features)]
+        if self._arguments.bias is None:
+            return torch.mm(features, weight.T, out=logits)
+        return torch.addmm(self._arguments.bias, features, weight.T, out=logits)
+
+    def _take_loss(self, logits: Tensor, rows: slice) -> None:
+        """If any gradient is wanted, that of the logits replaces them."""
+        values = array("logits", logits)
+        losses = array("losses", self._losses[rows])
+        incoming = self._arguments.incoming
+        loss = Loss(values, self._labels[rows], self._class_weights, 1, self._options)
+        if incoming is None and any(self._wanted):
+            loss.forward_with_gradient(losses, values, self._factor)
+            return
+        workspace = loss.new_workspace()
+        loss.forward(losses, workspace)
+        if incoming is not None:
+            row_factors = incoming.expand(len(self._losses))[rows] * self._factor
+            loss.backward(workspace, array("grad", row_factors), values)
+
+    def _add_gradients(self, of_logits: Tensor, rows: slice) -> None:
+        features = self._arguments.input[rows]
+        gradients = self._gradients
+        if self._wanted.input:
+            torch.mm(of_logits, self._arguments.weight, out=gradients.input[rows])
+        if self._wanted.weight and gradients.weight.dtype == of_logits.dtype:
+            gradients.weight.addmm_(of_logits.T, features)
+        elif self._wanted.weight:
+            gradients.weight.add_(of_logits.T @ features)
+        if self._wanted.bias:
+            gradients.bias.add_(of_logits.sum(0))
 
 
 @torch.library.custom_op("prim_dnn::linear_cross_entropy", mutates_args=(), device_types="cpu")
-def _chunked(
+def _op(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -94,79 +215,44 @@ def _chunked(
     label_smoothing: float,
     chunk_size: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The loss, and those gradients of input, weight and bias that are `wanted`.
-
-    `incoming` is the gradient of the loss; None stands for 1.
-    """
-    (rows, _) = input.shape
-    classes = len(weight)
-    labels = array("target", target)
-    weights = array("class_weight", class_weight)
-    check_labels(labels, classes, ignore_index)
-    if class_weight is not None and class_weight.shape != (classes,):
-        raise InvalidArguments(f"class_weight: expected ({classes},), got {weights.shape}")
-    factor = _mean_factor(labels[labels != ignore_index], weights) if reduction == "mean" else 1.0
-    chunk_size = chunk_size or max(_CHUNK_ELEMENTS // max(classes, 1), _FEWEST_ROWS)
-    _, grad_input, grad_weight, grad_bias = _new_results(input, weight, *[None] * 4, wanted, "")
-    losses = input.new_empty(rows, dtype=loss_type(input))
-    if rows > _MOST_16_BIT_SUMS * chunk_size:
-        grad_weight = grad_weight.to(losses.dtype)
-    output(grad_weight)[...] = 0
-    grad_bias = grad_bias.to(losses.dtype).zero_()
-    buffer = input.new_empty(min(rows, chunk_size), classes)
-    options = weights, "none", ignore_index, label_smoothing
-    if incoming is not None:
-        row_factors = array("grad", (incoming * factor).expand(rows))
-    with torch_threads(), torch.autocast("cpu", enabled=False), torch.no_grad():
-        for start in range(0, rows, chunk_size):
-            part = slice(start, start + chunk_size)
-            logits = buffer[: len(labels[part])]
-            values = output(logits)
-            if bias is None:
-                torch.mm(input[part], weight.T, out=logits)
-            else:
-                torch.addmm(bias, input[part], weight.T, out=logits)
-            call = LossCall(values, labels[part], 1, *options)
-            if incoming is None and any(wanted):
-                output(losses)[part] = call.forward(values, factor, is_gradient=True)
-            else:
-                output(losses)[part] = call.forward(workspace := call.new_workspace())
-                if incoming is not None:
-                    call.backward(workspace, row_factors[part], values)
-            if wanted[0]:
-                torch.mm(logits, weight, out=grad_input[part])
-            if wanted[1] and grad_weight.dtype == logits.dtype:
-                grad_weight.addmm_(logits.T, input[part])
-            elif wanted[1]:
-                grad_weight += logits.T @ input[part]
-            if wanted[2]:
-                grad_bias += logits.sum(0)
-    if reduction != "none":
-        losses = (losses.sum(dtype=torch.float64) * factor).to(losses.dtype)
-    return losses, grad_input, grad_weight.to(input.dtype), grad_bias.to(input.dtype)
+    """The loss, and the gradients of input, weight and bias."""
+    return _Chunks(_Arguments(**locals())).results()
 
 
-def _mean_factor(counted: Any, weights: Any) -> float:
-    divisor = len(counted) if weights is None else float(weights[counted].astype(float).sum())
-    return 1 / divisor if divisor else 0.0
+@_op.register_fake
+def _(*given: Any) -> tuple[Tensor, ...]:
+    arguments = _Arguments(*given)
+    input = arguments.input
+    shape = input.shape[:1] if arguments.reduction == "none" else ()
+    return input.new_empty(shape, dtype=loss_type(input)), *_new_gradients(arguments)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.mark_non_differentiable(*output[1:])
+    arguments = _Arguments(*inputs)
+    _, *gradients = output
     ctx.set_materialize_grads(False)  # or each unused output would get a tensor of zeros
-    ctx.has_gradients = any(inputs[6])
-    ctx.options = inputs[7:]
-    ctx.save_for_backward(*(output[1:] if ctx.has_gradients else inputs[:5]))
-
-
-def _differentiate(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    wanted = [grad is not None and bool(needed) for needed in ctx.needs_input_grad[:3]]
-    if not ctx.has_gradients:
-        gradients = _chunked(*ctx.saved_tensors, grad, wanted, *ctx.options)[1:]
+    ctx.computed = arguments.wanted
+    ctx.options = arguments.reduction, arguments.ignore_index, arguments.label_smoothing
+    ctx.chunk_size = arguments.chunk_size
+    if any(ctx.computed):
+        ctx.save_for_backward(*gradients)
     else:
-        gradients = [t * grad if w else t for t, w in zip(ctx.saved_tensors, wanted, strict=True)]
-    return *(t if w else None for t, w in zip(gradients, wanted, strict=True)), *[None] * 8
+        layer = arguments.input, arguments.weight, arguments.bias
+        ctx.save_for_backward(*layer, arguments.target, arguments.class_weight)
 
 
-_chunked.register_fake(_new_results)
-_chunked.register_autograd(_differentiate, setup_context=_save)
+def _differentiate(ctx: Any, grad: Tensor | None, *of_gradients: Any) -> tuple[Tensor | None, ...]:
+    if any(each is not None for each in of_gradients):
+        raise Unimplemented("linear_cross_entropy has no second derivative")
+    wanted = [grad is not None and bool(needed) for needed in ctx.needs_input_grad[:3]]
+    if any(ctx.computed):
+        pairs = zip(ctx.saved_tensors, wanted, strict=True)
+        gradients = [saved * grad if is_wanted else saved for saved, is_wanted in pairs]
+    else:
+        _, *gradients = _op(*ctx.saved_tensors, grad, wanted, *ctx.options, ctx.chunk_size)
+    results: list[Tensor | None] = list(bridge.no_gradients(_Arguments))
+    results[:3] = [each if w else None for each, w in zip(gradients, wanted, strict=True)]
+    return tuple(results)
+
+
+_op.register_autograd(_differentiate, setup_context=_save)

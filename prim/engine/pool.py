@@ -1,0 +1,164 @@
+"""Numba's thread pool, and keeping it usable across forks. All of Numba's private API is here."""
+
+import contextlib
+import ctypes
+import importlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from prim.desc.errors import InvalidArguments
+from prim.desc.locks import setup_lock
+from prim.engine import cache, environment, openmp
+
+_PARALLEL = "numba.np.ufunc.parallel"
+_LAYERS = {
+    "omp": "numba.np.ufunc.omppool",
+    "tbb": "numba.np.ufunc.tbbpool",
+    "workqueue": "numba.np.ufunc.workqueue",
+}
+
+
+class Pool(NamedTuple):
+    layer: str
+    size: int
+
+
+class SharedState(ctypes.Structure):
+    """What all launches of the process share. Native code reads and writes it."""
+
+    _fields_ = (
+        ("busy", ctypes.c_int64),  # while a launch has the pool, others run on their own thread
+        ("credit", ctypes.c_int64),  # the nanoseconds that the threads have saved lately
+        ("quiet_until", ctypes.c_int64),  # after losing time, launches do without threads
+        ("parallel_for", ctypes.c_int64),  # the addresses of the layer's C functions
+        ("get_num_threads", ctypes.c_int64),
+        ("set_num_threads", ctypes.c_int64),
+        ("clock", ctypes.c_void_p),  # the address of clock_gettime
+    )
+
+
+state = SharedState()
+_pool: Pool | None = None
+_is_lost = openmp.has_lost_threads
+_is_safe_to_fork = False
+
+
+def is_lost() -> bool:
+    """Whether this is a forked child whose threads stayed in the parent."""
+    return _is_lost
+
+
+def get_pool() -> Pool | None:
+    """The pool, started on first use; None where threads are unsafe."""
+    global _pool
+    if _pool is None and not _is_lost:
+        with setup_lock:
+            _pool = _pool or _start()
+    return _pool
+
+
+def lowered_limit() -> int:
+    """This thread's limit if `numba.set_num_threads` has lowered it, else 0."""
+    parallel = _running_numba()
+    if parallel is None:
+        return 0
+    limit = parallel._get_num_threads()
+    return limit if 0 < limit < parallel.NUM_THREADS else 0
+
+
+def _running_numba() -> Any:
+    parallel = sys.modules.get(_PARALLEL)
+    return parallel if getattr(parallel, "_is_initialized", False) else None
+
+
+def _start() -> Pool:
+    config = importlib.import_module("numba").config
+    chosen = config.THREADING_LAYER != "default" or "NUMBA_THREADING_LAYER_PRIORITY" in os.environ
+    if not chosen and not _running_numba():
+        # OpenMP starts work soonest and is the pool that PyTorch uses. Taking it directly
+        # leaves Numba's own choice of layer, and OpenMP's thread count, alone.
+        with contextlib.suppress(ImportError):
+            _claim_openmp(importlib.import_module(_LAYERS["omp"]))
+            return _pool_on("omp", config)
+    return _pool_on(start_numba(), config)
+
+
+def _pool_on(layer: str, config: Any) -> Pool:
+    functions = importlib.import_module(_LAYERS[layer])
+    state.parallel_for = functions.parallel_for
+    state.get_num_threads = functions.get_num_threads
+    state.set_num_threads = functions.set_num_threads
+    if hasattr(time, "clock_gettime"):
+        state.clock = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p)
+    if layer != "omp":
+        return Pool(layer, config.NUMBA_NUM_THREADS)
+    # Numba counts the cores of this thread, which OMP_PROC_BIND has tied to one.
+    return Pool(layer, environment.foreign_count("NUMBA_NUM_THREADS") or openmp.usable_cores())
+
+
+def _claim_openmp(functions: Any) -> None:
+    """Tell Numba's OpenMP layer that it belongs to this process. It starts no thread."""
+    ctypes.CFUNCTYPE(None, ctypes.c_int)(functions.launch_threads)(0)
+
+
+def start_numba() -> str:
+    """Start Numba's own choice of layer, as `prange` needs, and return its name."""
+    with setup_lock:
+        parallel = importlib.import_module(_PARALLEL)
+        if not _running_numba():
+            _launch_quietly(parallel._launch_threads)
+        return parallel.threading_layer()
+
+
+def _launch_quietly(launch: Callable[[], None]) -> None:
+    """Numba's start-up resets its caller's OpenMP thread count and pins the start method."""
+    import multiprocessing
+
+    errors: list[Exception] = []
+
+    def run() -> None:
+        try:
+            launch()
+        except Exception as error:
+            errors.append(error)
+
+    method = multiprocessing.get_start_method(allow_none=True)
+    starter = threading.Thread(target=run)
+    starter.start()
+    starter.join()
+    multiprocessing.set_start_method(method, force=True)
+    if errors:
+        raise InvalidArguments(f"NUMBA_THREADING_LAYER: {errors[0]}") from errors[0]
+
+
+def _before_fork() -> None:
+    global _is_safe_to_fork
+    _is_safe_to_fork = not _is_lost and openmp.end_threads()
+
+
+def _in_forked_child() -> None:
+    global _pool, _is_lost
+    if _is_safe_to_fork and not _runs_another_layer():
+        state.busy = 0  # the thread that had the pool is not here
+        if _LAYERS["omp"] in sys.modules:
+            _claim_openmp(sys.modules[_LAYERS["omp"]])
+    else:
+        _pool = None
+        _is_lost = True
+        state.busy = 1  # for good, which keeps the existing primitives on one thread
+    cache.forget_plans()
+
+
+def _runs_another_layer() -> bool:
+    parallel = _running_numba()
+    return parallel is not None and parallel.threading_layer() != "omp"
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)
+    if _runs_another_layer() and openmp.is_forked():
+        _is_lost = True

@@ -1,0 +1,114 @@
+"""Plans the walk along rows."""
+
+from prim.impl.jit.lanes import vector_lanes
+from prim.impl.jit.launch_plan import LaunchPlan, Stage
+from prim.impl.jit.work import count_workers
+from prim.impl.rows.geometry import Box, Loop, Planes
+from prim.impl.rows.layout import (
+    BLOCK,
+    STREAMED_ROW_BYTES,
+    STREAMING_BYTES,
+    Access,
+    Keep,
+    Role,
+    RowLayout,
+    TensorSpec,
+    Walk,
+)
+from prim.impl.rows.problem import KEPT_BYTES, RowProblem, add_stages, count_slices, plane_values
+from prim.impl.rows.scratch import Region, lay_out
+
+_GROUP_BYTES = 16 << 10  # the rows that go through each pass together stay in L1
+_LIGHT_GROUP_BYTES = 4000  # with little arithmetic, reading and writing should alternate often
+_OVERLAPPED_GROUP_BYTES = 4 << 10  # a group for each pass is in L1 at once
+_PREFETCH_FROM = 1 << 16
+import os
+
+KNOB = lambda name, default: int(os.environ.get(name, default))
+
+
+def plan_along(
+    launch: LaunchPlan, problem: RowProblem, box: Box, axis: Loop, segments: Loop | None
+) -> None:
+    passes = problem.passes
+    lanes = vector_lanes(launch.tier, problem.real)
+    rows = box.loops[0] if box.loops else Loop(1, (0,) * len(problem.operands))
+    planes = Planes(box.offsets, box.loops[1:], rows, axis, segments)
+    count = planes.planes * rows.size
+    row_bytes = axis.size * problem.real.itemsize
+    work = count * axis.size * passes.cost
+    blocks = -(-axis.size // (BLOCK * lanes))
+    slices = count_slices(launch, passes, count, blocks - 1, work)
+    layout = _layout(problem, planes, is_long=blocks > 1, is_shared=slices > 1)
+
+    group_bytes = _GROUP_BYTES if passes.cost >= 1 else _LIGHT_GROUP_BYTES
+    groups_in_flight = 1
+    if layout.walk is Walk.OVERLAPPED:
+        group_bytes = KNOB("OG", _OVERLAPPED_GROUP_BYTES)
+        groups_in_flight = passes.number
+    largest = min(layout.width * lanes, group_bytes // row_bytes, count // (4 * launch.threads))
+    group = max(largest, 1)
+    tasks = planes.planes * -(-rows.size // group)
+    workers = count * slices if slices > 1 else count_workers(launch.threads, tasks, work)
+
+    vector_bytes = lanes * problem.real.itemsize
+    kept_rows = passes.kept * group * groups_in_flight if layout.keep is Keep.SCRATCH else 0
+    regions = {
+        "partials": Region(sum(passes.reductions), blocks * vector_bytes),
+        "picked": Region(passes.picks, layout.width * vector_bytes),
+        "kept": Region(kept_rows, row_bytes + vector_bytes),
+    }
+    prefetches = count * axis.size >= _PREFETCH_FROM and slices == 1
+    values = plane_values(launch, problem, planes) | lay_out(launch, regions, workers // slices)
+    values["group"] = group
+    values["ahead"] = group * KNOB("AH", 1) if prefetches else 0
+    stage = Stage(problem.kernel, (layout, problem.options), values, tasks, workers, work)
+    add_stages(launch, stage, passes, slices)
+
+
+def _layout(problem: RowProblem, planes: Planes, is_long: bool, is_shared: bool) -> RowLayout:
+    passes = problem.passes
+    tensors = tuple(
+        TensorSpec(each.name, each.data_type, each.role, _access(planes, number))
+        for number, each in enumerate(problem.operands)
+    )
+    streamed = "" if is_shared or not is_long else _streamed_output(problem, planes, tensors)
+    row_bytes = planes.axis.size * problem.real.itemsize
+    keep = Keep.NOWHERE
+    if not streamed and TensorSpec(passes.keep_in, problem.real, Role.OUT, Access.UNIT) in tensors:
+        keep = Keep.OUTPUT
+    elif 0 < passes.kept * row_bytes <= KEPT_BYTES:
+        keep = Keep.SCRATCH
+    walk = Walk.ALONG
+    if KNOB("OV", 0) and passes.number > 1 and not is_shared:
+        walk = Walk.OVERLAPPED
+    return RowLayout(walk, problem.real, tensors, keep, 1 if is_long else 2, is_long, streamed)
+
+
+def _access(planes: Planes, tensor: int) -> Access:
+    step = planes.axis.strides[tensor]
+    segments = planes.segments
+    if segments and segments.strides[tensor] != step * segments.size:
+        return Access.SEGMENTED
+    return {0: Access.BROADCAST, 1: Access.UNIT}.get(step, Access.STRIDED)
+
+
+def _streamed_output(problem: RowProblem, planes: Planes, tensors: tuple[TensorSpec, ...]) -> str:
+    """The only output, if the data is too large for its lines to be worth fetching."""
+    passes = problem.passes
+    outputs = [each for each in tensors if each.role is Role.OUT]
+    if (
+        len(outputs) != 1
+        or passes.limits
+        or not passes.writes
+        or (passes.cost >= 1 and not KNOB("ST", 0))
+    ):
+        return ""
+    (output,) = outputs
+    if output.access is not Access.UNIT or output.data_type is not problem.real:
+        return ""
+    row_bytes = planes.axis.size * problem.real.itemsize
+    full_size = [each for each in tensors if each.role in (Role.IN, Role.OUT)]
+    is_large = planes.planes * planes.rows.size * row_bytes * len(full_size) >= STREAMING_BYTES
+    suits = row_bytes >= STREAMED_ROW_BYTES or row_bytes % 64 == 0
+    return output.name if is_large and suits else ""

@@ -1,1 +1,0 @@
-"""The kernels. Each has one body for every tier, data type and layout."""

@@ -1,0 +1,1 @@
+"""The logarithm of the sum of exponentials."""

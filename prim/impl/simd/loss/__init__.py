@@ -1,0 +1,1 @@
+"""The softmax loss and its gradient."""

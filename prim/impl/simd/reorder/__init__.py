@@ -1,0 +1,1 @@
+"""The copy between layouts and types."""

@@ -1,0 +1,40 @@
+"""Copies that convert exactly, or not at all."""
+
+from prim.impl.jit.frame import Frame
+from prim.impl.jit.kernel import Kernel
+from prim.impl.rows.base import Rows, Step
+from prim.impl.rows.kernel import row_kernel
+from prim.impl.rows.layout import Passes
+from prim.impl.simd.stream import Result, Stream
+from prim.impl.simd.stream_plan import StreamLayout
+from prim.impl.vector.convert import Narrowing, narrow
+
+_PREFETCH_BYTES = 2048
+
+
+@Kernel
+def convert(frame: Frame, layout: StreamLayout) -> None:
+    """For tensors that are contiguous along the same dimension, or along none."""
+    stream = Stream(frame, layout, 2, _PREFETCH_BYTES)
+    (src_type,) = layout.sources
+
+    def start_row() -> Result:
+        src = stream.row(1, src_type)
+        if src_type is layout.dst:
+            return lambda piece: piece.read(src)
+        return lambda piece: narrow(piece.load(src), layout.dst)
+
+    stream.run(start_row)
+
+
+@row_kernel(lambda _: Passes(cost=0.5, strip=2), keeps_subnormals=True)
+def transpose(rows: Rows, _: None) -> None:
+    """For tensors that are contiguous along different dimensions."""
+
+    def move(at: Step) -> None:
+        if rows.tensors["src"].data_type is rows.tensors["dst"].data_type:
+            at.write("dst", at.read("src"))
+        else:
+            at.store("dst", at.load("src"), Narrowing.EXACT)
+
+    rows.each(move)

@@ -1,0 +1,1 @@
+"""Row functions: one kernel that emits any traced program."""

@@ -1,0 +1,169 @@
+"""Emits a traced program, pass by pass."""
+
+import functools
+from collections.abc import Sequence
+
+from prim.desc.rowwise.program import REDUCTIONS, Extent
+from prim.impl.rows.base import Rows, Step, Term
+from prim.impl.rows.kernel import row_kernel
+from prim.impl.rows.reductions import ANY_NAN, MAX, MIN, SUM
+from prim.impl.simd.rowwise.operations import ON_BOOLEANS, ON_NUMBERS, Divisor
+from prim.impl.simd.rowwise.schedule import RowwiseOptions, Schedule, result_name, schedule
+from prim.impl.vector import maths
+from prim.impl.vector.emitter import F64, I1
+from prim.impl.vector.value import Value, as_value, is_nan, where
+
+_REDUCTIONS = {"sum": [SUM], "max": [MAX, ANY_NAN], "min": [MIN, ANY_NAN]}
+
+
+@row_kernel(lambda options: schedule(options).passes)
+def evaluate(rows: Rows, options: RowwiseOptions) -> None:
+    _Evaluation(rows, schedule(options)).run()
+
+
+class _Evaluation:
+    """Numbers are f64 scalars. Per-row values are computed between the passes."""
+
+    def __init__(self, rows: Rows, plan: Schedule) -> None:
+        self._rows = rows
+        self._plan = plan
+        self._program = plan.program
+        self._nodes = plan.program.nodes
+        self._known: dict[int, Value] = {}
+        """The numbers and the per-row values so far. A bool is 0 or 1."""
+        self._divisors: dict[int, Divisor] = {}
+        self._inexact: set[int] = set()
+        """The nodes that depend on a sum."""
+        self._kept: dict[int, Term] = {}
+        self._in_step: dict[Step, dict[int, Value]] = {}
+
+    def run(self) -> None:
+        plan = self._plan
+        for level, reductions in enumerate(plan.reductions):
+            self._evaluate_between_passes(level)
+            for place in sorted(plan.kept):
+                if plan.kept[place] == level:
+                    self._kept[place] = self._rows.cached(functools.partial(self._compute, place))
+            is_last = level == plan.passes.number - 1
+            self._reduce(reductions, stores=is_last)
+        self._evaluate_between_passes(len(plan.reductions))
+        for number, place in enumerate(self._program.results):
+            if not self._program.is_per_element(number):
+                self._rows.store(result_name(number), self._per_row(place))
+        if plan.passes.writes:
+            self._rows.each(self._store)
+
+    def _evaluate_between_passes(self, level: int) -> None:
+        for place in self._plan.at_level(level):
+            node = self._nodes[place]
+            if node.op == "sum" or self._inexact.intersection(node.arguments):
+                self._inexact.add(place)
+            if node.extent is Extent.ELEMENT:
+                self._prepare_division(place)
+            elif node.op not in REDUCTIONS:
+                self._known[place] = self._between_passes(place)
+
+    def _between_passes(self, place: int) -> Value:
+        node = self._nodes[place]
+        if node.op == "constant":
+            return as_value(float.fromhex(node.label))
+        if node.op == "number":
+            return self._rows.number(f"number {node.label}")
+        if node.op == "length":
+            return self._rows.length.to(F64)
+        if node.extent is Extent.NUMBER:
+            one = as_value(1.0)
+            arguments = [self._known[each] for each in node.arguments]
+        else:
+            one = self._rows.full(1.0)
+            arguments = [self._per_row(each) for each in node.arguments]
+        return _as_number(self._apply(place, arguments, one), one)
+
+    def _per_row(self, place: int) -> Value:
+        value = self._known[place]
+        return value if value.lanes else self._rows.full(value)
+
+    def _prepare_division(self, place: int) -> None:
+        """Only for a divisor that is rounded anyway, so that x / x.max() is still exactly 1."""
+        if self._nodes[place].op == "divide":
+            _, divisor = self._nodes[place].arguments
+            if self._nodes[divisor].extent is Extent.ROW and divisor in self._inexact:
+                self._divisors[place] = Divisor(self._known[divisor])
+
+    def _reduce(self, places: Sequence[int], stores: bool) -> None:
+        kinds = [_REDUCTIONS[self._nodes[place].op] for place in places]
+
+        def terms(at: Step) -> list[Value]:
+            found = []
+            for place, reductions in zip(places, kinds, strict=True):
+                (argument,) = self._nodes[place].arguments
+                found += [_as_number(self._element(argument, at), at.full(1.0))] * len(reductions)
+            if stores:
+                self._store(at)
+            return found
+
+        results = iter(self._rows.reduce(terms, [each for kind in kinds for each in kind]))
+        for place in places:
+            self._known[place] = next(results)
+            if self._nodes[place].op != "sum":
+                any_nan = next(results)
+                self._known[place] = where(is_nan(any_nan), any_nan, self._known[place])
+
+    def _store(self, at: Step) -> None:
+        for name, place in self._plan.stored.items():
+            at.store(name, _as_number(self._element(place, at), at.full(1.0)))
+
+    def _element(self, place: int, at: Step) -> Value:
+        """Any node's value at a step, with all that it needs."""
+        values = self._in_step.setdefault(at, {})
+        for each in self._plan.needed_for([place], self._kept.keys() | values.keys()):
+            if each not in values:
+                values[each] = (
+                    self._kept[each](at) if each in self._kept else self._compute(each, at)
+                )
+        return values[place]
+
+    def _compute(self, place: int, at: Step) -> Value:
+        node = self._nodes[place]
+        if node.extent is Extent.NUMBER:
+            return at.full(self._known[place])
+        if node.extent is Extent.ROW:
+            return at[self._known[place]]
+        if node.op == "tensor":
+            return at.is_true(node.label) if node.is_bool else at.load(node.label)
+        one = at.full(1.0)
+        arguments = [self._element(each, at) for each in node.arguments]
+        if divisor := self._divisors.get(place):
+            return _as_number(arguments[0], one) * at[divisor.reciprocal] * at[divisor.scale]
+        if node.op == "exp" and self._is_below_maximum(*node.arguments):
+            return maths.exp_nonpositive(arguments[0])
+        return self._apply(place, arguments, one)
+
+    def _is_below_maximum(self, place: int) -> bool:
+        """Whether the node is x - x.max(), whose exponential needs fewer precautions."""
+        if self._nodes[place].op != "subtract":
+            return False
+        x, top = self._nodes[place].arguments
+        return self._nodes[top].op == "max" and self._nodes[top].arguments == (x,)
+
+    def _apply(self, place: int, arguments: list[Value], one: Value) -> Value:
+        node = self._nodes[place]
+        if node.op in ON_BOOLEANS:
+            return ON_BOOLEANS[node.op](*map(_as_condition, arguments))
+        numbers = [_as_number(argument, one) for argument in arguments]
+        if node.op == "where":
+            return where(_as_condition(arguments[0]), *numbers[1:])
+        if (
+            node.op == "power"
+            and (exponent := self._program.constant(node.arguments[1])) is not None
+        ):
+            return maths.power(numbers[0], exponent)
+        return ON_NUMBERS[node.op](*numbers)
+
+
+def _as_number(value: Value, one: Value) -> Value:
+    return where(value, one, 0.0) if value.element == I1 else value
+
+
+def _as_condition(value: Value) -> Value:
+    return value if value.element == I1 else value != 0.0

@@ -1,0 +1,48 @@
+"""The plan for a row function."""
+
+from prim.desc.data_type import DataType, arithmetic_type
+from prim.desc.primitive_desc import settlement_of
+from prim.desc.rowwise.descriptor import Rowwise, RowwisePrimitiveDesc
+from prim.desc.settlement import members
+from prim.engine.registry import register
+from prim.impl.rows.geometry import Operand, operand, row_operand
+from prim.impl.rows.layout import Role
+from prim.impl.rows.plan import plan_rows
+from prim.impl.rows.problem import RowProblem
+from prim.impl.simd.base import BYTE_TYPES, FLOAT_TYPES, LAYOUTS, WIDE_INTEGER_TYPES, Simd
+from prim.impl.simd.rowwise.schedule import RowwiseOptions, result_name
+
+
+@register
+class SimdRowwise(Simd[RowwisePrimitiveDesc]):
+    op = Rowwise
+    supports = LAYOUTS | FLOAT_TYPES | BYTE_TYPES | WIDE_INTEGER_TYPES | {DataType.bool}
+
+    def plan(self) -> None:
+        op = self.pd.op_desc
+        dims = op.leader().dims
+        for name, number in op.numbers().items():
+            self.launch.add_numbers(f"number {name}", number)
+        tables = settlement_of(self.pd).never_in_place
+        operands = [
+            self.operand(name, dims, Role.TABLE if name in tables else Role.IN)
+            for name in op.tensors()
+        ]
+        operands += self._results()
+        types = {each.data_type for each in operands}
+        real = DataType.f64 if types & WIDE_INTEGER_TYPES else arithmetic_type(*types)
+        options = RowwiseOptions(op.program, tuple(sorted(tables)))
+        problem = RowProblem(self.kernels.evaluate, options, operands, real)
+        plan_rows(self.launch, problem, dims, op.axis)
+
+    def _results(self) -> list[Operand]:
+        op = self.pd.op_desc
+        results = []
+        for number, md in enumerate(members(self.pd.dst_md)):
+            name = result_name(number)
+            slot = self.launch.slots["dst"] + number
+            if op.program.is_per_element(number):
+                results.append(operand(name, md, slot, md.dims, Role.OUT))
+            else:
+                results.append(row_operand(name, md, slot, self.pd.ndims, op.axis))
+        return results

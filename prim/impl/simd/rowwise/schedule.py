@@ -1,0 +1,129 @@
+"""Puts a program's nodes into as few passes as its reductions allow."""
+
+import functools
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from prim.desc.rowwise.program import REDUCTIONS, Extent, Program
+from prim.impl.rows.layout import Passes
+
+# About the cycles that a vector takes. Other operations take one.
+_COSTS = {
+    "divide": 4,
+    "sqrt": 5,
+    "exp": 8,
+    "expm1": 14,
+    "log": 16,
+    "log1p": 20,
+    "tanh": 18,
+    "power": 8,
+}
+_WORTH_KEEPING = 5
+_COST_OF_SOFTMAX = 12
+
+
+class RowwiseOptions(NamedTuple):
+    program: Program
+    tables: tuple[str, ...]
+    """The tensors that no output can be the same memory as."""
+
+
+def result_name(number: int) -> str:
+    return f"dst[{number}]"
+
+
+class Schedule:
+    def __init__(self, options: RowwiseOptions) -> None:
+        self.program = program = options.program
+        self.levels: list[int] = []
+        """For each node, how many passes must come before it is known."""
+        self._costs: list[int] = []
+        for node in program.nodes:
+            level = max((self.levels[each] for each in node.arguments), default=0)
+            self.levels.append(level + 1 if node.op in REDUCTIONS else level)
+            own_cost = _COSTS.get(node.op, 1) if node.arguments else 0
+            cost = own_cost + sum(self._costs[each] for each in set(node.arguments))
+            self._costs.append(cost if node.extent is Extent.ELEMENT else 0)
+        self.reductions = [
+            [place for place in self.at_level(level) if program.nodes[place].op in REDUCTIONS]
+            for level in range(1, max(self.levels) + 1)
+        ]
+        """For each reducing pass, the nodes that it gives."""
+        self.stored = {
+            result_name(number): place
+            for number, place in enumerate(program.results)
+            if program.is_per_element(number)
+        }
+        """The per-element results. All are stored in the last pass, as one may replace an input."""
+        writes = any(self.levels[place] == len(self.reductions) for place in self.stored.values())
+        roots = [[program.nodes[p].arguments[0] for p in places] for places in self.reductions]
+        if writes:
+            roots.append([])
+        if roots:
+            roots[-1] += self.stored.values()
+        self.kept: dict[int, int] = {}
+        """The nodes that are too costly to compute again, each with the pass that computes it."""
+        self._choose_kept(roots)
+        self.passes = Passes(
+            reductions=tuple(sum(map(self._count_values, places)) for places in self.reductions),
+            writes=writes,
+            kept=len(self.kept),
+            keep_in=self._output_to_keep_in(roots, options.tables) if writes else "",
+            cost=self._cost(roots),
+        )
+
+    def at_level(self, level: int) -> list[int]:
+        return [place for place, own in enumerate(self.levels) if own == level]
+
+    def needed_for(self, roots: Iterable[int], known: Collection[int] = ()) -> list[int]:
+        """The nodes that a step evaluates, in order. It loads per-row values and `known` ones."""
+        needed = set(roots)
+        for place in range(max(needed, default=-1), -1, -1):
+            node = self.program.nodes[place]
+            if place in needed and node.extent is Extent.ELEMENT and place not in known:
+                needed.update(node.arguments)
+        return sorted(needed)
+
+    def _count_values(self, reduction: int) -> int:
+        """A maximum or a minimum needs a second, which finds NaNs."""
+        return 1 if self.program.nodes[reduction].op == "sum" else 2
+
+    def _choose_kept(self, roots: list[list[int]]) -> None:
+        first_pass: dict[int, int] = {}
+        for number, own_roots in enumerate(roots):
+            costly = {
+                place
+                for place in first_pass
+                if self._costs[place] >= _WORTH_KEEPING and not self.program.nodes[place].is_bool
+            }
+            for place in self.needed_for(own_roots, costly):
+                if place in costly:
+                    self.kept[place] = first_pass[place]
+                first_pass.setdefault(place, number)
+
+    def _evaluated_in(self, number: int, roots: list[list[int]]) -> list[int]:
+        """The per-element nodes that a pass computes."""
+        known = [place for place, first in self.kept.items() if first < number]
+        return [
+            place
+            for place in self.needed_for(roots[number], known)
+            if self.program.nodes[place].extent is Extent.ELEMENT and place not in known
+        ]
+
+    def _output_to_keep_in(self, roots: list[list[int]], tables: Collection[str]) -> str:
+        if len(self.kept) != 1:
+            return ""
+        (first,) = self.kept.values()
+        for number in range(first + 1, len(roots)):
+            for node in map(self.program.nodes.__getitem__, self._evaluated_in(number, roots)):
+                if node.op == "tensor" and node.label not in tables:
+                    return ""
+        return next(iter(self.stored))
+
+    def _cost(self, roots: list[list[int]]) -> float:
+        places = [place for n in range(len(roots)) for place in self._evaluated_in(n, roots)]
+        cycles = sum(_COSTS.get(self.program.nodes[place].op, 1) for place in places)
+        return max(cycles / _COST_OF_SOFTMAX, 0.25)
+
+
+schedule = functools.lru_cache(256)(Schedule)

@@ -1,0 +1,1 @@
+"""Softmax and log_softmax, forward and backward."""

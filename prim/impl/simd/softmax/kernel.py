@@ -1,0 +1,109 @@
+"""Softmax, log_softmax and their backward passes."""
+
+import math
+from typing import NamedTuple
+
+from prim.impl.rows.base import Rows, Step, Term
+from prim.impl.rows.kernel import row_kernel
+from prim.impl.rows.layout import WIDE, Passes
+from prim.impl.rows.reductions import SUM
+from prim.impl.simd.logits import Logits, Masking
+from prim.impl.simd.normaliser import Normaliser, half_distance, narrowing
+from prim.impl.simd.softmax import post_ops
+from prim.impl.vector.convert import Narrowing
+from prim.impl.vector.maths import exp, exp_nonpositive
+from prim.impl.vector.value import Value, muladd, where
+
+
+class ForwardOptions(NamedTuple):
+    is_log: bool
+    masking: Masking
+    post_steps: tuple[str, ...]
+
+
+def _forward_passes(options: ForwardOptions) -> Passes:
+    limits = options.masking.causal
+    if options.is_log:
+        return Passes(reductions=(1, 2), limits=limits)
+    # A post-op's operand may be dst itself, which must then survive until the last pass.
+    keep_in = "" if options.post_steps else "dst"
+    return Passes(reductions=(1, 1), kept=1, keep_in=keep_in, limits=limits)
+
+
+@row_kernel(_forward_passes)
+def forward(rows: Rows, options: ForwardOptions) -> None:
+    logits = Logits(rows, options.masking)
+    top = rows.max(logits)
+    # In an emptied row, a NaN that the maximum lost still reaches the sum.
+    emptied = top == where(rows.frame.integer("zero_masked_rows") != 0, -math.inf, math.nan)
+    top = where(emptied, 0.0, top)
+    stored_as = None if options.post_steps else rows.tensors["dst"].data_type
+
+    def exponential(at: Step) -> Value:
+        return exp_nonpositive(logits(at) - at[top], logits.scale, stored_as)
+
+    if options.is_log:
+        result = _log_probabilities(rows, logits, top, exponential, emptied)
+    else:
+        result = _probabilities(rows, exponential, emptied)
+    finish = post_ops.chain(rows, options.post_steps)
+    rounding = Narrowing.MAY_FLUSH
+    if not options.post_steps:
+        rounding = narrowing(rows, estimate=not options.is_log)
+    rows.each(lambda at: at.store("dst", finish(at, result(at)), rounding))
+
+
+def _probabilities(rows: Rows, exponential: Term, emptied: Value) -> Term:
+    kept = rows.cached(exponential)
+    total = rows.sum(kept)
+    scale = 1.0 / where(emptied & (total == 0.0), 1.0, total)
+    return lambda at: at.visible(kept(at), 0.0) * at[scale]
+
+
+def _log_probabilities(
+    rows: Rows, logits: Logits, top: Value, exponential: Term, emptied: Value
+) -> Term:
+    def terms(at: Step) -> Normaliser:
+        return Normaliser.terms(logits(at) - at[top], exponential(at))
+
+    normaliser = Normaliser(*rows.reduce(terms, [SUM, SUM]))
+    shift = where(emptied | (normaliser.total != 0.0), -normaliser.log(), math.nan)
+    half_top = top * 0.5
+
+    def result(at: Step) -> Value:
+        half = at.visible(half_distance(logits(at), at[half_top]), -math.inf)
+        return muladd(half, logits.scale * 2.0, at[shift])
+
+    return result
+
+
+class BackwardOptions(NamedTuple):
+    is_log: bool
+
+
+def _backward_passes(options: BackwardOptions) -> Passes:
+    if options.is_log:
+        return Passes(reductions=(1,))
+    return Passes(reductions=(1,), cost=0.5, strip=WIDE)
+
+
+@row_kernel(_backward_passes)
+def backward(rows: Rows, options: BackwardOptions) -> None:
+    """It works on half the gradient, so that no difference of two floats overflows."""
+
+    def term(at: Step) -> Value:
+        return at.load("diff_dst") * (0.5 if options.is_log else at.load("dst"))
+
+    half_correction = rows.sum(term) * (-1.0 if options.is_log else -0.5)
+    scale = 2.0 / rows.number("temperature")
+
+    def write(at: Step) -> None:
+        y = at.load("dst")
+        gradient = at.load("diff_dst")
+        if options.is_log:
+            half = muladd(exp(y), at[half_correction], gradient * 0.5)
+        else:
+            half = y * muladd(gradient, 0.5, at[half_correction])
+        at.store("diff_src", half * scale, narrowing(rows))
+
+    rows.each(write)

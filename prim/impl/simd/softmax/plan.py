@@ -1,0 +1,138 @@
+"""Plans for softmax and its backward pass."""
+
+from typing import Any
+
+import attrs
+
+from prim.desc.attr import Binary
+from prim.desc.data_type import DataType, arithmetic_type
+from prim.desc.errors import Unimplemented
+from prim.desc.memory_desc import MemoryDesc
+from prim.desc.softmax import (
+    SoftmaxBackward,
+    SoftmaxBackwardPrimitiveDesc,
+    SoftmaxForward,
+    SoftmaxForwardPrimitiveDesc,
+)
+from prim.engine.registry import register
+from prim.engine.runner import NativeRunner
+from prim.impl.rows.geometry import Operand, operand
+from prim.impl.rows.layout import Role
+from prim.impl.rows.plan import plan_rows
+from prim.impl.rows.problem import RowProblem
+from prim.impl.simd.base import (
+    BYTE_TYPES,
+    FLOAT_TYPES,
+    LAYOUTS,
+    WIDE_INTEGER_TYPES,
+    Simd,
+    require_s32,
+)
+
+_UNFUSED = ("pow", "soft_relu", "mish", "gelu_erf", "gelu_tanh", "tanh")
+_LENGTH_OF_EACH_WALK = (2, 64, 1024)
+_seen_variants: set[tuple[Any, ...]] = set()
+
+
+@register
+class SimdSoftmaxForward(Simd[SoftmaxForwardPrimitiveDesc]):
+    op = SoftmaxForward
+    supports = LAYOUTS | {
+        *(*FLOAT_TYPES, *BYTE_TYPES, *WIDE_INTEGER_TYPES, DataType.bool),
+        *("algorithm", "prop_kind", "temperature", "mask", "causal", "masked_rows"),
+        *("runtime_scales", "post_ops"),
+    }
+
+    def plan(self) -> None:
+        op = self.pd.op_desc
+        dims = op.src.dims
+        self.add_temperature(op.temperature)
+        self.launch.values["zero_masked_rows"] = op.masked_rows == "zero"
+        operands = [self.operand("src", dims), self.operand("dst", dims, Role.OUT)]
+        if op.mask:
+            operands.append(self.operand("mask", dims))
+        if op.causal:
+            operands.append(_diagonal(dims))
+        options = self.kernels.ForwardOptions(
+            is_log=op.algorithm == "log_softmax",
+            masking=self.kernels.Masking(op.mask and op.mask.data_type, op.causal),
+            post_steps=self._plan_post_ops(operands),
+        )
+        real = arithmetic_type(op.src.data_type, self.pd.dst_md.data_type)
+        problem = RowProblem(self.kernels.forward, options, operands, real)
+        plan_rows(self.launch, problem, dims, op.axis)
+
+    def _plan_post_ops(self, operands: list[Operand]) -> tuple[str, ...]:
+        """Add the binary post-ops' operands, and name the steps."""
+        attr = self.pd.attr
+        slots = self.launch.slots
+        values = self.launch.values
+        for name in attr.runtime_scales:
+            values[f"{name}_scale"] = slots[f"{name}_scale"]
+        steps = ["src_scale"] if "src" in attr.runtime_scales else []
+        slot = slots.get("post_op_src", 0)
+        for number, post_op in enumerate(attr.post_ops, len(steps)):
+            if isinstance(post_op, Binary):
+                operands.append(operand(f"operand{number}", post_op.md, slot, self.pd.dst_md.dims))
+                slot += 1
+            elif post_op.algorithm in _UNFUSED:
+                raise Unimplemented(f"the post-op {post_op.algorithm} has no vector form")
+            else:
+                values[f"alpha{number}"] = post_op.alpha
+                values[f"beta{number}"] = post_op.beta
+            steps.append(post_op.algorithm)
+        if "dst" in attr.runtime_scales:
+            steps.append("dst_scale")
+        return tuple(steps)
+
+    def build(self) -> NativeRunner:
+        variant = self.launch.tier, self.launch.stages[0].options
+        if variant not in _seen_variants:
+            _seen_variants.add(variant)
+            self._compile_for_other_lengths()
+        return super().build()
+
+    def _compile_for_other_lengths(self) -> None:
+        """Rows that grow, as in a decoding loop, must not stop to compile when the walk changes."""
+        op = self.pd.op_desc
+        mds = {"src": self.pd.src_md, "dst": self.pd.dst_md}
+        plain = all(md.strides[-1] == 1 and not md.inner_blocks for md in mds.values())
+        if not plain or op.axis != op.src.ndims - 1 or self.pd.attr.post_ops:
+            return
+        if op.mask and op.mask.dims[-1:] == op.src.dims[-1:]:
+            mds["mask"] = op.mask
+        for length in _LENGTH_OF_EACH_WALK:
+            resized: dict[str, Any] = {
+                name: MemoryDesc((*md.dims[:-1], length), md.data_type) for name, md in mds.items()
+            }
+            other = type(self.pd)(attrs.evolve(op, **resized), self.pd.attr, self.pd.engine)
+            for stage in type(self)(other).launch.stages:
+                stage.kernel.compile(self.launch.tier, *stage.options)
+
+
+def _diagonal(dims: tuple[int, ...]) -> Operand:
+    """Counts, for each row, how many elements a causal mask keeps, less the row's length."""
+    rows, cols = (1, *dims)[-2:]
+    require_s32("a causal mask's size", max(rows, cols))
+    strides = tuple(1 if dim == len(dims) - 2 else 0 for dim in range(len(dims)))
+    return Operand("diagonal", DataType.s32, 0, strides, Role.COUNTER, offset=1 - rows)
+
+
+@register
+class SimdSoftmaxBackward(Simd[SoftmaxBackwardPrimitiveDesc]):
+    op = SoftmaxBackward
+    supports = LAYOUTS | FLOAT_TYPES | {"algorithm", "temperature"}
+
+    def plan(self) -> None:
+        op = self.pd.op_desc
+        dims = op.dst.dims
+        self.add_temperature(op.temperature)
+        operands = [
+            self.operand("dst", dims),
+            self.operand("diff_dst", dims),
+            self.operand("diff_src", dims, Role.OUT),
+        ]
+        options = self.kernels.BackwardOptions(is_log=op.algorithm == "log_softmax")
+        real = arithmetic_type(*(each.data_type for each in operands))
+        problem = RowProblem(self.kernels.backward, options, operands, real)
+        plan_rows(self.launch, problem, dims, op.axis)
