@@ -71,9 +71,8 @@ class Rowwise(OpFamily[RowwisePrimitiveDesc]):
         bool_tensors = tuple(name for name, md in tensors.items() if md.data_type is DataType.bool)
         self._set("program", self.definition.traced(bool_tensors).program)
         has_rows = 0 not in without_axis(leader.dims, self.axis)
-        for node in self.program.nodes:
-            if node.op in ("max", "min") and has_rows and leader.dims[self.axis] == 0:
-                raise InvalidArguments(f"{self.kind}: an empty row has no {node.op}")
+        if self.program.needs_elements and has_rows and leader.dims[self.axis] == 0:
+            raise InvalidArguments(f"{self.kind}: an empty row has no max or min")
         if self.dst is not None:
             results = self.results()
             self._set("dst", tuple(results) if self.program.returns_tuple else results[0])

@@ -31,6 +31,11 @@ class Program(NamedTuple):
     results: tuple[int, ...]
     returns_tuple: bool
 
+    @property
+    def needs_elements(self) -> bool:
+        """Whether an empty row is an error, as it is to NumPy's max and min."""
+        return any(node.op in ("max", "min") for node in self.nodes)
+
     def is_per_element(self, result: int) -> bool:
         return self.nodes[self.results[result]].extent is Extent.ELEMENT
 

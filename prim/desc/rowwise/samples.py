@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from prim.desc.data_type import FLOATS
-from prim.desc.draws import Draws
+from prim.desc.draws import Draws, Unavailable
 from prim.desc.memory_desc import MemoryDesc
 from prim.desc.rowwise.definition import Definition
 from prim.desc.rowwise.descriptor import Rowwise, descriptor_class
@@ -51,7 +51,9 @@ class _Samples(Samples, op=Rowwise):
                 fields[name] = 0.5
             else:
                 fields |= draws.options(**{name: [default * 1.5 or 0.5]})
-        program = op(**fields).program
+        program = op.definition.traced(()).program
+        if program.needs_elements and draws.dims[draws.axis] == 0:
+            raise Unavailable("an empty row has no maximum or minimum")
         results = [
             draws.output(f"dst {number}", FLOATS)
             if program.is_per_element(number)

@@ -11,6 +11,7 @@ from prim.impl.rows.staging import Transposer
 from prim.impl.vector.control import Var, loop, when
 from prim.impl.vector.convert import Narrowing
 from prim.impl.vector.emitter import I64
+from prim.impl.vector.lanes import any_lane
 from prim.impl.vector.pointer import Pointer
 from prim.impl.vector.value import Operand, Value, as_value, maximum, minimum, opaque, where
 
@@ -100,14 +101,17 @@ class Across(Rows):
     def _spans(self) -> Value:
         return (self.length + SPAN - 1) // SPAN
 
-    def _reduce(self, terms: Terms, reductions: Sequence[Reduction]) -> list[Value]:
+    def _reduce(
+        self, terms: Terms, reductions: Sequence[Reduction], only: Value | None
+    ) -> list[Value]:
+        length = self.length if only is None else where(any_lane(only), self.length, 0)
         if not self.layout.long:
-            return self._reduce_range(terms, reductions, as_value(0), self.length)
+            return self._reduce_range(terms, reductions, as_value(0), length)
         first_slot = self.contract.totals_done
         by_span = [self.scratch("partials", first_slot + n) for n in range(len(reductions))]
         with when(self.share.runs(self.contract.passes_done)):
             for span in loop(*self.share.of(self._spans())):
-                stop = minimum((span + 1) * SPAN, self.length)
+                stop = minimum((span + 1) * SPAN, length)
                 partials = self._reduce_range(terms, reductions, span * SPAN, stop)
                 for memory, partial in zip(by_span, partials, strict=True):
                     memory.store(span * self.pitch, partial)

@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Sequence
 
 from prim.impl.rows.base import Body, Patch, Rows, Terms, Visit
-from prim.impl.rows.group_passes import ReducingPass, WritingPass
 from prim.impl.rows.one_row import Row
 from prim.impl.rows.reductions import Reduction
-from prim.impl.rows.sweeps import sweep_together
+from prim.impl.rows.sweeps import ReducingSweep, StreamingSweep, Tally, WritingSweep
 from prim.impl.vector.control import loop, when
-from prim.impl.vector.pointer import fence
-from prim.impl.vector.value import Value, maximum, minimum
+from prim.impl.vector.convert import Narrowing
+from prim.impl.vector.emitter import I64
+from prim.impl.vector.lanes import fold_each
+from prim.impl.vector.pointer import Pointer, fence
+from prim.impl.vector.value import Value, maximum, minimum, where
 
 
 class Along(Rows):
@@ -19,22 +21,13 @@ class Along(Rows):
     """
 
     def walk(self, body: Body) -> None:
-        for first, last in self.planes(self.groups_per_plane()):
+        rows = self.frame.integer("rows")
+        size = self.frame.integer("group")
+        for first, last in self.planes((rows + size - 1) // size):
             for group in loop(first, last):
-                self.move_to(group)
+                self.start = group * size
+                self.stop = minimum(self.start + size, rows)
                 body(self)
-        self.finish()
-
-    def groups_per_plane(self) -> Value:
-        size = self.frame.integer("group")
-        return (self.frame.integer("rows") + size - 1) // size
-
-    def move_to(self, group: Value) -> None:
-        size = self.frame.integer("group")
-        self.start = group * size
-        self.stop = minimum(self.start + size, self.frame.integer("rows"))
-
-    def finish(self) -> None:
         self.contract.check_complete()
         if self.layout.streamed:
             fence()
@@ -43,22 +36,45 @@ class Along(Rows):
         self.start_pass()
         return (Row(self, number) for number in loop(0, self.stop - self.start))
 
-    def _reduce(self, terms: Terms, reductions: Sequence[Reduction]) -> list[Value]:
-        reducing = ReducingPass(self, terms, reductions)
+    def _reduce(
+        self, terms: Terms, reductions: Sequence[Reduction], only: Value | None
+    ) -> list[Value]:
+        group_lanes = self.layout.width * self.lanes
+        tallies = [
+            Tally(
+                reduction,
+                by_block=self.scratch("partials", slot),
+                by_row=Pointer.stack(self.vector, group_lanes * self.lanes),
+            )
+            for slot, reduction in enumerate(reductions, self.contract.totals_done)
+        ]
+        wanted = None if only is None else where(only, self.full(1.0), 0.0)
         for row in self._each_row():
-            sweep = reducing.sweep(row)
-            with when(self.share.runs(self.contract.passes_done)):
-                sweep_together([sweep])
+            is_wanted = self.length > 0 if wanted is None else row.own(wanted) != 0.0
+            sweep = ReducingSweep(row, terms, tallies)
+            with when(is_wanted & self.share.runs(self.contract.passes_done)):
+                sweep.run()
             self.share.stop_after(self.contract.passes_done)
-            sweep.deliver()
-        return reducing.results()
+            with when(is_wanted):
+                sweep.merge_blocks()
+        results = [self.buffer(self.layout.real) for _ in tallies]
+        for first in loop(0, self.stop - self.start, self.lanes):
+            for result, tally in zip(results, tallies, strict=True):
+                vectors = tally.by_row.load(first * self.lanes, parts=self.lanes).split()
+                result.store(first, fold_each(tally.reduction.combine, vectors))
+        return [result.load(parts=self.layout.width) for result in results]
 
     def _each(self, visit: Visit, patch: Patch | None) -> None:
-        writing = WritingPass(self, visit, patch)
+        if patch:
+            stored = self.buffer(self.tensors[patch.name].data_type)
+            stored.store(0, patch.values, narrowing=Narrowing.MAY_FLUSH)
         for row in self._each_row():
-            sweep = writing.sweep(row)
-            sweep_together([sweep])
-            sweep.deliver()
+            sweep = StreamingSweep(row, visit) if self.layout.streamed else WritingSweep(row, visit)
+            sweep.run()
+            if patch:
+                index = row.own(patch.indices).to(I64)
+                with when(sweep.covers(index), likely=True):
+                    row.element(patch.name, index).write(0, stored.read(row.number, 0))
 
     def _pick(self, name: str, indices: Value) -> Value:
         found = self.buffer(self.tensors[name].data_type)

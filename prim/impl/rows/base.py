@@ -153,9 +153,14 @@ class Rows:
         (total,) = self.reduce(lambda at: [term(at)], [SUM])
         return total
 
-    def reduce(self, terms: Terms, reductions: Sequence[Reduction]) -> list[Value]:
-        """One pass that combines each of the terms, over each row, with its own reduction."""
-        results = self._reduce(terms, reductions)
+    def reduce(
+        self, terms: Terms, reductions: Sequence[Reduction], only: Value | None = None
+    ) -> list[Value]:
+        """One pass that combines each of the terms, over each row, with its own reduction.
+
+        With a per-row condition as `only`, the other rows may be skipped, and get any result.
+        """
+        results = self._reduce(terms, reductions, only)
         self.contract.reduced(len(reductions))
         return results
 
@@ -235,7 +240,9 @@ class Rows:
         """Emit the loop over this thread's groups, with `body` for each."""
         raise NotImplementedError
 
-    def _reduce(self, terms: Terms, reductions: Sequence[Reduction]) -> list[Value]:
+    def _reduce(
+        self, terms: Terms, reductions: Sequence[Reduction], only: Value | None
+    ) -> list[Value]:
         raise NotImplementedError
 
     def _each(self, visit: Visit, patch: Patch | None) -> None:
@@ -254,7 +261,7 @@ class Rows:
         return saved.load(parts=self.layout.width)
 
     def planes(self, groups_per_plane: Value) -> Iterator[tuple[Value, Value]]:
-        """Move the tensors from plane to plane, giving the range of this thread's groups in each."""
+        """Move the tensors from plane to plane, giving this thread's range of groups in each."""
         tensors = self.tensors.values()
         own_groups = self.share.first_group, self.share.last_group
         for plane, start, stop in spans(*own_groups, groups_per_plane):

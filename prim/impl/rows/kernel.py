@@ -11,10 +11,9 @@ from prim.impl.rows.across import Across
 from prim.impl.rows.along import Along
 from prim.impl.rows.base import Rows
 from prim.impl.rows.layout import Passes, RowLayout, Walk
-from prim.impl.rows.overlapped import Overlapped
 
 Options = TypeVar("Options")
-_WALKERS = {Walk.ALONG: Along, Walk.OVERLAPPED: Overlapped, Walk.ACROSS: Across}
+_WALKERS = {Walk.ALONG: Along, Walk.ACROSS: Across}
 
 
 class RowKernel(Kernel, Generic[Options]):

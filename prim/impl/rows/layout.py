@@ -65,8 +65,6 @@ class Keep(enum.Enum):
 class Walk(enum.Enum):
     ALONG = enum.auto()
     """Vectors run along each row; a group of rows goes through one pass after another."""
-    OVERLAPPED = enum.auto()
-    """As ALONG, but one loop runs all the passes, each on a different group."""
     ACROSS = enum.auto()
     """Vectors run across rows, one row to a lane."""
 

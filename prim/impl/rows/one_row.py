@@ -12,27 +12,17 @@ from prim.impl.vector.value import Operand, Value, as_value, maximum, minimum, w
 
 
 class Row:
-    """Whole vectors up to the row's limit, and then a *tail* that overlaps them as it must.
+    """Whole vectors up to the row's limit, and then a *tail* that overlaps them as it must."""
 
-    `kept_slot` is the row's place among those whose values are kept in scratch. A row that is
-    not `present` stands for nothing, and its sweeps neither read nor write.
-    """
-
-    def __init__(
-        self, rows: Rows, number: Value, kept_slot: Operand = 0, present: Value | None = None
-    ) -> None:
+    def __init__(self, rows: Rows, number: Value) -> None:
         self.rows = rows
         self.number = number
-        self.kept_slot = kept_slot + number
-        self.present = as_value(0) == 0 if present is None else present
-        limit = rows.length
+        """Its place in the group."""
+        self.limit = rows.length
         if rows.limits is not None:
-            limit = minimum(maximum(self.own(rows.limits).to(I64), 0), rows.length)
-        self.limit = where(self.present, limit, 0)
+            self.limit = minimum(maximum(self.own(rows.limits).to(I64), 0), rows.length)
         self.whole = self.limit & -rows.lanes
-        self.has_end = self.present & rows.share.is_last
-        """Whether the end of the row is this thread's."""
-        self.has_tail = self.has_end & (self.whole < rows.length)
+        self.has_tail = rows.share.is_last & (self.whole < rows.length)
         self.tail_start = minimum(self.whole, rows.length - rows.lanes)
 
     def own(self, per_row: Value) -> Value:
@@ -131,7 +121,7 @@ class AlongStep(Step):
         declared = rows.contract.declared
         if rows.layout.keep is Keep.OUTPUT:
             return self._row.element(declared.keep_in, self._position)
-        first = rows.scratch("kept", self._row.kept_slot * declared.kept + which)
+        first = rows.scratch("kept", self._row.number * declared.kept + which)
         if self._place is Place.TAIL and not rows.layout.streamed:
             # A load that straddles two recent stores stalls, so the tail has a vector of its own.
             return first + self._row.whole

@@ -20,11 +20,7 @@ from prim.impl.rows.scratch import Region, lay_out
 
 _GROUP_BYTES = 16 << 10  # the rows that go through each pass together stay in L1
 _LIGHT_GROUP_BYTES = 4000  # with little arithmetic, reading and writing should alternate often
-_OVERLAPPED_GROUP_BYTES = 4 << 10  # a group for each pass is in L1 at once
 _PREFETCH_FROM = 1 << 16
-import os
-
-KNOB = lambda name, default: int(os.environ.get(name, default))
 
 
 def plan_along(
@@ -42,17 +38,13 @@ def plan_along(
     layout = _layout(problem, planes, is_long=blocks > 1, is_shared=slices > 1)
 
     group_bytes = _GROUP_BYTES if passes.cost >= 1 else _LIGHT_GROUP_BYTES
-    groups_in_flight = 1
-    if layout.walk is Walk.OVERLAPPED:
-        group_bytes = KNOB("OG", _OVERLAPPED_GROUP_BYTES)
-        groups_in_flight = passes.number
     largest = min(layout.width * lanes, group_bytes // row_bytes, count // (4 * launch.threads))
     group = max(largest, 1)
     tasks = planes.planes * -(-rows.size // group)
     workers = count * slices if slices > 1 else count_workers(launch.threads, tasks, work)
 
     vector_bytes = lanes * problem.real.itemsize
-    kept_rows = passes.kept * group * groups_in_flight if layout.keep is Keep.SCRATCH else 0
+    kept_rows = passes.kept * group if layout.keep is Keep.SCRATCH else 0
     regions = {
         "partials": Region(sum(passes.reductions), blocks * vector_bytes),
         "picked": Region(passes.picks, layout.width * vector_bytes),
@@ -61,7 +53,7 @@ def plan_along(
     prefetches = count * axis.size >= _PREFETCH_FROM and slices == 1
     values = plane_values(launch, problem, planes) | lay_out(launch, regions, workers // slices)
     values["group"] = group
-    values["ahead"] = group * KNOB("AH", 1) if prefetches else 0
+    values["ahead"] = group if prefetches else 0
     stage = Stage(problem.kernel, (layout, problem.options), values, tasks, workers, work)
     add_stages(launch, stage, passes, slices)
 
@@ -79,10 +71,8 @@ def _layout(problem: RowProblem, planes: Planes, is_long: bool, is_shared: bool)
         keep = Keep.OUTPUT
     elif 0 < passes.kept * row_bytes <= KEPT_BYTES:
         keep = Keep.SCRATCH
-    walk = Walk.ALONG
-    if KNOB("OV", 0) and passes.number > 1 and not is_shared:
-        walk = Walk.OVERLAPPED
-    return RowLayout(walk, problem.real, tensors, keep, 1 if is_long else 2, is_long, streamed)
+    width = 1 if is_long else 2
+    return RowLayout(Walk.ALONG, problem.real, tensors, keep, width, is_long, streamed)
 
 
 def _access(planes: Planes, tensor: int) -> Access:
@@ -97,17 +87,14 @@ def _streamed_output(problem: RowProblem, planes: Planes, tensors: tuple[TensorS
     """The only output, if the data is too large for its lines to be worth fetching."""
     passes = problem.passes
     outputs = [each for each in tensors if each.role is Role.OUT]
-    if (
-        len(outputs) != 1
-        or passes.limits
-        or not passes.writes
-        or (passes.cost >= 1 and not KNOB("ST", 0))
-    ):
+    if len(outputs) != 1 or not passes.writes:
         return ""
     (output,) = outputs
     if output.access is not Access.UNIT or output.data_type is not problem.real:
         return ""
     row_bytes = planes.axis.size * problem.real.itemsize
+    if passes.kept * row_bytes > KEPT_BYTES:  # the kept values need the output's room
+        return ""
     full_size = [each for each in tensors if each.role in (Role.IN, Role.OUT)]
     is_large = planes.planes * planes.rows.size * row_bytes * len(full_size) >= STREAMING_BYTES
     suits = row_bytes >= STREAMED_ROW_BYTES or row_bytes % 64 == 0

@@ -50,8 +50,11 @@ class Simd(NativeImplementation[PD]):
 
     @property
     def kernels(self) -> Any:
-        """The module `kernel.py` beside the planner. It loads LLVM, so not with prim."""
-        return import_late(type(self).__module__.rpartition(".")[0] + ".kernel")
+        return self.beside("kernel")
+
+    def beside(self, module: str) -> Any:
+        """A module in the planner's folder. Kernels load LLVM, which `import prim` must not."""
+        return import_late(f"{type(self).__module__.rpartition('.')[0]}.{module}")
 
     def operand(self, name: str, dims: tuple[int, ...], role: Role = Role.IN) -> Operand:
         """One of the pd's arguments, broadcast to `dims`."""

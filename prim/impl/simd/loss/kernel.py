@@ -11,12 +11,6 @@ from prim.impl.simd.normaliser import Normaliser, half_distance, narrowing
 from prim.impl.vector.maths import exp_nonpositive, expm1_nonpositive
 from prim.impl.vector.value import Value, muladd, where
 
-# What the planner takes from here.
-__all__ = [
-    *("BackwardOptions", "ForwardOptions", "LabelOptions", "TargetOptions"),
-    *("backward", "forward", "prepare", "total"),
-]
-
 
 class ForwardOptions(NamedTuple):
     targets: TargetOptions

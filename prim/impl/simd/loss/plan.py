@@ -42,7 +42,7 @@ class _SimdLoss(Simd[LossPD]):
             class_share=op.label_smoothing / self.pd.axis_size,
             factor=1 / self.count if op.reduction == "mean" else 1.0,
         )
-        self.targets = self.kernels.TargetOptions(
+        self.targets = self.beside("targets").TargetOptions(
             has_indices=self.pd.has_class_indices,
             smoothed=self.pd.has_class_indices and op.label_smoothing > 0,
             weighted=op.weight is not None,
@@ -81,12 +81,12 @@ class _SimdLoss(Simd[LossPD]):
             "ignore_index": op.ignore_index,
             "is_mean": op.reduction == "mean",
         }
-        options = self.kernels.LabelOptions(
+        options = self.beside("labels").LabelOptions(
             label_type=op.labels.data_type,
             is_strided=planes.axis.strides[1] != 1,
             weight_type=op.weight and op.weight.data_type,
         )
-        self.launch.stages.append(Stage(self.kernels.prepare, (options,), values))
+        self.launch.stages.append(Stage(self.beside("labels").prepare, (options,), values))
 
     def per_row(self, name: str) -> Operand:
         return self.row_operand(name, len(self.dims), self.pd.axis)
@@ -139,7 +139,7 @@ class SimdLossForward(_SimdLoss[SoftmaxLossForwardPrimitiveDesc]):
         if reduces:
             values = {"loss": self.launch.slots["loss"]}
             total_options = self.real, self.pd.has_class_indices
-            self.launch.stages.append(Stage(self.kernels.total, total_options, values))
+            self.launch.stages.append(Stage(self.beside("labels").total, total_options, values))
 
 
 @register

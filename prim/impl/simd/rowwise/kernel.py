@@ -117,10 +117,10 @@ class _Evaluation:
         """Any node's value at a step, with all that it needs."""
         values = self._in_step.setdefault(at, {})
         for each in self._plan.needed_for([place], self._kept.keys() | values.keys()):
-            if each not in values:
-                values[each] = (
-                    self._kept[each](at) if each in self._kept else self._compute(each, at)
-                )
+            if each in self._kept:
+                values[each] = self._kept[each](at)
+            elif each not in values:
+                values[each] = self._compute(each, at)
         return values[place]
 
     def _compute(self, place: int, at: Step) -> Value:
@@ -153,11 +153,9 @@ class _Evaluation:
         numbers = [_as_number(argument, one) for argument in arguments]
         if node.op == "where":
             return where(_as_condition(arguments[0]), *numbers[1:])
-        if (
-            node.op == "power"
-            and (exponent := self._program.constant(node.arguments[1])) is not None
-        ):
-            return maths.power(numbers[0], exponent)
+        if node.op == "power":
+            exponent = self._program.constant(node.arguments[1])
+            return maths.power(numbers[0], numbers[1] if exponent is None else exponent)
         return ON_NUMBERS[node.op](*numbers)
 
 
