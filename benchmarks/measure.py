@@ -28,7 +28,13 @@ def measure(
             copies = {f"copy {n}": run for n, run in enumerate(problems.copies(problem.nbytes))}
             seconds = take_turns(problem.contenders | copies, turns)
             copy = min(seconds.pop(name) for name in copies)
-            yield dict(group=group.name, case=label, type=data_type, seconds=seconds, copy=copy)
+            yield {
+                "group": group.name,
+                "case": label,
+                "type": data_type,
+                "seconds": seconds,
+                "copy": copy,
+            }
 
 
 def main() -> None:

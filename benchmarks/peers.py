@@ -67,7 +67,7 @@ def tensor(array: np.ndarray) -> Any:
 def compiled(
     function: Callable[..., Any], out: np.ndarray, *inputs: np.ndarray
 ) -> Callable[[], Any]:
-    """`function` of tensors under torch.compile, storing into `out` so that it allocates nothing."""
+    """`function` of tensors under torch.compile, storing into `out` to allocate nothing."""
     torch = library("PyTorch")
     torch.compiler.reset()
 

@@ -29,7 +29,7 @@ class Problem:
         self.is_exact = False
 
     def add(self, name: str, make: Callable[[Any], Run]) -> None:
-        """`make` gets the peer's library. It raises NotImplementedError for a case that it lacks."""
+        """`make` gets the peer's library. It may raise NotImplementedError."""
         if (library := peers.library(name)) is not None:
             with contextlib.suppress(NotImplementedError):
                 self.contenders[name] = make(library)

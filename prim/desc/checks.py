@@ -25,7 +25,9 @@ def integer(name: str, value: Any) -> int:
 
 def sequence(name: str, values: Any, of: str, most: int | None = None) -> tuple[Any, ...]:
     """`values` as a tuple. With `most`, it stops reading as soon as there are too many."""
-    if type(values) is not tuple:
+    if type(values) is list:
+        values = tuple(values)
+    elif type(values) is not tuple:
         if isinstance(values, str | bytes | Mapping | Set) or not np.iterable(values):
             raise InvalidArguments(f"{name}: expected a sequence of {of}, got {values!r}")
         values = tuple(itertools.islice(values, None if most is None else most + 1))

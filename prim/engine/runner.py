@@ -1,5 +1,6 @@
 """What an implementation's `build` gives, and what happens when it goes wrong."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ class NativeRunner(NamedTuple):
     """Whether the work stays on one thread, however many there are."""
 
 
+@functools.lru_cache(4096)
 def capacity(length: int) -> int:
     """The row length to plan for, so that one plan serves all the lengths just below it.
 

@@ -13,7 +13,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def run_time_limit() -> int:
-    """The limit that threadpoolctl, PyTorch or Numba has set for this thread just now; 0 if none."""
+    """The limit that threadpoolctl, PyTorch or Numba has set for this thread; 0 if none."""
     by_openmp = openmp.lowered_limit()
     by_numba = pool.lowered_limit()
     if by_openmp and by_numba:

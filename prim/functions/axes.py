@@ -9,7 +9,7 @@ import numpy as np
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
 from prim.desc.strides import stride_order
-from prim.functions.plans import Numbers, Rows, SharedPlan, run
+from prim.functions.plans import Numbers, Ran, Rows, run
 
 Axis = int | Sequence[int] | None
 
@@ -22,7 +22,7 @@ def run_along(
     numbers: Numbers = (),
     *,
     reduces: bool = False,
-) -> SharedPlan | None:
+) -> Ran | None:
     """As `plans.run`, for a call whose field `axis` is still -1. The inputs broadcast to the first.
 
     If the op `reduces`, the result has size 1 along the axis, which must be a single one.

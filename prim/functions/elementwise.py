@@ -11,8 +11,10 @@ from prim.desc.errors import InvalidArguments
 from prim.desc.memory_desc import MemoryDesc
 from prim.desc.reorder import Reorder
 from prim.desc.sum import MAX_SOURCES, Sum, check_scale_count, checked_scales
+from prim.functions import shortcuts
 from prim.functions.arguments import Destination, floats, numbers
 from prim.functions.plans import Numbers, Rows, run
+from prim.functions.shortcuts import Vetted
 
 
 class _SumCall(NamedTuple):
@@ -35,16 +37,22 @@ def scaled_sum(
     The arrays share one shape and may differ in type. The result has the first one's or `dtype`;
     `out` may be any of them.
     """
-    inputs = [summand(f"arrays[{index}]", each) for index, each in enumerate(summands(arrays))]
-    check_same_shapes(inputs)
-    factors = checked_scales(scales)
-    call = _SumCall(has_scales=factors is not None)
-    if factors is None:
-        factors = (1.0,) * len(inputs)
-    check_scale_count(factors, len(inputs))
-    destination = Destination(out, dtype, inputs)
-    run(call, (*inputs, destination.array), factors, Rows(range(len(inputs) + 1), is_flat=True))
-    return destination.finish()
+    given = summands(arrays)
+    call = _SumCall(has_scales=scales is not None)
+    factors = (1.0,) * len(given) if scales is None else checked_scales(scales)
+    assert factors is not None
+    check_scale_count(factors, len(given))
+    data_type = None if dtype is None else data_type_of(dtype, "dtype")
+
+    def vet_and_run() -> Vetted:
+        inputs = [summand(f"arrays[{index}]", each) for index, each in enumerate(given)]
+        check_same_shapes(inputs)
+        destination = Destination(out, data_type, inputs)
+        everything = Rows(range(len(inputs) + 1), is_flat=True)
+        ran = run(call, (*inputs, destination.array), factors, everything)
+        return Vetted([destination.finish()], ran)
+
+    return shortcuts.run((_SumCall, call, data_type), given, out, factors, None, vet_and_run)[0]
 
 
 def summands(arrays: Iterable[Any]) -> tuple[Any, ...]:
@@ -78,7 +86,12 @@ def convert(x: Any, dtype: Any, *, out: Any = None) -> np.ndarray:
 
     It rounds once to nearest even. Integers saturate, and NaN gives 0.
     """
-    x = numbers("x", x)
-    destination = Destination(out, data_type_of(dtype, "dtype"), [x])
-    run(_ConvertCall(), (x, destination.array), rows=Rows((0, 1), is_flat=True))
-    return destination.finish()
+    data_type = data_type_of(dtype, "dtype")
+
+    def vet_and_run() -> Vetted:
+        source = numbers("x", x)
+        destination = Destination(out, data_type, [source])
+        ran = run(_ConvertCall(), (source, destination.array), rows=Rows((0, 1), is_flat=True))
+        return Vetted([destination.finish()], ran)
+
+    return shortcuts.run((_ConvertCall, data_type), (x,), out, (), None, vet_and_run)[0]

@@ -1,10 +1,11 @@
 """cross_entropy, alone or with its gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from prim.desc import checks
 from prim.desc.errors import InvalidArguments
 from prim.desc.labels import (
     DEFAULT_IGNORE_INDEX,
@@ -20,8 +21,10 @@ from prim.desc.loss import SoftmaxLossBackward, SoftmaxLossForward
 from prim.desc.memory_desc import MemoryDesc
 from prim.desc.strides import without_axis
 from prim.engine.arrays import real_array
+from prim.functions import shortcuts
 from prim.functions.arguments import Destination, floats, numbers, real_type
-from prim.functions.plans import Numbers, SharedPlan, run
+from prim.functions.plans import Numbers, Ran, run
+from prim.functions.shortcuts import Vetted
 
 
 def cross_entropy(
@@ -42,11 +45,14 @@ def cross_entropy(
     count; any other label out of range raises InvalidArguments, which names its row.
     """
     options = LossOptions.checked(reduction, ignore_index, label_smoothing)
-    loss = Loss(logits, labels, weight, axis, options)
-    loss.warn_of_unused_options(options)
-    result = loss.new_result()
-    loss.forward(result, loss.new_workspace())
-    return result
+
+    def vet_and_run() -> Vetted:
+        loss = Loss(logits, labels, weight, axis, options)
+        results = loss.new_result(), loss.new_workspace()
+        return Vetted(results, loss.forward(*results))
+
+    inputs = (logits, labels) if weight is None else (logits, labels, weight)
+    return _run(cross_entropy, inputs, None, 1.0, axis, options, vet_and_run)[0]
 
 
 def cross_entropy_with_grad(
@@ -66,12 +72,37 @@ def cross_entropy_with_grad(
     With `out=logits` the gradient replaces the logits and needs no memory of its own.
     """
     options = LossOptions.checked(reduction, ignore_index, label_smoothing)
-    loss = Loss(logits, labels, weight, axis, options)
-    loss.warn_of_unused_options(options)
-    gradient = Destination(out, None, [loss.logits, loss.labels], never_in_place=loss.weights)
-    result = loss.new_result()
-    loss.forward_with_gradient(result, gradient.array, checked_loss_weight(loss_weight))
-    return result, gradient.finish()
+    loss_weight = checked_loss_weight(loss_weight)
+
+    def vet_and_run() -> Vetted:
+        loss = Loss(logits, labels, weight, axis, options)
+        gradient = Destination(out, None, [loss.logits, loss.labels], never_in_place=loss.weights)
+        result = loss.new_result()
+        ran = loss.forward_with_gradient(result, gradient.array, loss_weight)
+        return Vetted([result, gradient.finish()], ran)
+
+    inputs = (logits, labels) if weight is None else (logits, labels, weight)
+    loss, gradient = _run(
+        cross_entropy_with_grad, inputs, out, loss_weight, axis, options, vet_and_run
+    )
+    return loss, gradient
+
+
+def _run(
+    function: Any,
+    inputs: tuple[Any, ...],
+    out: Any,
+    loss_weight: float,
+    axis: Any,
+    options: "LossOptions",
+    vet_and_run: Callable[[], Vetted],
+) -> Sequence[np.ndarray]:
+    if options.ignore_index != DEFAULT_IGNORE_INDEX:
+        labels = real_array("labels", inputs[1])
+        if labels.dtype.kind not in "iub" and labels.size:
+            warn_if_nothing_to_ignore(options.ignore_index, stacklevel=3)
+    key = function, None if axis is None else checks.integer("axis", axis), options
+    return shortcuts.run(key, inputs, out, (loss_weight,), None, vet_and_run)
 
 
 class LossOptions(NamedTuple):
@@ -134,15 +165,10 @@ class Loss:
         self._axis = class_axis(axis, self.logits.ndim)
         self.labels = _labels(labels, self.logits, self._axis, options.ignore_index)
         self.weights = [] if weight is None else [floats("weight", weight)]
-        self._has_probabilities = self.labels.dtype.kind not in "iu"
-        if self._has_probabilities:
+        if self.labels.dtype.kind not in "iu":  # the fronts warn that it has no effect
             options = options._replace(ignore_index=DEFAULT_IGNORE_INDEX)
         self._options = options
         self._row_dims = without_axis(self.logits.shape, self._axis)
-
-    def warn_of_unused_options(self, given: LossOptions) -> None:
-        if self._has_probabilities:
-            warn_if_nothing_to_ignore(given.ignore_index, stacklevel=3)
 
     def new_result(self) -> np.ndarray:
         shape = self._row_dims if self._options.reduction == "none" else ()
@@ -151,19 +177,19 @@ class Loss:
     def new_workspace(self) -> np.ndarray:
         return np.empty((*self._row_dims, 2), real_type(self.logits))
 
-    def forward(self, loss: np.ndarray, workspace: np.ndarray) -> SharedPlan | None:
+    def forward(self, loss: np.ndarray, workspace: np.ndarray) -> Ran | None:
         call = _ForwardCall(self._axis, self._options, has_gradient=False)
         return run(call, (self.logits, self.labels, *self.weights, loss, workspace), (1.0,))
 
     def forward_with_gradient(
         self, loss: np.ndarray, gradient: np.ndarray, loss_weight: float
-    ) -> None:
+    ) -> Ran | None:
         call = _ForwardCall(self._axis, self._options, has_gradient=True)
-        run(call, (self.logits, self.labels, *self.weights, loss, gradient), (loss_weight,))
+        return run(call, (self.logits, self.labels, *self.weights, loss, gradient), (loss_weight,))
 
     def backward(
         self, workspace: np.ndarray, diff_loss: np.ndarray, gradient: np.ndarray
-    ) -> SharedPlan | None:
+    ) -> Ran | None:
         expected = (*self._row_dims, 2), real_type(self.logits)
         if (workspace.shape, workspace.dtype) != expected:
             raise InvalidArguments(

@@ -7,9 +7,11 @@ log see every one.
 """
 
 import math
-from collections.abc import Hashable, Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import attrs
 import numpy as np
 
 from prim.desc.errors import PrimError
@@ -27,8 +29,19 @@ from prim.engine.runner import NativeRunner, capacity
 from prim.functions import engines
 
 Numbers = tuple[float, ...]
+_SPARE_BYTES = 64 << 10
 _BYTES = np.dtype(np.uint8)
 _new_array: Any = np.ndarray  # as np.empty, without its dispatch
+
+
+class _Spare(threading.local):
+    """Each thread keeps some scratch, because allocating it would show in a small call."""
+
+    def __init__(self) -> None:
+        self.scratch = np.empty(_SPARE_BYTES, _BYTES)
+
+
+_spare = _Spare()
 
 
 class Call(Protocol):
@@ -46,27 +59,37 @@ class Rows(NamedTuple):
     """Whether the op has no axis, so that each of them counts as one row."""
 
 
+@attrs.define(eq=False)
 class SharedPlan:
-    __slots__ = ("_native", "_scratch_bytes", "choice", "is_small", "length")
+    _native: Callable[[tuple[Any, ...]], int]
+    _scratch_bytes: int
+    choice: engines.Choice
+    is_small: bool
+    """Whether it is the same for any number of threads."""
+    length: int
+    """The row length that it was planned for; 0 if it serves only the arrays' own."""
+    stretched: frozenset[int]
+    """The places of the arrays whose rows may be shorter than that."""
 
-    def __init__(
-        self, runner: NativeRunner, scratch_bytes: int, length: int, choice: engines.Choice
-    ) -> None:
-        self._native = runner.run
-        self._scratch_bytes = scratch_bytes
-        self.is_small = runner.is_small
-        self.length = length
-        """The row length that it was planned for; 0 if it serves only the arrays' own."""
-        self.choice = choice
-
-    def run(self, arrays: tuple[Any, ...], length: int, numbers: Numbers) -> bool:
+    def run(self, arrays: Sequence[Any], length: int, numbers: Numbers) -> bool:
         """False, with nothing written, if a value or a number needs a closer look."""
-        scratch = _new_array(self._scratch_bytes, _BYTES)
-        shortfall = float(self.length and self.length - length)
+        if self._scratch_bytes <= _SPARE_BYTES:
+            scratch = _spare.scratch
+        else:
+            scratch = _new_array(self._scratch_bytes, _BYTES)
+        shortfall = self.length - float(length) if self.length else 0.0
         if self._native((*arrays, scratch, shortfall, *numbers)):
             return False
         cache.counts["hits"] += 1
         return True
+
+
+class Ran(NamedTuple):
+    """A plan that serves other calls too, and the arrays that it has just run on."""
+
+    plan: SharedPlan
+    arrays: tuple[np.ndarray, ...]
+    length: int
 
 
 class ExactPlan:
@@ -91,8 +114,8 @@ class ExactPlan:
 
 def run(
     call: Call, arrays: tuple[np.ndarray, ...], numbers: Numbers = (), rows: Rows | None = None
-) -> SharedPlan | None:
-    """Execute the call. Gives the plan, if it is one that serves other calls too.
+) -> Ran | None:
+    """Execute the call.
 
     The arrays come in the pd's order. The outputs must be writable, and apart from the inputs or
     exactly one of them. The numbers are Python floats, in the order of the descriptor's fields.
@@ -114,7 +137,7 @@ def run(
     shared_key = type(call), call, choice, capacity(length), *shared_forms
     shared = cache.plans.get(shared_key)
     if shared is not None and shared.run(arrays, length, numbers):
-        return shared
+        return Ran(shared, arrays, length)
 
     exact_key = type(call), call, choice, identity(numbers), *forms
     exact = cache.plans.get(exact_key)
@@ -124,7 +147,7 @@ def run(
         if shared is not None and shared.run(arrays, length, numbers):
             cache.counts["hits"] -= 1  # making its primitive has been counted
             cache.remember_plan(shared_key, shared, generation, len(arrays))
-            return shared
+            return Ran(shared, arrays, length)
     if exact is None:
         desc = call.describe([MemoryDesc.of(array) for array in arrays], numbers)
         exact = ExactPlan(Primitive(choice.engine.primitive_desc(desc)))
@@ -169,7 +192,9 @@ def _plan_shared(
     assert _are_equal(runner.numbers[1:], numbers), "the planner orders the numbers otherwise"
     if not stretched <= runner.shrinks:
         return None
-    return SharedPlan(runner, pd.scratch_bytes, length, choice)
+    return SharedPlan(
+        runner.run, pd.scratch_bytes, choice, runner.is_small, length, frozenset(stretched)
+    )
 
 
 def _native_pd(engine: Engine, desc: OpDesc[Any]) -> Any:
@@ -182,19 +207,3 @@ def _native_pd(engine: Engine, desc: OpDesc[Any]) -> Any:
 
 def _are_equal(planned: Numbers, given: Numbers) -> bool:
     return all(a == b or math.isnan(b) for a, b in zip(planned, given, strict=True))
-
-
-def find_shortcut(key: Hashable) -> SharedPlan | None:
-    """A plan that `remember_shortcut` has kept, unless the thread limits have changed since."""
-    plan: SharedPlan | None = cache.plans.get(key)
-    if plan is None or plan.is_small or plan.choice == engines.current():
-        return plan
-    return None
-
-
-def remember_shortcut(key: Hashable, plan: SharedPlan, generation: int) -> None:
-    """Keep a plan under a key of a function's own, which spares the next call its vetting.
-
-    The key must hold `engines.chosen()`, and all that the vetting looked at.
-    """
-    cache.remember_plan(key, plan, generation, tensors=1)

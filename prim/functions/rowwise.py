@@ -10,7 +10,7 @@ import numpy as np
 
 import prim.desc.rowwise.samples  # noqa: F401  Gives the test kit its problems.
 from prim.desc import checks
-from prim.desc.data_type import FLOATS, data_type_of
+from prim.desc.data_type import FLOATS, DataType, data_type_of
 from prim.desc.errors import InvalidArguments
 from prim.desc.memory_desc import MemoryDesc
 from prim.desc.rowwise.definition import Definition, Traced
@@ -18,9 +18,11 @@ from prim.desc.rowwise.descriptor import Rowwise, descriptor_class, per_result
 from prim.desc.strides import without_axis
 from prim.desc.tensors import check_broadcast
 from prim.engine.binding import overlap
+from prim.functions import shortcuts
 from prim.functions.arguments import Destination, floats, numbers, real_type
 from prim.functions.axes import Axis, Folding, is_single, last_axis_rows
-from prim.functions.plans import Numbers, run
+from prim.functions.plans import Numbers, Ran, run
+from prim.functions.shortcuts import Vetted
 
 
 class _Call(NamedTuple):
@@ -58,42 +60,70 @@ class RowwiseFunction:
 
         `dtype` is the type of every result. `out` is an array, or a sequence for a tuple.
         """
-        inputs, given_numbers = self._bind(arguments, named)
-        pairs = zip(self._definition.tensors, inputs, strict=True)
-        traced = self._definition.traced(tuple([name for name, x in pairs if x.dtype.kind == "b"]))
+        definition = self._definition
+        tensors, given_numbers = self._bind(arguments, named)
+        if not all([type(tensor) is np.ndarray for tensor in tensors]):
+            tensors = self._vetted(tensors)
+        pairs = zip(definition.tensors[1:], tensors[1:], strict=True)  # the first becomes floats
+        traced = definition.traced(tuple([name for name, x in pairs if x.dtype.kind == "b"]))
+        returns_tuple = traced.program.returns_tuple
+        data_type = None if dtype is None else data_type_of(dtype, "dtype")
+
+        def vet_and_run() -> Vetted:
+            return self._run(traced, self._vetted(tensors), given_numbers, axis, data_type, out)
+
+        if type(axis) is int and (out is None or not returns_tuple):
+            options = traced, axis, data_type
+            results = shortcuts.run(options, tensors, out, given_numbers, axis, vet_and_run)
+        else:
+            results = vet_and_run().results
+        return tuple(results) if returns_tuple else results[0]
+
+    def _bind(
+        self, arguments: tuple[Any, ...], named: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], Numbers]:
+        """The tensors and the numbers, each in the order of the parameters."""
+        definition = self._definition
+        given = definition.numbers | named
+        if len(arguments) == len(definition.tensors) and len(given) == len(definition.numbers):
+            values: Any = tuple(given.values())
+            if all([type(value) is float for value in values]):
+                return arguments, values
+        bound = definition.signature.bind(*arguments, **named)
+        bound.apply_defaults()
+        return bound.args, tuple([checks.real(*pair) for pair in bound.kwargs.items()])
+
+    def _vetted(self, tensors: Sequence[Any]) -> tuple[np.ndarray, ...]:
+        names = self._definition.tensors
+        x = floats(names[0], tensors[0])
+        inputs = [x]
+        for name, value in zip(names[1:], tensors[1:], strict=True):
+            is_number = type(value) in (int, float)  # as in NumPy, it does not widen the arithmetic
+            inputs.append(np.array(value, real_type(x)) if is_number else numbers(name, value))
+        return tuple(inputs)
+
+    def _run(
+        self,
+        traced: Traced,
+        inputs: Sequence[np.ndarray],
+        given_numbers: Numbers,
+        axis: Axis,
+        data_type: DataType | None,
+        out: Any,
+    ) -> Vetted:
         x = inputs[0]
+        ran = None
         if is_single(axis, x.ndim):
             call = _Call(self.op, traced, checks.axis(axis, x.ndim))
             row_dims = without_axis(x.shape, call.axis)
-            destinations = _destinations(traced, inputs, row_dims, dtype, out)
-            _run(call, inputs, [each.array for each in destinations], given_numbers)
+            destinations = _destinations(traced, inputs, row_dims, data_type, out)
+            ran = _run(call, inputs, [each.array for each in destinations], given_numbers)
         else:
             folding = Folding(x, axis)
             row_dims = tuple(n for dim, n in enumerate(x.shape) if dim not in folding.axes)
-            destinations = _destinations(traced, inputs, row_dims, dtype, out)
+            destinations = _destinations(traced, inputs, row_dims, data_type, out)
             self._run_folded(traced, folding, inputs, destinations, given_numbers)
-        results = tuple([each.finish() for each in destinations])
-        return results if traced.program.returns_tuple else results[0]
-
-    def _bind(
-        self, arguments: Sequence[Any], named: dict[str, Any]
-    ) -> tuple[list[np.ndarray], Numbers]:
-        definition = self._definition
-        given = definition.numbers | named
-        counts_match = len(arguments) == len(definition.tensors) and len(given) == len(
-            definition.numbers
-        )
-        if not counts_match or any([value is None for value in given.values()]):
-            bound = definition.signature.bind(*arguments, **named)
-            bound.apply_defaults()
-            arguments = bound.args
-            given = bound.kwargs
-        x = floats(definition.tensors[0], arguments[0])
-        inputs = [x]
-        for name, value in zip(definition.tensors[1:], arguments[1:], strict=True):
-            is_number = type(value) in (int, float)  # as in NumPy, it does not widen the result
-            inputs.append(np.array(value, real_type(x)) if is_number else numbers(name, value))
-        return inputs, tuple([checks.real(name, given[name]) for name in definition.numbers])
+        return Vetted([each.finish() for each in destinations], ran)
 
     def _run_folded(
         self,
@@ -130,7 +160,7 @@ class RowwiseFunction:
 def _destinations(
     traced: Traced, inputs: Sequence[np.ndarray], row_dims: tuple[int, ...], dtype: Any, out: Any
 ) -> list[Destination]:
-    if dtype is not None and data_type_of(dtype, "dtype") not in FLOATS:
+    if dtype not in (None, *FLOATS):
         raise InvalidArguments(f"dtype: expected one of {', '.join(FLOATS)}; got {dtype!r}")
     x = inputs[0]
     destinations = []
@@ -149,13 +179,13 @@ def _destinations(
 
 def _run(
     call: _Call, inputs: Sequence[np.ndarray], results: Sequence[np.ndarray], given: Numbers
-) -> None:
+) -> Ran | None:
     rows = None
     if call.axis == inputs[0].ndim - 1:
         program = call.traced.program
         full = [len(inputs) + n for n in range(len(results)) if program.is_per_element(n)]
         rows = last_axis_rows(inputs, full)
-    run(call, (*inputs, *results), given, rows)
+    return run(call, (*inputs, *results), given, rows)
 
 
 def rowwise(function: Callable[..., Any]) -> RowwiseFunction:

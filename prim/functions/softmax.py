@@ -1,11 +1,13 @@
 """softmax, log_softmax, their gradient, and logsumexp."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from prim.desc import checks
+from prim.desc.data_type import data_type_of
 from prim.desc.errors import InvalidArguments
 from prim.desc.logsumexp import LogSumExp
 from prim.desc.memory_desc import MemoryDesc
@@ -19,14 +21,11 @@ from prim.desc.softmax import (
     checked_temperature,
 )
 from prim.desc.strides import with_extent
-from prim.engine import cache
-from prim.engine.runner import capacity
-from prim.functions import engines
+from prim.functions import shortcuts
 from prim.functions.arguments import Destination, floats, new_like, numbers, real_type
 from prim.functions.axes import Axis, Folding, is_single, run_along
-from prim.functions.plans import Numbers, SharedPlan, find_shortcut, remember_shortcut
-
-_ndarray: Any = np.ndarray
+from prim.functions.plans import Numbers
+from prim.functions.shortcuts import Vetted
 
 
 def softmax(
@@ -91,60 +90,44 @@ def _forward(
 ) -> np.ndarray:
     if type(temperature) is not float:
         temperature = checked_temperature(temperature)
-    # A call that ran on its arguments as they came needs no vetting the next time. The native
-    # code refuses a temperature that is out of its range.
-    key = None
-    if out is None and dtype is None and type(causal) is bool and type(masked_rows) is str:
-        key = _plain_form(x, axis, mask)
-    if key:
-        key = key, algorithm, causal, masked_rows, engines.chosen()
-        if plan := find_shortcut(key):
-            result = _ndarray(x.shape, x.dtype)
-            arrays = (x, result) if mask is None else (x, mask, result)
-            if plan.run(arrays, x.shape[-1], (temperature,)):
-                return result
+    data_type = None if dtype is None else data_type_of(dtype, "dtype")
+    options = algorithm, axis, causal, masked_rows, data_type
+    are_plain = type(axis) is int and type(causal) is bool and type(masked_rows) is str
+    if (
+        are_plain
+        and type(x) is np.ndarray
+        and mask is dtype is out is None
+        and axis in (-1, x.ndim - 1)
+    ):
+        result = shortcuts.run_on_rows(options, x, (temperature,))
+        if result is not None:
+            return result
 
-    generation = cache.generation
-    call = ForwardCall(algorithm, checked_causal(causal), checked_masked_rows(masked_rows))
-    inputs = [floats("x", x)]
+    def vet_and_run() -> Vetted:
+        call = ForwardCall(algorithm, checked_causal(causal), checked_masked_rows(masked_rows))
+        inputs = [floats("x", x)]
+        if mask is not None:
+            inputs.append(numbers("mask", mask))
+        if not is_single(axis, inputs[0].ndim):
+            _check_for_several_axes(call, axis, *inputs)
+        destination = Destination(out, dtype, inputs)
+        ran = run_along(call, axis, inputs, destination.array, (checked_temperature(temperature),))
+        return Vetted([destination.finish()], ran)
+
+    if not are_plain:
+        return vet_and_run().results[0]
+    inputs = (x,) if mask is None else (x, mask)
+    return shortcuts.run(options, inputs, out, (temperature,), axis, vet_and_run)[0]
+
+
+def _check_for_several_axes(
+    call: ForwardCall, axis: Axis, x: np.ndarray, mask: np.ndarray | None = None
+) -> None:
+    """What the descriptor cannot tell once the axes are folded into one."""
+    if call.causal and Folding(x, axis).axes != (x.ndim - 1,):
+        raise InvalidArguments(f"causal: expected the last axis alone, got axis {axis}")
     if mask is not None:
-        inputs.append(numbers("mask", mask))
-    destination = Destination(out, dtype, inputs)
-    plan = run_forward(call, axis, inputs, destination.array, checked_temperature(temperature))
-    if key and plan and inputs[0] is x and (mask is None or inputs[1] is mask):
-        remember_shortcut(key, plan, generation)
-    return destination.finish()
-
-
-def _plain_form(x: Any, axis: Any, mask: Any) -> tuple[Any, ...] | None:
-    """All that a plan depends on in dense arrays; None for any others."""
-    if not (type(x) is _ndarray and type(axis) is int and x.ndim and x.flags.c_contiguous):
-        return None
-    shape = x.shape
-    is_last = axis == -1 or axis == len(shape) - 1
-    extent = capacity(shape[-1]) if is_last else shape[-1]
-    if mask is None:
-        return shape[:-1], extent, x.dtype, axis
-    if type(mask) is _ndarray and mask.shape[-1:] == shape[-1:] and mask.flags.c_contiguous:
-        return shape[:-1], extent, x.dtype, axis, mask.shape[:-1], mask.dtype
-    return None
-
-
-def run_forward(
-    call: ForwardCall,
-    axis: Axis,
-    inputs: Sequence[np.ndarray],
-    result: np.ndarray,
-    temperature: float,
-) -> SharedPlan | None:
-    """`inputs` are x and any mask."""
-    x, *masks = inputs
-    if not is_single(axis, x.ndim):
-        if call.causal and Folding(x, axis).axes != (x.ndim - 1,):
-            raise InvalidArguments(f"causal: expected the last axis alone, got axis {axis}")
-        for mask in masks:
-            check_mask(MemoryDesc.of(mask), MemoryDesc.of(x))
-    return run_along(call, axis, inputs, result, (temperature,))
+        check_mask(MemoryDesc.of(mask), MemoryDesc.of(x))
 
 
 class BackwardCall(NamedTuple):
@@ -170,14 +153,22 @@ def softmax_backward(
     `axis`, `algorithm` and `temperature` are the forward pass's. The result is a new array of
     dst's type, or else `out`, which may be either input.
     """
-    dst = floats("dst", dst)
-    diff_dst = floats("diff_dst", diff_dst)
-    if dst.shape != diff_dst.shape:
-        raise InvalidArguments(f"diff_dst: expected shape {dst.shape}, got {diff_dst.shape}")
     call = BackwardCall(checked_algorithm(algorithm))
-    destination = Destination(out, None, [dst, diff_dst])
-    run_along(call, axis, [dst, diff_dst], destination.array, (checked_temperature(temperature),))
-    return destination.finish()
+    given_numbers = (checked_temperature(temperature),)
+
+    def vet_and_run() -> Vetted:
+        result = floats("dst", dst)
+        gradient = floats("diff_dst", diff_dst)
+        if result.shape != gradient.shape:
+            raise InvalidArguments(f"diff_dst: expected shape {result.shape}, got {gradient.shape}")
+        destination = Destination(out, None, [result, gradient])
+        ran = run_along(call, axis, [result, gradient], destination.array, given_numbers)
+        return Vetted([destination.finish()], ran)
+
+    if type(axis) is not int:
+        return vet_and_run().results[0]
+    options = BackwardCall, call, axis
+    return shortcuts.run(options, (dst, diff_dst), out, given_numbers, axis, vet_and_run)[0]
 
 
 class _LogSumExpCall(NamedTuple):
@@ -192,8 +183,14 @@ def logsumexp(x: Any, axis: Axis = -1, *, keepdims: bool = False) -> np.ndarray:
 
     `axis` is an axis, several, or None for all. With `keepdims` they stay, with size 1.
     """
+    vet_and_run = functools.partial(_logsumexp, x, axis, checks.flag("keepdims", keepdims))
+    if type(axis) is not int:
+        return vet_and_run().results[0]
+    return shortcuts.run((_LogSumExpCall, axis, keepdims), (x,), None, (), axis, vet_and_run)[0]
+
+
+def _logsumexp(x: Any, axis: Axis, keepdims: bool) -> Vetted:
     rows = x = floats("x", x)
-    keepdims = checks.flag("keepdims", keepdims)
     if is_single(axis, x.ndim):
         along = checks.axis(axis, x.ndim)
         axes: tuple[int, ...] = (along,)
@@ -203,6 +200,6 @@ def logsumexp(x: Any, axis: Axis = -1, *, keepdims: bool = False) -> np.ndarray:
         axes = folding.axes
         along = rows.ndim - 1
     result = new_like(rows, real_type(x), with_extent(rows.shape, along, 1))
-    run_along(_LogSumExpCall(), along, [rows], result, reduces=True)
+    ran = run_along(_LogSumExpCall(), along, [rows], result, reduces=True)
     result = result.squeeze(along)
-    return np.expand_dims(result, axes) if keepdims else result
+    return Vetted([np.expand_dims(result, axes) if keepdims else result], ran)

@@ -16,7 +16,7 @@ Window = tuple[range, ...]
 
 
 def windows(md: MemoryDesc, dims: Sequence[int], most: int) -> Iterator[Window]:
-    """Cover `dims` with windows of up to `most` elements, as nearly contiguous in `md` as can be."""
+    """Cover `dims` with windows of up to `most` elements, as contiguous in `md` as can be."""
     cuts: list[list[range]] = [[] for _ in dims]
     for dim in sorted(range(len(dims)), key=lambda dim: md.strides[dim]):
         size = max(min(dims[dim], most), 1)

@@ -244,14 +244,13 @@ class _AcrossStep(Step):
         return x if limits is None else where(self[limits] > self.j, x, fill)
 
     def prefetch(self) -> None:
-        """A later strip of the inputs and this one of the outputs; if wide, the inputs' j + 1."""
+        """The next strip; or, if it is wide, the inputs' element j + 1."""
         rows = self._rows
         for tensor in rows.direct:
-            size = tensor.data_type.itemsize
-            first = self._pointers(tensor.name)[0]
-            if tensor.role is not Role.OUT:
-                first += tensor.step if rows.is_wide else max(rows.pitch, _PREFETCH_BYTES // size)
-            elif rows.is_wide:
+            if rows.is_wide and tensor.role is Role.OUT:
                 continue
+            size = tensor.data_type.itemsize
+            ahead = tensor.step if rows.is_wide else max(rows.pitch, _PREFETCH_BYTES // size)
+            first = self._pointers(tensor.name)[0] + ahead
             for index in range(0, self.parts * rows.lanes, 64 // size):
                 first.prefetch(index)

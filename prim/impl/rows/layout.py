@@ -11,7 +11,7 @@ BLOCK = 32
 """Along a row, the vectors that are summed in their own precision before the sum moves to f64."""
 SPAN = 768
 """Across rows, the elements of each that make one share of the work."""
-WIDE = 32
+WIDE = 128
 """The most vectors in a strip across rows."""
 STREAMED_ROW_BYTES = 16 << 10
 """A shorter row streams only if it is whole cache lines: partial ones are slow to mix in."""

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from llvmlite import ir
 
-from prim.impl.vector.emitter import I32, builder
+from prim.impl.vector.emitter import I32, I64, builder
 from prim.impl.vector.value import Value, maximum
 
 Combine = Callable[[Value, Value], Value]
@@ -21,6 +21,26 @@ def constants(element: Any, numbers: Sequence[float]) -> Value:
 def shuffle(x: Value, y: Value, picks: Iterable[int]) -> Value:
     """The chosen lanes out of x's followed by y's."""
     return Value(builder().shuffle_vector(x.ir, y.ir, constants(I32, list(picks)).ir))
+
+
+def lookup_in_memory(table: Sequence[int], index: Value) -> Value:
+    """table[index % len(table)] in each s64 lane. Single loads beat a gather on most CPUs."""
+    module = builder().module
+    name = f"table_{hash(tuple(table)) % 2**64:x}"
+    if name not in module.globals:
+        entries = ir.GlobalVariable(module, ir.ArrayType(I64, len(table)), name)
+        entries.initializer = entries.value_type(list(table))
+        entries.global_constant = True
+        entries.linkage = "private"
+    parts = []
+    for part in index.split():
+        vector = part.ir
+        for lane in range(part.lanes):
+            place = part.lane(lane) & (len(table) - 1)
+            address = builder().gep(module.globals[name], [I64(0), place.ir])
+            vector = builder().insert_element(vector, builder().load(address), I32(lane))
+        parts.append(vector)
+    return Value(*parts)
 
 
 def pairwise(combine: Callable[[T, T], T], items: Sequence[T]) -> T:

@@ -10,6 +10,7 @@ from prim.desc.data_type import DataType
 from prim.impl.vector import x86
 from prim.impl.vector.convert import rounder
 from prim.impl.vector.emitter import F32, F64, I32, has
+from prim.impl.vector.lanes import lookup_in_memory
 from prim.impl.vector.value import (
     Operand,
     Value,
@@ -66,30 +67,43 @@ def exp_nonpositive(x: Value, scale: Operand = 1.0, stored_as: DataType | None =
     In f32, results below the normal range are 0 or some subnormal. A result that is only
     going to be `stored_as` a 16-bit float gets a shorter polynomial.
     """
-    if x.element != F32:
-        # 2^n is built 2^600 too large, so that the last product underflows gradually.
-        reduced = _reduce(maximum(-1623 * LN2, x * scale), 1623)
-        return reduced.mantissa(_TAYLOR) * (reduced.rounded.bits << 52).view(x.element) * 2.0**-600
-    size = 1 if stored_as in _SHORT_POLYNOMIALS else x86.table_size()
-    coefficients = _SHORT_POLYNOMIALS.get(stored_as, _F32_POLYNOMIALS[size])  # type: ignore[arg-type]
+    width, mantissa_bits, bias = _format(x)
+    size, coefficients = _exp_recipe(x, stored_as)
+    # In f64, 2^n is built 2^600 too large, so that the last product underflows gradually.
+    headroom = 0 if x.element == F32 else 600
+    bias += headroom
+    terms = [math.ldexp(coefficient, -headroom) for coefficient in (1.0, *coefficients)]
     if not has("fma"):
-        reduced = _reduce(maximum(-127 * LN2, x * scale), 127)
-        return reduced.mantissa(coefficients) * (reduced.rounded.bits << 23).view(F32)
+        reduced = _reduce(maximum(-bias * LN2, x * scale), bias)
+        power_of_two = reduced.rounded.bits << mantissa_bits
+        return polynomial(reduced.remainder, terms) * power_of_two.view(x.element)
     # The scale goes into the constants, where it costs nothing. At the clamp the power of
     # two is exactly 0, so the -inf of a masked logit never takes the slow path of underflow.
-    x = maximum((-127 * LN2) / scale, x)
-    magic = rounder(F32) + 127 * size
+    x = maximum((-bias * LN2) / scale, x)
+    magic = rounder(x.element) + bias * size
     rounded = muladd(x, (size / LN2) * scale, magic)
     remainder = muladd(rounded - magic, (-LN2 / size) / scale, x)
-    scaled = [math.prod([scale] * power, start=c) for power, c in enumerate(coefficients, 1)]  # type: ignore[call-overload]
-    shift = 24 - size.bit_length()
+    scaled = [math.prod([scale] * power, start=c) for power, c in enumerate(terms)]  # type: ignore[call-overload]
+    shift = mantissa_bits + 1 - size.bit_length()
     power_of_two = rounded.bits << shift
     if size > 1:
         # An entry swaps the index bits, which the shift leaves in the mantissa, for 2^(i/size).
-        fractions = np.exp2(np.arange(size) / size).astype(np.float32).view(np.int32) & 0x7FFFFF
-        table = [int(bits) - (index << shift) for index, bits in enumerate(fractions)]
-        power_of_two += x86.lookup(table, rounded.bits)
-    return polynomial(remainder, [1.0, *scaled]) * power_of_two.view(F32)
+        roots = np.exp2(np.arange(size) / size).astype(f"f{width // 8}").view(f"i{width // 8}")
+        table = [int(bits) % 2**mantissa_bits - (i << shift) for i, bits in enumerate(roots)]
+        lookup = x86.lookup if x.element == F32 else lookup_in_memory
+        power_of_two += lookup(table, rounded.bits)
+    return polynomial(remainder, scaled) * power_of_two.view(x.element)
+
+
+def _exp_recipe(x: Value, stored_as: DataType | None) -> tuple[int, Sequence[float]]:
+    """The size of the table of powers of two, and the polynomial that goes with it."""
+    has_table = x.lanes > 0 and has("fma")
+    if x.element != F32:
+        return (256, _TAYLOR[:4]) if has_table else (1, _TAYLOR)
+    if stored_as in _SHORT_POLYNOMIALS:
+        return 1, _SHORT_POLYNOMIALS[stored_as]
+    size = x86.table_size() if has_table else 1
+    return size, _F32_POLYNOMIALS[size]
 
 
 class _Reduced(NamedTuple):
@@ -98,10 +112,6 @@ class _Reduced(NamedTuple):
     rounded: Value
     """A float with n plus a bias in its low bits."""
     remainder: Value
-
-    def mantissa(self, coefficients: Sequence[float]) -> Value:
-        """exp(remainder)."""
-        return polynomial(self.remainder, [1.0, *coefficients])
 
 
 def _reduce(x: Value, bias: int) -> _Reduced:
@@ -118,7 +128,7 @@ def exp(x: Value) -> Value:
     x = minimum((bias + 2) * LN2, maximum(-(bias + mantissa_bits + 3) * LN2, x))
     coefficients = _F32_POLYNOMIALS[1] if x.element == F32 else _TAYLOR
     reduced = _reduce(x, 2 * bias)
-    mantissa = reduced.mantissa(coefficients)
+    mantissa = polynomial(reduced.remainder, [1.0, *coefficients])
     # 2^n itself may be out of range, so it is applied in two halves.
     both = reduced.rounded.bits & 0xFFF
     half = both >> 1

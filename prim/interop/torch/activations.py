@@ -1,5 +1,6 @@
 """softmax and log_softmax."""
 
+import itertools
 import warnings
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from prim.desc import checks
 from prim.desc.errors import InvalidArguments
 from prim.functions.arguments import floats
 from prim.functions.axes import run_along
-from prim.functions.plans import SharedPlan
+from prim.functions.plans import Ran
 from prim.functions.softmax import BackwardCall, ForwardCall
 from prim.interop.torch import bridge, eager
 
@@ -42,12 +43,35 @@ class _Options(NamedTuple):
         return "log_softmax" if self.is_log else "softmax"
 
 
+_COMMON_OPTIONS = {
+    fields: _Options(*fields)
+    for fields in itertools.product(
+        range(-2, 4), (False, True), (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+    )
+}
+"""Ready-made, since checking and building them would show in a small call."""
+
+
 def _apply(
     input: Tensor, dim: int | None, is_log: bool, stacklevel: int, dtype: torch.dtype | None
 ) -> Tensor:
     is_eager = eager.is_eager(input)
-    if not (is_eager and input.is_floating_point()):
-        bridge.check_tensor("input", input, floating=dtype is None)
+    options = None
+    if is_eager and dtype is None and type(dim) is int:
+        options = _COMMON_OPTIONS.get((dim, is_log, input.dtype))
+    if options is None:
+        input, options = _checked(input, dim, is_log, stacklevel + 1, dtype)
+    if not is_eager:
+        return _forward_op(input, *options)
+    if input.requires_grad and torch.is_grad_enabled():
+        return _apply_with_autograd(input, options)
+    return _forward(input, options)
+
+
+def _checked(
+    input: Tensor, dim: int | None, is_log: bool, stacklevel: int, dtype: torch.dtype | None
+) -> tuple[Tensor, _Options]:
+    bridge.check_tensor("input", input, floating=dtype is None)
     if dim is None:
         warnings.warn("the implicit dimension is deprecated; pass dim", stacklevel=stacklevel)
         dim = 0 if input.dim() in (0, 1, 3) else 1
@@ -56,17 +80,14 @@ def _apply(
             raise InvalidArguments(f"dtype: expected a floating-point torch.dtype, got {dtype!r}")
         if not (input.is_floating_point() and dtype.itemsize > input.dtype.itemsize):
             input = input.to(dtype)  # widening needs no copy: the kernel does it
-    options = _Options(checks.integer("dim", dim), is_log, dtype or input.dtype)
-    if not is_eager:
-        return _forward_op(input, *options)
-    if input.requires_grad and torch.is_grad_enabled():
-        return _apply_with_autograd(input, options)
-    return _forward(input, options)
+    return input, _Options(checks.integer("dim", dim), is_log, dtype or input.dtype)
 
 
 def _forward(input: Tensor, options: _Options) -> Tensor:
     result = bridge.new_output(input, options.dtype)
-    _run(ForwardCall, {"input": input}, result, options)
+    launch = bridge.Launch((ForwardCall, options), (input,), options.dim)
+    if not launch.run_as_before(result):
+        launch.vet_and_run(_run, ForwardCall, {"input": input}, result, options)
     return result
 
 
@@ -74,28 +95,21 @@ def _backward(result: Tensor, grad: Tensor, options: _Options) -> Tensor:
     if grad.shape != result.shape:
         raise InvalidArguments(f"grad: expected shape {result.shape}, got {grad.shape}")
     gradient = bridge.new_output(result, options.dtype)
-    _run(BackwardCall, {"result": result, "grad": grad}, gradient, options)
+    launch = bridge.Launch((BackwardCall, options), (result, grad), options.dim)
+    if not launch.run_as_before(gradient):
+        launch.vet_and_run(_run, BackwardCall, {"result": result, "grad": grad}, gradient, options)
     return gradient
 
 
-def _run(call: Any, inputs: dict[str, Tensor], output: Tensor, options: _Options) -> None:
-    temperature = (1.0,)
-
-    def vet_and_run() -> SharedPlan | None:
-        views = [bridge.array(name, tensor) for name, tensor in inputs.items()]
-        vetted = list(map(floats, inputs, views))
-        out = bridge.array("out", output)
-        plan = run_along(call(options.algorithm), options.dim, vetted, out, temperature)
-        return plan if bridge.are_same(views, vetted) else None
-
-    shape = output.shape
-    length = shape[-1] if shape and options.dim in (-1, len(shape) - 1) else 0
-    bridge.run((call, options), tuple(inputs.values()), (output,), vet_and_run, temperature, length)
+def _run(call: Any, inputs: dict[str, Tensor], output: Tensor, options: _Options) -> Ran | None:
+    arrays = [floats(name, bridge.array(name, tensor)) for name, tensor in inputs.items()]
+    out = bridge.array("out", output)
+    return run_along(call(options.algorithm), options.dim, arrays, out, bridge.UNSCALED)
 
 
 def _save(ctx: Any, input: Tensor, result: Tensor, options: _Options) -> None:
     ctx.save_for_backward(result)
-    ctx.options = _Options(options.dim, options.is_log, input.dtype)
+    ctx.options = options if options.dtype is input.dtype else options._replace(dtype=input.dtype)
 
 
 def _gradient(ctx: Any, grad: Tensor) -> Tensor:

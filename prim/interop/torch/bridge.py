@@ -7,7 +7,6 @@ import mmap
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -19,10 +18,11 @@ from prim.engine.runner import capacity
 from prim.engine.threads import within_pool
 from prim.engine.torch_data import from_torch, not_on_cpu
 from prim.functions import engines
-from prim.functions.plans import Numbers, SharedPlan, remember_shortcut
+from prim.functions.plans import Ran
 
+UNSCALED = (1.0,)
+"""The one number of each op here: a temperature, or a loss weight."""
 _HUGE_PAGE = 2 << 20
-_CONTIGUOUS = torch.contiguous_format
 # A launch reads an address from where an ndarray keeps it. A ctypes object keeps it there too.
 _pointing_to = ctypes.c_char.from_address
 
@@ -45,7 +45,11 @@ def array(name: str, tensor: Tensor | None) -> Any:
 
 def new_output(like: Tensor, dtype: torch.dtype) -> Tensor:
     """A contiguous tensor of the same shape."""
-    return with_huge_pages(torch.empty_like(like, dtype=dtype, memory_format=_CONTIGUOUS))
+    if dtype is like.dtype and like.is_contiguous():  # each keyword costs a microsecond
+        tensor = torch.empty_like(like)
+    else:
+        tensor = like.new_empty(like.shape, dtype=dtype)
+    return tensor if tensor.nbytes < _HUGE_PAGE else with_huge_pages(tensor)
 
 
 def with_huge_pages(tensor: Tensor) -> Tensor:
@@ -66,64 +70,68 @@ def loss_type(logits: Tensor) -> torch.dtype:
     return torch.float64 if logits.dtype == torch.float64 else torch.float32
 
 
-def _choice() -> engines.Choice:
-    """As many threads as PyTorch has, so that the shared team never changes size."""
-    return engines.chosen() or _choice_for(torch.get_num_threads(), pool.is_lost())
-
-
 @functools.cache
 def _choice_for(threads: int, _pool_is_lost: bool) -> engines.Choice:
+    """As many threads as PyTorch has, so that the shared team never changes size."""
     is_set = environment.text("PRIM_NUM_THREADS")
     return engines.Choice.of(Engine(threads=None if is_set else within_pool(threads)))
 
 
 def torch_threads() -> contextlib.AbstractContextManager[Engine]:
-    return engines.using(_choice().engine)
+    choice = engines.chosen() or _choice_for(torch.get_num_threads(), pool.is_lost())
+    return engines.using(choice.engine)
 
 
-def run(
-    options: Hashable,
-    inputs: Sequence[Tensor],
-    outputs: Sequence[Tensor],
-    vet_and_run: Callable[[], SharedPlan | None],
-    numbers: Numbers = (),
-    length: int = 0,
-) -> None:
-    """Fill new `outputs`, whose forms follow from those of the inputs and the `options`.
+class Launch:
+    """Runs an op on tensors, by their addresses if a call of the same forms has run before.
 
-    `vet_and_run` does it through NumPy views. If it gives a plan, later calls with the same forms
-    hand that plan the tensors' addresses directly. `length` is the last extent of every input, if
-    the rows run along it.
+    The outputs are new, and their forms follow from those of the `inputs` and the `options`. If
+    the rows run along `dim`, and it is the last, their length may differ from that earlier call's.
     """
-    key: tuple[Any, ...] | None = options, capacity(length), _choice()
-    for tensor in inputs:
-        if key and _is_dense(tensor):
-            key += tensor.shape[:-1] if length else tensor.shape, tensor.dtype
-        else:
-            key = None
-    if plan := cache.plans.get(key):
-        addresses = tuple([_pointing_to(tensor.data_ptr()) for tensor in (*inputs, *outputs)])
-        if plan.run(addresses, length, numbers):
-            return
-    generation = cache.generation
-    with torch_threads():
-        plan = vet_and_run()
-    if key and plan:
-        remember_shortcut(key, plan, generation)
+
+    __slots__ = ("_addresses", "_choice", "_inputs", "_key", "_length")
+
+    def __init__(self, options: Hashable, inputs: Sequence[Tensor], dim: int | None = None) -> None:
+        self._inputs = inputs
+        self._choice = engines.chosen() or _choice_for(torch.get_num_threads(), pool.is_lost())
+        self._addresses = []
+        self._length = 0
+        self._key: tuple[Any, ...] | None = options, self._choice
+        for tensor in inputs:
+            address = tensor.is_contiguous() and not tensor.is_neg() and tensor.data_ptr()
+            storage = tensor.untyped_storage()
+            if not address or address + tensor.nbytes > storage.data_ptr() + storage.nbytes():
+                self._key = None
+                return
+            self._addresses.append(_pointing_to(address))
+            dims = [*tensor.shape]
+            if dims and (dim == -1 or dim == len(dims) - 1):
+                self._length = dims[-1]
+                dims[-1] = capacity(self._length)
+            self._key += *dims, tensor.dtype
+
+    def run_as_before(self, *outputs: Tensor) -> bool:
+        """False, with nothing done, if the call must go through `vet_and_run`."""
+        plan = cache.plans.get(self._key)
+        if plan is None:
+            return False
+        for tensor in outputs:
+            self._addresses.append(_pointing_to(tensor.data_ptr()))
+        return plan.run(self._addresses, self._length, UNSCALED)
+
+    def vet_and_run(self, run: Callable[..., Ran | None], *arguments: Any) -> None:
+        """`run(*arguments)` makes the call through NumPy views."""
+        generation = cache.generation
+        with engines.using(self._choice.engine):
+            ran = run(*arguments)
+        if self._key and ran and _ran_on(ran, self._inputs):
+            cache.remember_plan(self._key, ran.plan, generation, len(self._inputs))
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    """Whether its values lie, as they are, in one run of a storage that really holds them."""
-    if not tensor.is_contiguous() or tensor.is_neg():
-        return False
-    storage = tensor.untyped_storage()
-    start = storage.data_ptr()
-    return start != 0 and tensor.data_ptr() + tensor.nbytes <= start + storage.nbytes()
-
-
-def are_same(views: Sequence[np.ndarray], vetted: Sequence[np.ndarray]) -> bool:
-    """Whether vetting has left the views as they were, so that the plan suits the tensors."""
-    return all(view is kept for view, kept in zip(views, vetted, strict=True))
+def _ran_on(ran: Ran, inputs: Sequence[Tensor]) -> bool:
+    """Whether vetting left the inputs as they were, so that the plan suits the tensors."""
+    pairs = zip(inputs, ran.arrays, strict=False)
+    return all(tensor.data_ptr() == array.ctypes.data for tensor, array in pairs)
 
 
 def no_gradients(record: Any) -> tuple[None, ...]:

@@ -1,6 +1,5 @@
 """The softmax loss under autograd: as an eager function, and as custom ops."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,11 +7,8 @@ from torch import Tensor
 
 from prim.desc.errors import Unimplemented
 from prim.functions.loss import Loss, LossOptions
-from prim.functions.plans import SharedPlan
 from prim.interop.torch import bridge, eager
 from prim.interop.torch.activations import log_softmax
-
-_LOSS_WEIGHT = (1.0,)
 
 
 class LossInputs(NamedTuple):
@@ -44,30 +40,21 @@ def _new_outputs(input: Tensor, dim: int, reduction: str) -> LossOutputs:
     rows = tuple(input.shape)
     rows = rows[:dim] + rows[dim:][1:]
     dtype = bridge.loss_type(input)
-    loss = input.new_empty(rows if reduction == "none" else (), dtype=dtype)
-    return LossOutputs(loss, input.new_empty((*rows, 2), dtype=dtype))
+    workspace = input.new_empty(*rows, 2, dtype=dtype)
+    return LossOutputs(workspace.new_empty(rows if reduction == "none" else ()), workspace)
 
 
-def _vetted(
-    inputs: LossInputs, dim: int, options: LossOptions, run: Callable[[Loss], SharedPlan | None]
-) -> SharedPlan | None:
+def _vetted(inputs: LossInputs, dim: int, options: LossOptions) -> Loss:
     logits, labels, weight = map(bridge.array, inputs._fields, inputs)
-    loss = Loss(logits, labels, weight, dim, options)
-    plan = run(loss)
-    views = [logits, labels] if weight is None else [logits, labels, weight]
-    return plan if bridge.are_same(views, [loss.logits, loss.labels, *loss.weights]) else None
+    return Loss(logits, labels, weight, dim, options)
 
 
 def _forward(inputs: LossInputs, dim: int, options: LossOptions) -> LossOutputs:
     outputs = _new_outputs(inputs.input, dim, options.reduction)
-
-    def run(loss: Loss) -> SharedPlan | None:
-        return loss.forward(*map(bridge.array, outputs._fields, outputs))
-
-    key = _forward, dim, options
-    bridge.run(
-        key, inputs.given(), outputs, lambda: _vetted(inputs, dim, options, run), _LOSS_WEIGHT
-    )
+    launch = bridge.Launch((_forward, dim, options), inputs.given())
+    if not launch.run_as_before(*outputs):
+        arrays = map(bridge.array, outputs._fields, outputs)
+        launch.vet_and_run(_vetted(inputs, dim, options).forward, *arrays)
     return outputs
 
 
@@ -78,14 +65,10 @@ def _backward(
     grad = grad.contiguous()
     workspace = workspace.contiguous()
     gradient = bridge.with_huge_pages(torch.empty_like(input))
-
-    def run(loss: Loss) -> SharedPlan | None:
-        tensors = {"workspace": workspace, "grad": grad, "gradient": gradient}
-        return loss.backward(*map(bridge.array, tensors, tensors.values()))
-
-    tensors = input, workspace, *labels_and_weights, grad
-    key = _backward, dim, options
-    bridge.run(key, tensors, (gradient,), lambda: _vetted(inputs, dim, options, run), _LOSS_WEIGHT)
+    launch = bridge.Launch((_backward, dim, options), (input, workspace, *labels_and_weights, grad))
+    if not launch.run_as_before(gradient):
+        arrays = map(bridge.array, ("workspace", "grad", "gradient"), (workspace, grad, gradient))
+        launch.vet_and_run(_vetted(inputs, dim, options).backward, *arrays)
     return gradient
 
 
