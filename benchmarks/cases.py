@@ -75,6 +75,7 @@ GROUPS = [
         _cases(*_IMAGES, to="nhwc") + _cases(*_IMAGES, to="nchw"),
         ("f32",),
     ),
+    Group("numba", _softmax(impl="numba"), _cases((96, 1000), (12, 512, 512), (64, 50257))),
     Group("rms_norm", _rowwise("rms_norm"), _cases(*_HIDDEN_STATES)),
     Group("layer_norm", _rowwise("layer_norm"), _cases(*_HIDDEN_STATES)),
     Group("entropy", _rowwise("entropy"), _TYPICAL),

@@ -20,12 +20,15 @@ from prim.engine.engine import Engine
 from prim.engine.implementation import Implementation
 from prim.engine.memory import Memory
 from prim.engine.primitive import Primitive
-from prim.engine.registry import implementations, register, unregister
+from prim.engine.registry import implementations, register, register_late, unregister
 from prim.functions.elementwise import convert, scaled_sum
 from prim.functions.engines import using
 from prim.functions.loss import cross_entropy, cross_entropy_with_grad
 from prim.functions.rowwise import rowwise
 from prim.functions.softmax import log_softmax, logsumexp, softmax, softmax_backward
+
+register_late("prim.njit.implementations")  # it is written against this module's names
+del register_late
 
 __version__ = "0.1.0"
 

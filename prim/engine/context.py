@@ -22,7 +22,17 @@ class ExecContext:
     Get one from `Primitive.bind`. `context[name]` is an argument.
     """
 
-    __slots__ = ("_bound", "_launch", "_outputs", "_padded", "_pd", "_pins", "_runner", "_shortcut")
+    __slots__ = (
+        "_bound",
+        "_launch",
+        "_outputs",
+        "_padded",
+        "_pd",
+        "_pins",
+        "_runner",
+        "_scratch",
+        "_shortcut",
+    )
 
     def __init__(
         self,
@@ -45,6 +55,7 @@ class ExecContext:
             memories.append(scratchpad)
             self._outputs.append(scratchpad)
         self._launch = tuple(arrays)
+        self._scratch: dict[str, Memory] = {}
         self._pins = [memory._pin for memory in memories if memory._pin.torch_data]
         self._padded = [each for each in self._outputs if each.md.padded_dims != each.md.dims]
         self._shortcut: Callable[[], int] | None = None
@@ -116,8 +127,10 @@ class ExecContext:
             raise InvalidArguments(
                 f"scratch: expected a booked name ({', '.join(bookings)}), got {name!r}"
             )
-        booking = bookings[name]
-        return Memory(booking.md, aligned(self._launch[-1])[booking.offset :])
+        if name not in self._scratch:
+            booking = bookings[name]
+            self._scratch[name] = Memory(booking.md, aligned(self._launch[-1])[booking.offset :])
+        return self._scratch[name]
 
     def __getitem__(self, name: str) -> Any:
         """The argument as a Memory, or for a sequence as a tuple of them."""

@@ -32,7 +32,6 @@ class SharedState(ctypes.Structure):
 
     _fields_ = (
         ("busy", ctypes.c_int64),  # while a launch has the pool, others run on their own thread
-        ("credit", ctypes.c_int64),  # the nanoseconds that the threads have saved lately
         ("quiet_until", ctypes.c_int64),  # after losing time, launches do without threads
         ("parallel_for", ctypes.c_int64),  # the addresses of the layer's C functions
         ("get_num_threads", ctypes.c_int64),

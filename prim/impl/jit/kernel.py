@@ -11,7 +11,6 @@ from llvmlite import ir
 
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments, Unimplemented
-from prim.desc.float_mode import default_float_mode
 from prim.desc.locks import setup_lock
 from prim.engine import cache, environment, isa
 from prim.impl.jit import disk, sources, target
@@ -84,9 +83,8 @@ def load_or_compile(
     if payload := identity and disk.load(key):
         cache.counts["kernels_loaded"] += 1
     else:
-        with default_float_mode():  # constants are computed and rounded on the way
-            source, facts = trace(symbol)
-            payload = json.dumps(facts).encode() + b"\n" + target.object_code(source, tier)
+        source, facts = trace(symbol)
+        payload = json.dumps(facts).encode() + b"\n" + target.object_code(source, tier)
         cache.counts["kernels_compiled"] += 1
         if identity:
             disk.save(key, payload)

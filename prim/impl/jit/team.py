@@ -2,8 +2,9 @@
 
 When other processes have the cores, a team waits for whole time slices for a thread that is not
 running. So each launch compares its duration with the time that its shares took, which is what
-one thread would have needed. Savings build up a little credit; a loss beyond the credit keeps the
-following launches off the pool for many times that loss.
+one thread would have needed. Waiting may take a thirtieth of the time: each loss moves a point in
+time, `quiet_until`, on by thirty times as much, and a saving moves it back. Launches before that
+point do without the pool.
 """
 
 import time
@@ -16,11 +17,11 @@ from prim.impl.jit.frame import WORD
 from prim.impl.vector.control import Var, when
 from prim.impl.vector.emitter import I32, I64, POINTER, VOID, builder
 from prim.impl.vector.pointer import Pointer
-from prim.impl.vector.value import Value, maximum, minimum, where
+from prim.impl.vector.value import Value, maximum, minimum
 
-_MOST_CREDIT = 2_000_000  # nanoseconds
-_MOST_DEBT = 10_000_000
-_QUIET_PER_DEBT = 30
+_QUIET_PER_LOSS = 30
+_MOST_CREDIT = 100_000_000  # nanoseconds: enough that waking or starting the threads is forgiven
+_LONGEST_QUIET = 300_000_000
 
 _PARALLEL_FOR = ir.FunctionType(VOID, [POINTER] * 5 + [I64, I64, I32])
 _GET_COUNT = ir.FunctionType(I32, [])
@@ -71,8 +72,9 @@ class Team:
 
     def release(self, started: Value, time_alone: Value) -> None:
         now = self.now()
-        balance = self._field("credit")[0] + (time_alone - (now - started))
-        debt = minimum(-balance, _MOST_DEBT)
-        self._field("credit")[0] = minimum(maximum(balance, 0), _MOST_CREDIT)
-        self._field("quiet_until")[0] = where(debt > 0, now + debt * _QUIET_PER_DEBT, 0)
+        loss = (now - started) - time_alone
+        before = maximum(self._field("quiet_until")[0], now - _MOST_CREDIT)
+        self._field("quiet_until")[0] = minimum(
+            before + loss * _QUIET_PER_LOSS, now + _LONGEST_QUIET
+        )
         builder().atomic_rmw("xchg", self._field("busy").address, I64(0), "release")

@@ -80,8 +80,9 @@ def _to_odd_float(x: Value) -> Value:
 def _from_bfloat16(stored: Value) -> Value:
     if stored.lanes == 8 and has("avx2"):
         return opaque(x86.to_upper_halves(stored).view(F32))
+    x = (stored.to(I32, signed=False) << 16).view(F32)
     # Seeing through to the integers, LLVM would turn a maximum into a compare and a blend.
-    return opaque((stored.to(I32, signed=False) << 16).view(F32))
+    return opaque(x) if x.lanes else x
 
 
 def _to_bfloat16(x: Value, narrowing: Narrowing) -> Value:
@@ -90,6 +91,12 @@ def _to_bfloat16(x: Value, narrowing: Narrowing) -> Value:
     def nearest_even() -> Value:
         return bits + 0x7FFF + ((bits >> 16) & 1)
 
+    def exact() -> Value:
+        quiet = (bits & _SIGN) | 0x7FC00000
+        return (where(is_nan(x), quiet, nearest_even()) >> 16).to(I16)
+
+    if not x.lanes:
+        return exact()
     if has("avx512bf16") and x.lanes == 16:
         if narrowing is not Narrowing.EXACT:
             return x86.to_bfloat16(x)
@@ -103,8 +110,7 @@ def _to_bfloat16(x: Value, narrowing: Narrowing) -> Value:
         awkward = is_nan(x)
     result = Var(usual)
     with when(any_lane(awkward), likely=False):
-        quiet = (bits & _SIGN) | 0x7FC00000
-        result.value = (where(is_nan(x), quiet, nearest_even()) >> 16).to(I16)
+        result.value = exact()
     return result.value
 
 

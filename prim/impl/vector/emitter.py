@@ -7,6 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from prim.desc.float_mode import default_float_mode
 from prim.engine.isa import TIER_FEATURES
 
 F32 = ir.FloatType()
@@ -17,15 +18,12 @@ I1, I8, I16, I32, I64 = (ir.IntType(width) for width in (1, 8, 16, 32, 64))
 
 
 class Emitter:
-    def __init__(self, function: ir.Function, tier: str) -> None:
-        self.function = function
+    def __init__(self, builder: ir.IRBuilder, entry: ir.IRBuilder, tier: str) -> None:
+        self.function = builder.function
         self.tier = tier
         self.features = frozenset(TIER_FEATURES[tier])
-        entry = function.append_basic_block()
-        body = function.append_basic_block()
-        self.builder = ir.IRBuilder(body)
-        self._entry = ir.IRBuilder(entry)
-        self._entry.position_before(self._entry.branch(body))
+        self.builder = builder
+        self._entry = entry
 
     @contextlib.contextmanager
     def at_entry(self) -> Iterator[None]:
@@ -53,11 +51,27 @@ class Emitter:
 _current: ContextVar[Emitter] = ContextVar("emitter")
 
 
+def emitting(function: ir.Function, tier: str) -> contextlib.AbstractContextManager[Emitter]:
+    """Write the body of a new function."""
+    entry = ir.IRBuilder(function.append_basic_block())
+    body = function.append_basic_block()
+    entry.position_before(entry.branch(body))
+    return _using(Emitter(ir.IRBuilder(body), entry, tier))
+
+
+def emitting_into(builder: ir.IRBuilder) -> contextlib.AbstractContextManager[Emitter]:
+    """Write scalar code into another compiler's function, whatever CPU that is for."""
+    entry = ir.IRBuilder()
+    entry.position_at_start(builder.function.entry_basic_block)
+    return _using(Emitter(builder, entry, "portable"))
+
+
 @contextlib.contextmanager
-def emitting(function: ir.Function, tier: str) -> Iterator[Emitter]:
-    token = _current.set(Emitter(function, tier))
+def _using(emitter: Emitter) -> Iterator[Emitter]:
+    token = _current.set(emitter)
     try:
-        yield _current.get()
+        with default_float_mode():  # constants are computed and rounded on the way
+            yield emitter
     finally:
         _current.reset(token)
 

@@ -45,6 +45,11 @@ _TAYLOR = tuple(1 / math.factorial(power) for power in range(1, 14))  # 4e-18
 
 def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
     """c0 + c1 x + c2 x^2 + ..."""
+    if len(coefficients) > 8:  # two chains of half the length keep the FMA units busier
+        first, second, *others = coefficients
+        square = x * x
+        rest = muladd(polynomial(square, others[1::2]), x, polynomial(square, others[::2]))
+        return muladd(muladd(rest, x, second), x, first)
     total = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         total = muladd(x, total, coefficient)

@@ -1,0 +1,1 @@
+"""The `numba` implementation: ordinary @njit loops, written with public names only."""
