@@ -4,7 +4,8 @@ import shutil
 import tempfile
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck
+from hypothesis import settings as hypothesis_settings
 
 # Idle threads must sleep, not spin, while several test processes share the cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -18,17 +19,22 @@ import emulation  # noqa: E402
 import prim  # noqa: E402
 from prim.engine.isa import TIERS  # noqa: E402
 
-settings.register_profile(
+hypothesis_settings.register_profile(
     "seeded",
     derandomize=True,
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
 )
-settings.load_profile("seeded")
+hypothesis_settings.load_profile("seeded")
 
 # The lower AVX-512 tier differs from this one only in its bf16 store, which avx2 covers.
 _EMULATED = "emulated avx512_core_bf16"
+_ALL_TIERS = [*TIERS, _EMULATED]
+_BEST_TIER_FIRST = [
+    tier if tier == emulation.NATIVE[-1] else pytest.param(tier, marks=pytest.mark.thorough)
+    for tier in _ALL_TIERS
+]
 
 
 def pytest_configure(config):
@@ -51,7 +57,7 @@ def _engine_for(name, monkeypatch):
 
 
 @contextlib.contextmanager
-def only(prefix):
+def _only(prefix):
     """Leaves dispatch no choice, so that nothing can quietly fall to another implementation."""
     others = [cls for cls in prim.implementations() if not cls.name.startswith(prefix)]
     for cls in others:
@@ -63,31 +69,43 @@ def only(prefix):
             prim.register(cls)
 
 
-@pytest.fixture(params=[*TIERS, _EMULATED])
-def engine(request, monkeypatch):
+@pytest.fixture
+def only():
+    """`with only("ref"):` leaves dispatch no other implementation."""
+    return _only
+
+
+@pytest.fixture(params=_ALL_TIERS)
+def any_engine(request, monkeypatch):
     """An engine for each tier, with every implementation."""
     return _engine_for(request.param, monkeypatch)
 
 
-@pytest.fixture(params=[*TIERS, _EMULATED, "ref"])
+@pytest.fixture(params=_BEST_TIER_FIRST)
+def engine(request, monkeypatch):
+    """As `any_engine`, but the tiers other than this CPU's best wait for `-m thorough`."""
+    return _engine_for(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[*_BEST_TIER_FIRST, "ref"])
 def backend(request, monkeypatch):
     """Each tier's SIMD code alone, and then the reference alone; the functions use it too."""
     is_reference = request.param == "ref"
     chosen = prim.Engine() if is_reference else _engine_for(request.param, monkeypatch)
-    with only("ref" if is_reference else "simd"), prim.using(chosen):
+    with _only("ref" if is_reference else "simd"), prim.using(chosen):
         yield chosen
 
 
 @pytest.fixture(params=["simd", "ref"])
 def best(request):
     """The best tier's SIMD code alone, and then the reference alone."""
-    with only(request.param), prim.using(prim.Engine(threads=3)) as chosen:
+    with _only(request.param), prim.using(prim.Engine(threads=3)) as chosen:
         yield chosen
 
 
 @pytest.fixture
 def simd():
-    with only("simd"), prim.using(prim.Engine(threads=3)) as chosen:
+    with _only("simd"), prim.using(prim.Engine(threads=3)) as chosen:
         yield chosen
 
 
@@ -99,3 +117,12 @@ def register():
     for cls in prim.implementations():
         if cls not in before:
             prim.unregister(cls)
+
+
+@pytest.fixture
+def settings(monkeypatch):
+    """Sets an environment variable, whose effect on prim is undone after the test."""
+    yield monkeypatch.setenv
+    monkeypatch.undo()
+    prim.Engine()
+    prim.clear_caches()

@@ -107,20 +107,12 @@ def softmax(x: Row, y: Row, sharpness: Real) -> None:
 @inlined
 def softmax_through(x: Row, exponentials: Row, y: Row, sharpness: Real) -> None:
     top = largest(x, sharpness)
-    real = type(top)
+    for index in range(x.size):
+        exponentials[index] = exp_nonpositive((widen(x[index], top) - top) * sharpness)
     total = 0.0
-    for start in range(0, x.size, _BLOCK):
-        # The terms' leading bits add up exactly in any order, and the rest is too small to matter.
-        leading = real(0)
-        rest = real(0)
-        for index in block(start, x.size):
-            term = exp_nonpositive((widen(x[index], top) - top) * sharpness)
-            exponentials[index] = term
-            rounded = (term + real(_BLOCK)) - real(_BLOCK)
-            leading = running_sum(leading, rounded)
-            rest = running_sum(rest, term - rounded)
-        total += np.float64(leading) + rest
-    factor = real(1 / total)
+    for index in range(x.size):
+        total = running_sum(total, exponentials[index])
+    factor = type(top)(1 / total)
     for index in range(x.size):
         y[index] = narrow(exponentials[index] * factor, y.dtype)
 

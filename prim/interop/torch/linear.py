@@ -1,6 +1,6 @@
 """A linear layer and its cross entropy, a chunk of rows at a time."""
 
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from prim.interop.torch.losses import check_loss_tensors
 _CHUNK_ELEMENTS = 1 << 24
 _FEWEST_ROWS = 128  # with fewer, a matrix product spends its time reading the weights
 _MOST_16_BIT_SUMS = 16
+_NO_SECOND_DERIVATIVE = "linear_cross_entropy has no second derivative"
 
 T = TypeVar("T")
 
@@ -230,26 +231,43 @@ def _(*given: Any) -> tuple[Tensor, ...]:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     arguments = _Arguments(*inputs)
     _, *gradients = output
+    ctx.mark_non_differentiable(*gradients)
     ctx.set_materialize_grads(False)  # or each unused output would get a tensor of zeros
     ctx.computed = arguments.wanted
     ctx.options = arguments.reduction, arguments.ignore_index, arguments.label_smoothing
     ctx.chunk_size = arguments.chunk_size
+    ctx.layer = _Layer(arguments.input, arguments.weight, arguments.bias)
     if any(ctx.computed):
         ctx.save_for_backward(*gradients)
     else:
-        layer = arguments.input, arguments.weight, arguments.bias
-        ctx.save_for_backward(*layer, arguments.target, arguments.class_weight)
+        ctx.save_for_backward(*ctx.layer, arguments.target, arguments.class_weight)
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, *of_gradients: Any) -> tuple[Tensor | None, ...]:
-    if any(each is not None for each in of_gradients):
-        raise Unimplemented("linear_cross_entropy has no second derivative")
+class _Final(torch.autograd.Function):
+    """Ties a gradient to what it depends on, so that differentiating it raises and is not 0."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *_sources: Tensor | None) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> NoReturn:
+        raise Unimplemented(_NO_SECOND_DERIVATIVE)
+
+
+def _differentiate(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
     wanted = [grad is not None and bool(needed) for needed in ctx.needs_input_grad[:3]]
     if any(ctx.computed):
         pairs = zip(ctx.saved_tensors, wanted, strict=True)
         gradients = [saved * grad if is_wanted else saved for saved, is_wanted in pairs]
     else:
-        _, *gradients = _op(*ctx.saved_tensors, grad, wanted, *ctx.options, ctx.chunk_size)
+        gradients = _op(*ctx.saved_tensors, grad, wanted, *ctx.options, ctx.chunk_size)[1:]
+    if not torch.is_grad_enabled():
+        ctx.layer = None  # as autograd frees what was saved
+    elif ctx.layer is None:
+        raise Unimplemented(_NO_SECOND_DERIVATIVE)
+    else:
+        gradients = [_Final.apply(each, grad, *ctx.layer) for each in gradients]
     results: list[Tensor | None] = list(bridge.no_gradients(_Arguments))
     results[:3] = [each if w else None for each, w in zip(gradients, wanted, strict=True)]
     return tuple(results)

@@ -26,11 +26,18 @@ def test_explain(capsys):
 
 @pytest.mark.parametrize("op", commands())
 def test_bench(op, capsys):
-    main(["bench", op, "9x77", "--type", "bf16", "--seconds", "0.001", "--json"])
+    options = "--type", "bf16", "--layout", "ba", "--seconds", "0.001", "--json"
+    main(["bench", op, "9x77", *options])
     simd, reference = json.loads(capsys.readouterr().out)["results"]
     assert (simd["name"][:4], reference["name"]) == ("simd", "ref:any")
     assert simd["seconds"] > 0 < simd["gb_per_second"]
     assert reference["error"] == 0 <= simd["error"] < 0.01
+
+
+def test_bench_times_every_implementation_that_accepts(capsys):
+    main(["bench", "softmax", "9x77", "--seconds", "0.001"])
+    rows = capsys.readouterr().out.splitlines()[2:]
+    assert [row.partition(":")[0] for row in rows] == ["simd", "numba", "ref"]
 
 
 def test_a_long_run_on_a_terminal_shows_progress(monkeypatch):

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import mmap
+import re
 import sys
 
 import numpy as np
@@ -25,6 +26,11 @@ each_class = pytest.mark.parametrize("cls", SIMD, ids=lambda cls: cls.op.__name_
 
 
 @each_class
+def test_against_the_reference_on_every_tier(cls, any_engine):
+    assert check_implementation(cls, engine=any_engine, variants=1).accepted >= 30
+
+
+@each_class
 def test_against_the_reference(cls, engine):
     report = check_implementation(cls, engine=engine, variants=3, seed=TIERS.index(engine.isa))
     assert report.accepted >= 60
@@ -36,6 +42,9 @@ def test_against_the_reference_at_length(cls, engine):
     assert check_implementation(cls, engine=engine, variants=60, seed=1).accepted > 1000
 
 
+DOCUMENTED_REFUSALS = "no vector form|more precision|partial block|is blocked but|level of blocks"
+
+
 @st.composite
 def shapes(draw):
     dims = draw(st.lists(st.sampled_from([1, 1, 2, 3]), min_size=1, max_size=12))
@@ -44,13 +53,14 @@ def shapes(draw):
     return tuple(dims), draw(st.integers(0, len(dims) - 1))
 
 
+@pytest.mark.thorough
 @each_class
 @settings(max_examples=12)
 @given(shape=shapes(), variant=st.integers(0, 10**6), tier=st.sampled_from(TIERS))
 def test_random_problems(cls, shape, variant, tier):
     checker = Checker(cls, prim.Engine(max_isa=tier, threads=3))
     checker.check_generated(variant, *shape)
-    assert checker.accepted or checker.declined
+    assert checker.accepted or re.search(DOCUMENTED_REFUSALS, checker.declined[0].reason)
 
 
 def against_guard_page(nbytes, at_end):
@@ -74,7 +84,7 @@ PLACEMENTS = [functools.partial(against_guard_page, at_end=end) for end in (True
 def assert_stays_inside(cls, engine, problem):
     pd = engine.primitive_desc(*problem, impl="simd")
     values = input_values(pd, np.random.default_rng(0))
-    expected = Trial(pd.next_impl(), values).outputs()
+    expected = Trial(engine.primitive_desc(*problem, impl="ref"), values).outputs()
     for allocate in [*PLACEMENTS, unaligned]:
         assert Trial(pd, values, allocate=allocate).fault(expected) is None, problem
 

@@ -134,3 +134,36 @@ def test_arguments_are_read_as_the_core_functions_read_them():
     assert_close(computed(got), oracle.softmax(wide(x) / 3))
     with pytest.raises(prim.InvalidArguments, match="masked"):
         P.cross_entropy(x, np.arange(4), weight=np.ma.ones(6))
+
+
+class OnDisk:
+    """Like a Zarr or HDF5 array: slicing reads it."""
+
+    def __init__(self, array):
+        self._array = array
+        self.shape, self.dtype, self.ndim = array.shape, array.dtype, array.ndim
+        self.elements_read = 0
+
+    def __getitem__(self, index):
+        self.elements_read += self._array[index].size
+        return self._array[index]
+
+    def __array__(self, dtype=None, copy=None):
+        return self[...]
+
+
+def test_a_stored_array_is_not_read_until_it_is_computed():
+    x = logits((6, 50))
+    stored = OnDisk(x.astype(">f4"))
+    lazy = P.softmax(stored, mask=stored), P.scaled_sum([stored]), P.cross_entropy(stored, stored)
+    assert stored.elements_read == 0
+    eager = prim.softmax(x, mask=x), x, prim.cross_entropy(x, x)
+    for result, expected in zip(lazy, eager, strict=True):
+        np.testing.assert_allclose(result.compute(), expected, 1e-5)
+
+
+def test_a_mask_and_a_temperature_do_not_overflow():
+    x = da.from_array(np.float32([3e38, 0]), 1)
+    assert P.softmax(x, temperature=0.5, mask=np.float32([0, 0])).compute().tolist() == [1, 0]
+    got = P.log_softmax(da.from_array(np.array([1.7e308, -1.7e308]), 1), temperature=100).compute()
+    np.testing.assert_allclose(got, [0, -3.4e306])

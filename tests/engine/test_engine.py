@@ -7,26 +7,28 @@ from helpers import logits, run, run_code
 
 import prim
 from prim import InvalidArguments
+from prim.engine import isa
 
 DESC = prim.SoftmaxForward(prim.MemoryDesc((4, 6), "f32"))
 
 
 def test_implementation_list():
     engine = prim.Engine()
-    names = [f"simd:{engine.isa}", "ref:any"]
+    names = [f"simd:{engine.isa}", f"numba:{engine.isa}", "ref:any"]
     assert [pd.impl_name for pd in engine.primitive_descs(DESC)] == names
-    first = engine.primitive_desc(DESC)
-    assert (first.next_impl().impl_name, first.next_impl().next_impl()) == ("ref:any", None)
-    assert [engine.primitive_desc(DESC, impl=name).impl_name for name in ("simd", "REF")] == names
+    last = engine.primitive_desc(DESC, impl="simd").next_impl().next_impl()
+    assert (last.impl_name, last.next_impl()) == ("ref:any", None)
+    prefixes = "simd", "numba", "REF"
+    assert [engine.primitive_desc(DESC, impl=name).impl_name for name in prefixes] == names
     with pytest.raises(prim.Unimplemented, match=r"'gpu'.*ref:any"):
         engine.primitive_desc(DESC, impl="gpu")
 
 
 def test_declining_gives_the_reason():
     engine, attr = prim.Engine(), prim.Attr(post_ops=[prim.Eltwise("mish")])
-    simd, reference = verdicts = engine.explain(DESC, attr)
+    simd, numba, reference = verdicts = engine.explain(DESC, attr)
     assert (simd.accepted, reference.accepted) == (False, True)
-    assert repr(verdicts) == f"{simd.name}: declines: {simd.reason}\nref:any: accepts"
+    assert repr(verdicts) == f"{simd.name}: declines: {simd.reason}\n{numba}\nref:any: accepts"
     with pytest.raises(prim.Unimplemented, match=r"simd.*mish"):
         engine.primitive_desc(DESC, attr, impl="simd")
     with pytest.raises(prim.Unimplemented, match="post_ops"):
@@ -67,14 +69,6 @@ def test_bad_setting(setting, monkeypatch):
         prim.Engine()
 
 
-@pytest.fixture
-def settings(monkeypatch):
-    yield monkeypatch.setenv
-    monkeypatch.undo()
-    prim.Engine()
-    prim.clear_caches()
-
-
 def test_primitive_cache_drops_the_least_recently_used(settings):
     settings("PRIM_PRIMITIVE_CACHE_CAPACITY", "2")
     engine = prim.Engine()
@@ -101,12 +95,31 @@ def test_verbose_lines(settings, caplog):
         prim.softmax(x)
         prim.Engine().primitive_desc(DESC, prim.Attr(post_ops=[prim.Eltwise("mish")]))
     lines = [message.split(",") for message in caplog.messages]
-    operations = ["create:cache_miss", "exec", "create:cache_hit", "exec", "create:dispatch"]
-    assert [line[2] for line in lines] == operations
+    operations = ["create:cache_miss", "exec", "create:cache_hit", "exec"]
+    assert [line[2] for line in lines] == operations + ["create:dispatch"] * 2
     assert {len(line) for line in lines} == {12}
     assert lines[1][3:6] == ["cpu", "softmax", f"simd:{prim.Engine().isa}"]
     assert lines[1][-2] == "4x6" and float(lines[1][-1]) > 0
-    assert "mish has no vector form" in lines[-1][-1]
+    assert "mish has no vector form" in lines[-2][-1]
+
+
+@pytest.mark.parametrize(
+    ("level", "tier"),
+    [("SSE41", "portable"), ("AVX2_VNNI", "avx2"), ("AVX512_CORE_VNNI", "avx512_core")]
+    + [("AVX512_CORE_AMX", "avx512_core_bf16")],
+)
+def test_onednns_levels_give_the_tier_at_or_below(monkeypatch, level, tier):
+    monkeypatch.setattr(isa, "available_tiers", lambda: isa.TIERS)
+    monkeypatch.setenv("PRIM_MAX_CPU_ISA", level)
+    assert prim.Engine().isa == tier
+
+
+def test_onednns_verbose_words(settings, caplog):
+    settings("PRIM_VERBOSE", "error,check,profile_exec,filter=soft|logsum")
+    prim.Engine()
+    with caplog.at_level(logging.INFO, "prim"):
+        prim.softmax([1.0]), prim.convert([1.0], "f32"), prim.logsumexp([1.0])
+    assert [message.split(",")[4] for message in caplog.messages] == ["softmax", "logsumexp"]
 
 
 def test_verbose_prints_without_any_logging_setup():

@@ -3,7 +3,16 @@ import pytest
 from helpers import INF, NAN, assert_close, logits, wide
 
 import prim
-from prim.kernel import Kernel, exp, log, loop, parallel, sweep
+from prim.kernel import Kernel, exp, expm1, log, log1p, loop, parallel, power, sweep, tanh
+
+FUNCTIONS = {
+    "exp": exp,
+    "log": log,
+    "expm1": expm1,
+    "log1p": log1p,
+    "tanh": tanh,
+    "cbrt": lambda x: power(x, x.like(1.0) / 3.0),
+}
 
 
 @Kernel
@@ -11,7 +20,7 @@ def apply(frame, name, data_type):
     vector = frame.vector(data_type)
     src, dst = frame.array(0, data_type, vector), frame.array(1, data_type, vector)
     for index, count in sweep(vector, frame.integer("length")):
-        dst.store(index, {"exp": exp, "log": log}[name](src.load(index, count)), count)
+        dst.store(index, FUNCTIONS[name](src.load(index, count)), count)
 
 
 @pytest.mark.parametrize("data_type", ["f32", "f64"])
@@ -25,6 +34,30 @@ def test_maths_over_the_whole_range(engine, name, data_type):
     y = np.empty_like(x)
     parallel(apply.compile(engine.isa, name, data_type), 1, threads=1, work=0, length=len(x))(x, y)
     assert_close(y, getattr(np, name)(wide(x)))
+
+
+@pytest.mark.parametrize("data_type", ["f32", "f64"])
+@pytest.mark.parametrize("name", ["expm1", "log1p", "tanh", "cbrt"])
+@np.errstate(all="ignore")
+def test_maths_from_tiny_to_large(engine, name, data_type):
+    sizes = np.geomspace(1e-30, 80, 20001)
+    x = np.array([*sizes, *-sizes, 0, -1, INF, NAN], prim.DataType(data_type).numpy)
+    y = np.empty_like(x)
+    parallel(apply.compile(engine.isa, name, data_type), 1, threads=1, work=0, length=len(x))(x, y)
+    third = float(x.dtype.type(1) / 3)
+    assert_close(y, wide(x) ** third if name == "cbrt" else getattr(np, name)(wide(x)))
+
+
+@Kernel
+def spell(frame, option):
+    frame.array(0, "s64", frame.vector())[0] = len(repr(option))
+
+
+def test_equal_options_of_other_types_are_other_kernels():
+    out = np.zeros(1, np.int64)
+    for option in (1, True, 1.0, (1,), (True,), 0.0, -0.0):
+        parallel(spell.compile("portable", option), 1, threads=1, work=0)(out)
+        assert out[0] == len(repr(option))
 
 
 @Kernel

@@ -22,6 +22,7 @@ CHECK_EVERY_OP = """
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("tier", "target"),
     [

@@ -34,7 +34,7 @@ def test_priorities(register):
     for name, priority in (("low", -1), ("middle", 50), ("high", 101)):
         register(plugin(name, priority=priority))
     names = [pd.impl_name.partition(":")[0] for pd in ENGINE.primitive_descs(DESC)]
-    assert names == ["high", "simd", "middle", "ref", "low"]
+    assert names == ["high", "simd", "numba", "middle", "ref", "low"]
 
 
 @pytest.mark.parametrize(
@@ -147,6 +147,35 @@ def test_a_new_op(register):
     assert (dst == X + 1).all()
     with pytest.raises(prim.Unimplemented, match="does not support by"):
         ENGINE.primitive_desc(Shift(MD, by=2))
+
+
+def test_a_misspelt_word_warns(register):
+    with pytest.warns(UserWarning, match="'temprature'; did you mean 'temperature'"):
+        register(plugin(supports={"f32", "temprature"}))
+
+
+def test_options_with_factories_and_equal_values_of_other_types(register):
+    class FillPd(prim.PrimitiveDesc):
+        def declare(self):
+            return {}, {"dst": self.op_desc.dst}
+
+    @attrs.frozen
+    class Fill(prim.OpDesc):
+        kind, pd_class = "fill", FillPd
+        dst: MemoryDesc
+        value: object
+        axes: tuple = attrs.Factory(tuple)
+        rank: int = attrs.Factory(lambda self: self.dst.ndims, takes_self=True)
+
+    def build(self):
+        return lambda ctx: ctx["dst"].write(len(repr(self.pd.op_desc.value)))
+
+    register(plugin(op=Fill, build=build))
+    assert ENGINE.explain(Fill(MD, 1, (0,), 3))[0].reason == "does not support axes, rank"
+    dst = np.empty_like(X)
+    for value in (1, 1.0, True):
+        prim.Primitive(ENGINE.primitive_desc(Fill(MD, value))).execute(dst=dst)
+        assert dst[0, 0] == len(repr(value))
 
 
 def test_a_broken_entry_point_warns_and_is_skipped(tmp_path):

@@ -98,3 +98,32 @@ def test_a_context_notices_that_torch_moved_its_memory(move):
 def test_a_missing_extra_says_what_to_install(extra):
     code = f"import sys; sys.modules['{extra}'] = None; import prim.interop.{extra}"
     assert f"pip install {extra}" in run("-c", code, check=False).stderr.replace("'", "")
+
+
+class Copier(Exporter):
+    """It exports a copy. If it is polite, it refuses when asked not to."""
+
+    def __init__(self, array, is_polite):
+        super().__init__(array)
+        self.is_polite = is_polite
+
+    def __dlpack__(self, copy=None, **options):
+        if copy is False and self.is_polite:
+            raise BufferError("cannot export without a copy")
+        return self.tensor.copy().__dlpack__(**options)
+
+
+@pytest.mark.parametrize("is_polite", [True, False])
+def test_a_producer_that_copies_can_only_be_read(is_polite):
+    x = logits(5)
+    assert_close(prim.softmax(Copier(x, is_polite)), oracle.softmax(x))
+    for call in (lambda t: prim.softmax(x, out=t), prim.Memory.wrap):
+        with pytest.raises(InvalidArguments, match="copy=False"):
+            call(Copier(x, is_polite))
+
+
+def test_a_jax_tracer_is_named():
+    jax = pytest.importorskip("jax")
+    for transform in (jax.jit, jax.grad, jax.vmap):
+        with pytest.raises(InvalidArguments, match="JAX tracer"):
+            transform(prim.logsumexp)(jax.numpy.ones(3))

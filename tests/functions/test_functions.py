@@ -176,3 +176,20 @@ def test_using_nests(register):
         prim.softmax(X)
     prim.softmax(X)
     assert seen == [102, 101, prim.Engine().threads]
+
+
+def test_a_scalar_has_axis_zero_in_a_tuple_too():
+    assert prim.logsumexp(np.float32(3), (0,)) == 3
+    assert prim.softmax(np.float32(3), (-1,)) == 1
+
+
+def test_ignore_index_beside_probabilities_warns_every_time():
+    md = prim.MemoryDesc.of(X)
+    for call in [
+        lambda: prim.cross_entropy(X, X, ignore_index=0),
+        lambda: prim.cross_entropy_with_grad(X, X, ignore_index=0),
+        lambda: prim.SoftmaxLossForward(md, md, ignore_index=0),
+    ] * 2:
+        with pytest.warns(UserWarning, match="ignore_index=0 has no effect") as caught:
+            call()
+        assert [warning.filename for warning in caught] == [__file__]

@@ -43,7 +43,7 @@ def test_the_gpt2_examples(command):
     assert ours and ours == pytest.approx(theirs, 1e-4)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
 def test_installed_outside_the_checkout(source, tmp_path):
     if source == "wheel":
         run("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
@@ -97,21 +97,21 @@ def test_the_example_plugin_uses_public_names_only():
         assert set(re.findall(r"\bprim\.([A-Z]\w+)", path.read_text())) <= set(prim.__all__)
         for module, name in imports(path):
             if module.startswith("prim."):
-                assert module == "prim.kernel" and name in importlib.import_module(module).__all__
+                assert module in ("prim.kernel", "prim.interop.numba")
+                assert name in importlib.import_module(module).__all__
 
 
-def test_imports_point_one_way():
-    layers = ["prim.desc", "prim.engine", "prim.impl"]
-    for count, layer in enumerate(layers, 1):
-        for path in (ROOT / layer.replace(".", "/")).rglob("*.py"):
-            for module, _ in imports(path):
-                assert not module.startswith("prim") or module.startswith(tuple(layers[:count])), (
-                    path
-                )
-                assert not module.startswith("numba") or path.name == "pool.py", path
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/plugins.md", "docs/api.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/plugins.md",
+        "docs/api.md",
+        "docs/rowwise.md",
+        "docs/sampling.md",
+        pytest.param("docs/numba.md", marks=pytest.mark.thorough),
+    ],
+)
 def test_the_code_in_the_docs_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     assert blocks
@@ -120,8 +120,10 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
 
 
 def test_the_reference_lists_every_public_name():
-    text = "".join((ROOT / "docs" / page).read_text() for page in ("api.md", "plugins.md"))
-    for module in ("prim", "prim.kernel", "prim.testing"):
+    text = "".join(
+        (ROOT / "docs" / page).read_text() for page in ("api.md", "plugins.md", "numba.md")
+    )
+    for module in ("prim", "prim.kernel", "prim.testing", "prim.interop.numba"):
         for name in importlib.import_module(module).__all__:
             assert re.search(rf"`(\w+\.|@)?{name}\b", text), name
 

@@ -1,6 +1,7 @@
 import concurrent.futures
 import errno
 import os
+import re
 import shutil
 
 import numpy as np
@@ -9,7 +10,7 @@ from helpers import run, run_code
 
 import prim
 from prim.engine import isa
-from prim.impl.jit import disk, target
+from prim.impl.jit import disk, launcher, target
 from prim.kernel import Kernel, parallel
 
 
@@ -94,6 +95,20 @@ def test_another_cpu_or_compiler_does_not_share_files(folder, monkeypatch):
     assert fetch(1) == "compiler"
     monkeypatch.setattr(isa, "host", lambda: ("generic", frozenset()))
     assert fetch(1) == "compiler"
+
+
+def test_another_interpreter_does_not_share_files(folder, monkeypatch):
+    fetch(1)
+    tag, *sizes = target.interpreter()
+    assert sizes == [object.__basicsize__, tuple.__basicsize__]
+    monkeypatch.setattr(target, "interpreter", lambda: (tag, 32, 48))  # a free-threaded build's
+    assert fetch(1) == "compiler"
+
+
+def test_the_launcher_has_no_unwind_tables():
+    """Their 32-bit relocations can abort the process on Windows."""
+    source, _ = launcher.trace("launch")
+    assert not re.search(r"\.cfi_|\.seh_", target.assembly(source, "portable"))
 
 
 def test_the_size_is_bounded(folder, monkeypatch):

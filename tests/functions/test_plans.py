@@ -1,0 +1,266 @@
+"""A result never depends on an earlier call, and a new length or number plans nothing."""
+
+import decimal
+import itertools
+import logging
+import random
+import tracemalloc
+
+import numpy as np
+import oracle
+import pytest
+from helpers import assert_close, execute, logits, wide
+from numpy.testing import assert_array_equal
+
+import prim
+from prim import InvalidArguments, MemoryDesc
+from prim.desc.sum import MAX_SOURCES
+from prim.engine.runner import capacity
+
+
+class Mutable:
+    """A number that is hashed by identity and can change, as a 0-d tensor is."""
+
+    shape = ()
+
+    def __init__(self, value):
+        self.value = value
+
+    def __array__(self, dtype=None, copy=None):
+        return np.array(self.value)
+
+    def __float__(self):
+        return float(self.value)
+
+    def __index__(self):
+        return self.value
+
+
+X = logits((3, 3))
+LABELS = np.arange(3)
+
+
+@pytest.mark.parametrize(
+    ("call", "first", "second"),
+    [
+        (lambda v: prim.softmax(X, temperature=v), 1.0, 0.1),
+        (lambda v: prim.softmax(X, v), 0, 1),
+        (lambda v: prim.softmax_backward(X, X, v), 0, 1),
+        (lambda v: prim.softmax_backward(X, X, temperature=v), 1.0, 0.1),
+        (lambda v: prim.logsumexp(X, v), 0, 1),
+        (lambda v: prim.scaled_sum([X], [v]), 1.0, 2.0),
+        (lambda v: prim.cross_entropy_with_grad(X, LABELS, loss_weight=v)[1], 1.0, 2.0),
+        (lambda v: prim.cross_entropy(X, LABELS, ignore_index=v), 0, 1),
+        (lambda v: prim.cross_entropy(X, LABELS, label_smoothing=v), 0.1, 0.2),
+        (lambda v: prim.cross_entropy(X, LABELS[::-1].copy(), axis=v), 0, 1),
+    ],
+)
+def test_an_option_that_changes_in_place(best, call, first, second):
+    option = Mutable(first)
+    before = call(option)
+    option.value = second
+    assert_array_equal(call(option), call(second))
+    assert not np.array_equal(before, call(second))
+
+
+def test_the_sign_of_a_zero(best):
+    ones = np.ones(3, np.float32)
+    md = MemoryDesc.of(ones)
+    for zero in (0.0, -0.0, 0.0):
+        linear = prim.Attr(post_ops=[prim.Eltwise("linear", zero, zero)])
+        results = [
+            prim.scaled_sum([ones], [zero]),
+            execute(best, prim.Sum([md], scales=[zero]), src=[ones])["dst"].numpy(),
+            execute(best, prim.SoftmaxForward(md), linear, src=ones)["dst"].numpy(),
+            prim.cross_entropy_with_grad(ones, 0, loss_weight=zero)[1][1:],
+        ]
+        assert [np.signbit(each).all() for each in results] == [np.signbit(zero)] * 4
+
+
+@pytest.mark.parametrize("twin", [True, np.True_, 1 + 0j, decimal.Decimal(1)])
+def test_a_value_that_only_equals_a_valid_one(twin):
+    for call in (
+        lambda v: prim.softmax(X, temperature=v),
+        lambda v: prim.softmax(X, v),
+        lambda v: prim.scaled_sum([X], [v]),
+        lambda v: prim.logsumexp(X, v),
+        lambda v: prim.cross_entropy(X, LABELS, ignore_index=v),
+    ):
+        call(1)
+        with pytest.raises(InvalidArguments):
+            call(twin)
+
+
+@pytest.mark.parametrize("bad", [0.0, -1.0, np.inf, np.nan])
+def test_a_bad_temperature_after_a_good_one(bad):
+    out = np.zeros_like(X)
+    prim.softmax(X), prim.softmax(X, out=out.copy())
+    for options in ({}, {"out": out}):
+        with pytest.raises(InvalidArguments, match="temperature"):
+            prim.softmax(X, temperature=bad, **options)
+    assert not out.any()
+
+
+@prim.rowwise
+def shifted_and_total(x, shift, *, gain=1.0):
+    return (x + shift) * gain, x.sum()
+
+
+def random_call(rng):
+    """Few choices for each argument, so that calls often differ in only one."""
+    shape = (*rng.choice([(), (2,), (1, 2)]), rng.choice([1, 2, 3, 7, 8, 60, 63, 64]))
+    x = logits(shape, rng.choice(["f32", "f32", "f64"]), rng.randrange(3))
+    other = rng.choice([x + 1, x[..., :1].copy(), np.ones(shape[-1], x.dtype), x > 0, x[..., ::-1]])
+    axis = rng.choice([-1, -1, len(shape) - 1, 0])
+    number = rng.choice([1.0, 1, 0.5, 0.0, -0.0, True])
+    labels = np.full(shape[:-1], rng.choice([0, 0, 5, -100]))
+    out = rng.choice([lambda x: None, lambda x: None, lambda x: x, np.zeros_like, lambda x: x.T])
+    function = rng.choice(
+        [
+            lambda x: prim.softmax(x, axis, temperature=number, out=out(x)),
+            lambda x: prim.log_softmax(x, axis, out=out(x)),
+            lambda x: prim.softmax(x, axis, mask=other),
+            lambda x: prim.logsumexp(x, axis, keepdims=bool(number)),
+            lambda x: prim.softmax_backward(x, other, axis, temperature=number, out=out(x)),
+            lambda x: prim.scaled_sum([x, other], [number, 2.0], out=out(x)),
+            lambda x: prim.convert(x, "f32", out=out(x)),
+            lambda x: prim.cross_entropy_with_grad(x, labels, axis=-1, loss_weight=number),
+            lambda x: shifted_and_total(x, other, gain=number, axis=axis),
+        ]
+    )
+    return lambda: function(x.copy())
+
+
+def outcome(call):
+    try:
+        results = call()
+    except InvalidArguments as error:
+        return str(error)
+    results = results if isinstance(results, tuple) else (results,)
+    return [(each.shape, each.dtype, each.tobytes()) for each in results]
+
+
+def test_any_sequence_of_calls_gives_what_each_gives_alone():
+    rng = random.Random(0)
+    calls = [random_call(rng) for _ in range(1500)]
+    prim.clear_caches()
+    in_sequence = list(map(outcome, calls))
+    assert prim.cache_info().hits > 300
+    for call, expected in zip(calls, in_sequence, strict=True):
+        prim.clear_caches()
+        assert outcome(call) == expected
+
+
+def test_a_capacity_is_never_far_above_the_length():
+    for length in (*range(300), 4097, 50257, 2**31 + 1):
+        assert (
+            length
+            <= capacity(length)
+            == capacity(capacity(length))
+            <= max(length + 7, length * 1.25)
+        )
+
+
+def test_every_length_gives_the_bits_of_its_own_descriptor(engine):
+    """Rows that fall short of the plan's must also leave the memory after them alone."""
+    for length in (*range(1, 70), 127, 129, 255, 257, 513, 1000, 1025, 30001):
+        x = logits((5, length))
+        mask = logits((length,), seed=1) > -3
+        desc = prim.SoftmaxForward(MemoryDesc.of(x), mask=MemoryDesc.of(mask), causal=True)
+        expected = execute(engine, desc, src=x, mask=mask)["dst"].numpy()
+        buffer = np.full(x.size + 64, 7, np.float32)
+        with prim.using(engine):
+            got = prim.softmax(x, mask=mask, causal=True, out=buffer[: x.size].reshape(x.shape))
+            assert_array_equal(got, expected)
+            assert_array_equal(prim.scaled_sum([x, x], out=got), 2 * x)
+        assert (buffer[x.size :] == 7).all()
+
+
+def test_new_lengths_and_numbers_plan_nothing(simd):
+    def calls(length, number):
+        x = logits((12, 1, length))
+        assert_close(prim.softmax(x, temperature=number), oracle.softmax(wide(x) / number))
+        gradient = oracle.softmax_backward(x, x) / number
+        assert_close(prim.softmax_backward(x, x, temperature=number), gradient, cancelling=1e4)
+        assert_array_equal(prim.scaled_sum([x], [number]), x * np.float32(number))
+        assert_close(shifted_and_total(x, x, gain=number)[0], wide(x) * 2 * number)
+        assert prim.logsumexp(x).shape == (12, 1)
+
+    calls(1000, 1.0)
+    before = prim.cache_info().misses
+    for length in range(1001, 1024):
+        calls(length, length / 999)
+    assert prim.cache_info().misses == before
+
+
+def test_a_plugin_sees_every_problem(register):
+    seen = []
+
+    @register
+    class Picky(prim.Implementation):
+        name, op, supports = "picky", prim.SoftmaxForward, {"f32", "temperature"}
+
+        def __init__(self, pd):
+            seen.append((pd.axis_size, pd.op_desc.temperature))
+            raise prim.Unimplemented("only looking")
+
+        def build(self):
+            raise AssertionError
+
+    problems = list(itertools.product((1001, 1002), (1.0, 0.5)))
+    for length, temperature in problems:
+        x = logits((2, length))
+        assert_close(prim.softmax(x, temperature=temperature), oracle.softmax(x / temperature))
+    assert seen == problems
+
+
+def test_the_log_sees_every_problem(settings, caplog):
+    prim.softmax(logits((2, 1001)))
+    settings("PRIM_VERBOSE", "profile_exec")
+    prim.Engine()
+    with caplog.at_level(logging.INFO, "prim"):
+        prim.softmax(logits((2, 1001)))
+        prim.softmax(logits((2, 1002)), temperature=0.5)
+    options_and_dims = [message.split(",")[-3:-1] for message in caplog.messages]
+    assert options_and_dims == [["axis:1", "2x1001"], ["axis:1 temperature:0.5", "2x1002"]]
+
+
+def test_a_sum_of_many_arrays(simd):
+    rows = np.arange(32000 * 4, dtype=np.float64).reshape(32000, 4)
+    for _ in range(2):
+        assert_array_equal(prim.scaled_sum(list(rows)), rows.sum(0))
+
+
+@pytest.mark.parametrize("through", ["function", "descriptor"])
+def test_fresh_scales_take_bounded_memory(settings, through):
+    settings("PRIM_PRIMITIVE_CACHE_CAPACITY", "64")
+    engine = prim.Engine()
+    arrays = list(logits((500, 8)))
+    mds = [MemoryDesc.of(arrays[0])] * 500
+
+    def call(number):
+        scales = [number + 0.5] * 500
+        if through == "function":
+            prim.scaled_sum(arrays, scales)
+        else:
+            prim.Primitive(engine.primitive_desc(prim.Sum(mds, scales=scales)))
+
+    call(0)
+    tracemalloc.start()
+    for number in range(1, 30):
+        call(number)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 1e6
+
+
+def test_limits_are_refused_without_reading_on():
+    md = MemoryDesc((2,), "f32")
+    for call, limit in (
+        (lambda: prim.scaled_sum(itertools.repeat(X)), MAX_SOURCES),
+        (lambda: prim.Sum(itertools.repeat(md)), MAX_SOURCES),
+        (lambda: prim.Attr(post_ops=itertools.repeat(prim.Eltwise("abs"))), 32),
+        (lambda: MemoryDesc(itertools.repeat(1), "f32"), 12),
+    ):
+        with pytest.raises(InvalidArguments, match=f"at most {limit} "):
+            call()

@@ -1,0 +1,295 @@
+import math
+import pickle
+import types
+
+import numpy as np
+import pytest
+from helpers import DTYPES, INF, NAN, assert_close, logits, run, stages_of, wide
+from numpy.testing import assert_allclose, assert_array_equal
+
+import prim
+from prim import InvalidArguments, MemoryDesc
+from prim.testing import CheckFailed, check_implementation
+
+WALKS = [((37, 3), 1), ((9, 77), 1), ((1, 70001), 1), ((29, 70), 0)]
+
+
+@prim.rowwise
+def rms_norm(x, weight, *, eps=1e-6):
+    return x / np.sqrt((x * x).mean() + eps) * weight
+
+
+@prim.rowwise
+def softmax_and_entropy(x):
+    z = x - x.max()
+    e = np.exp(z)
+    return e / e.sum(), np.log(e.sum()) - (e * z).sum() / e.sum()
+
+
+def exact_rms_norm(x, weight, axis=-1, eps=1e-6):
+    return wide(x) / np.sqrt((wide(x) ** 2).mean(axis, keepdims=True) + eps) * wide(weight)
+
+
+@pytest.mark.parametrize("data_type", ["f32", "bf16"])
+def test_on_every_walk(backend, data_type):
+    for shape, axis in WALKS:
+        x = logits(shape, data_type)
+        weight = logits(shape[-1], data_type, seed=1)
+        got = rms_norm(x, weight, eps=0.1, axis=axis)
+        assert got.dtype == x.dtype
+        assert_close(got, exact_rms_norm(x, weight, axis, 0.1))
+        assert rms_norm(x, weight, eps=0.1, axis=axis, out=x) is x
+        assert_array_equal(x, got)
+
+
+@pytest.mark.parametrize("data_type", DTYPES)
+def test_a_tuple_of_results(best, data_type):
+    for shape, axis in WALKS[1:] if data_type == "f32" else WALKS[1:2]:
+        x = logits(shape, data_type)
+        p = np.exp(wide(x)) / np.exp(wide(x)).sum(axis, keepdims=True)
+        probabilities, entropy = softmax_and_entropy(x, axis=axis)
+        assert entropy.dtype == (np.float64 if data_type == "f64" else np.float32)
+        assert_close(probabilities, p)
+        assert_close(entropy, -(p * np.log(p)).sum(axis), cancelling=1)
+        outs = x, np.empty_like(entropy)
+        assert softmax_and_entropy(x, axis=axis, out=outs)[1] is outs[1]
+        assert_array_equal(x, probabilities)
+        assert_array_equal(outs[1], entropy)
+
+
+def everything(x, y, keep, *, power=1.5):
+    changed = x + 0
+    alias = changed
+    changed -= y
+    return (
+        *(x + y, x - y, x * y, x / y, -x, +x, abs(x), alias, 2 - x, 1 / x, 2.0**x, x**y, x**power),
+        *(x**0, x**2, x**3, x**-2, x**0.5, x**-0.5, x**11, np.square(x)),
+        *(np.exp(x), np.expm1(x), np.log(x), np.log1p(x), np.sqrt(x), np.tanh(x)),
+        *(np.maximum(x, y), np.minimum(x, y), np.clip(x, -1, y), np.clip(x, None, 1)),
+        *(x < y, x <= y, x > y, x >= y, x == y, x != y, np.isfinite(x), np.isnan(x)),
+        *(keep & (x > 0), keep | (x > 0), ~keep, keep + (x > 0), keep * x),
+        *(np.where(keep, x, -np.inf), np.where(y, 1, 2), np.where(power > 1, x, y)),
+    )
+
+
+@pytest.mark.parametrize("data_type", ["f32", "f64"])
+@np.errstate(all="ignore")
+def test_every_operation_follows_numpy(simd, data_type):
+    values = [
+        0,
+        -0.0,
+        1,
+        -1,
+        2,
+        -2,
+        3,
+        -3,
+        0.5,
+        -0.5,
+        1e-3,
+        -1e-3,
+        0.3,
+        -0.97,
+        7.7,
+        -9.1,
+        INF,
+        -INF,
+        NAN,
+    ]
+    x, y = (each.ravel().astype(DTYPES[data_type]) for each in np.meshgrid(values, values))
+    keep = logits(x.shape) > 0
+    results = prim.rowwise(everything)(x, y, keep)
+    expected = everything(wide(x), wide(y), keep)
+    tolerance = 1e-6 if data_type == "f32" else 1e-14
+    for number, (got, exact) in enumerate(zip(results, expected, strict=True)):
+        assert_allclose(got, exact.astype(x.dtype), tolerance, err_msg=f"result {number}")
+
+
+def reductions(x):
+    positive = x > 0
+    counts = positive.sum(), positive.mean(), positive.max() & ~positive.min()
+    return x.max(), np.min(x), np.sum(x, axis=-1), x.mean(keepdims=True), *counts, 3.0
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((8, 5), 1), ((8, 1001), 1), ((9, 40), 0)])
+@np.errstate(all="ignore")
+def test_reductions_treat_special_values_as_numpy_does(simd, shape, axis):
+    x = logits(shape)
+    rows = np.moveaxis(x, axis, -1)
+    rows[0, 0] = rows[1, -1] = rows[2, rows.shape[1] // 2] = NAN
+    rows[3, 1] = rows[4, 2] = INF
+    rows[4, 3] = rows[5] = -INF
+    expected = np.array([np.hstack(reductions(row)) for row in wide(rows)]).T
+    for got, exact in zip(prim.rowwise(reductions)(x, axis=axis), expected, strict=True):
+        assert_close(got, exact, cancelling=10)
+
+
+def test_a_long_sum_is_as_accurate_as_softmaxs(simd):
+    x = np.full(2**22, 0.1, np.float32) + logits(2**22) * np.float32(1e-3)
+    assert prim.rowwise(lambda x: x.sum())(x) == pytest.approx(wide(x).sum(), 1e-6)
+
+
+def test_division_by_a_per_row_value_at_the_ends_of_the_range(simd):
+    x = np.float32([[1e38, 2e38], [2e-38, 4e-38], [41, 47]])
+    by_sum, by_max = prim.rowwise(lambda x: (x / x.sum(), x / x.max()))(x)
+    assert_close(by_sum, wide(x) / wide(x).sum(1, keepdims=True))
+    assert_array_equal(by_max, x / x.max(1, keepdims=True))
+
+
+@pytest.mark.parametrize(
+    ("function", "reducing", "writes", "kept"),
+    [
+        (lambda x: x * 2, (), True, 0),
+        (lambda x: (x.sum(), (x * x).mean(), x.max()), (4,), False, 0),
+        (lambda x: (x * 2, x.sum()), (1,), False, 0),
+        (lambda x: (x - x.mean()) / ((x - x.mean()) ** 2).mean(), (1, 1), True, 0),
+        (softmax_and_entropy.__wrapped__, (2, 2), True, 1),
+        (lambda x: (np.exp(x) / np.exp(x).sum(), np.tanh(x) - np.tanh(x).sum()), (2,), True, 2),
+    ],
+)
+def test_as_few_passes_as_the_reductions_allow(simd, function, reducing, writes, kept):
+    fused = prim.rowwise(function)
+    (stage,) = stages_of(simd.primitive_desc(fused.descriptor(MemoryDesc((4, 100), "f32"))))
+    passes = stage.kernel.passes(stage.options[1])
+    assert (passes.reductions, passes.writes, passes.kept) == (reducing, writes, kept)
+    x = logits(1003)
+    assert_close(np.hstack(fused(x)), np.hstack(function(wide(x))), cancelling=30)
+
+
+def test_arguments_as_people_pass_them(best):
+    x = logits((4, 5, 6))
+    weight = logits(6, seed=1)
+    assert_close(rms_norm(weight=weight.tolist(), x=x, eps=1), exact_rms_norm(x, weight, eps=1))
+    assert_close(rms_norm(x[::-1], 2), exact_rms_norm(x[::-1], 2))
+    assert_close(rms_norm(x, weight, axis=(0, 2)), exact_rms_norm(x, weight, (0, 2)))
+    assert_close(rms_norm(x, weight, dtype="f64"), exact_rms_norm(x, weight))
+    assert_close(rms_norm([1, 2], np.int64([3, 4])), exact_rms_norm([1, 2], [3, 4]))
+    assert softmax_and_entropy(x, axis=None)[1].shape == ()
+    first_row = x[0, 0].copy()
+    assert_close(rms_norm(x, x[0, 0], out=x), exact_rms_norm(logits(x.shape), first_row))
+
+
+def test_empty_tensors():
+    assert rms_norm(np.ones((0, 3)), np.ones(3)).shape == (0, 3)
+    assert prim.rowwise(lambda x: x.sum())(np.ones((2, 0))).tolist() == [0, 0]
+    with pytest.raises(InvalidArguments, match="empty row"):
+        softmax_and_entropy(np.ones((2, 0)))
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: x if x.sum() > 0 else -x, "`if`"),
+        (lambda x: max(x, 0), "built-in max"),
+        (lambda x: np.sin(x), "np.sin"),
+        (lambda x: np.cumsum(x), "np.cumsum"),
+        (lambda x: np.add.accumulate(x), "np.add.accumulate"),
+        (lambda x: x.std(), r"\.std"),
+        (lambda x: x[0], "indexing"),
+        (lambda x: x / len(x), "len"),
+        (lambda x: x // 2, "//"),
+        (lambda x: x & x, "& on numbers"),
+        (lambda x: x * np.ones(3), "array that is not a parameter"),
+        (lambda x: x * math.sqrt(x.sum()), "math"),
+        (lambda x: np.asarray(x), "np.asarray"),
+        (lambda x: x.sum(axis=1), "axis=1"),
+        (lambda x: x.sum(dtype=float), "dtype"),
+        (lambda x: x * 1j, "1j"),
+        (lambda x: None, "return a value"),
+        (lambda x, axis: x, "cannot be called 'axis'"),
+        (lambda *xs: xs[0], "named parameters"),
+        (lambda *, a=1: a, "positional parameter"),
+    ],
+)
+def test_what_is_not_supported_is_named(function, cause):
+    with pytest.raises(InvalidArguments, match=cause):
+        prim.rowwise(function)(np.ones(3))
+
+
+def test_bad_calls():
+    x = logits((4, 6))
+    out = np.zeros_like(x)
+    for call, cause in (
+        (lambda: rms_norm(x, np.ones(5), out=out), "weight.*broadcast"),
+        (lambda: rms_norm(x, 1, eps="small", out=out), "eps"),
+        (lambda: rms_norm(x, 1, axis=2, out=out), "axis"),
+        (lambda: rms_norm(x, 1, dtype="s8"), "dtype"),
+        (lambda: softmax_and_entropy(x, out=out), "sequence of 2"),
+        (lambda: softmax_and_entropy(x, out=[out, out[:, 0]]), "overlap"),
+    ):
+        with pytest.raises(InvalidArguments, match=cause):
+            call()
+    assert not out.any()
+    with pytest.raises(TypeError, match="epsilon"):
+        rms_norm(x, 1, epsilon=1.0)
+
+
+GAIN = 2.0
+
+
+def test_what_the_function_captures_may_change(simd, monkeypatch):
+    offset = 1.0
+    settings = types.SimpleNamespace(gain=2.0)
+    by_name = prim.rowwise(lambda x: x * GAIN + offset)
+    by_attribute = prim.rowwise(lambda x: x * settings.gain)
+    x = np.ones(1)
+    assert (by_name(x), by_attribute(x)) == (3, 2)
+    offset = 2.0
+    settings.gain = 5.0
+    assert (by_name(x), by_attribute(x)) == (4, 5)
+    monkeypatch.setitem(globals(), "GAIN", 3.0)
+    assert by_name(x) == 5
+
+
+def test_the_descriptor(simd):
+    x = logits((4, 60))
+    weight = logits(60, seed=1)
+    desc = rms_norm.descriptor(x=MemoryDesc.of(x), weight=MemoryDesc.of(weight), axis=-1, eps=0.5)
+    assert isinstance(desc, prim.OpDesc)
+    assert pickle.loads(pickle.dumps(desc)) == desc
+    assert pickle.loads(pickle.dumps(rms_norm)) is rms_norm
+    pd = simd.primitive_desc(desc)
+    assert (pd.kind, pd.axis_size, list(pd.inputs)) == ("rms_norm", 60, ["x", "weight"])
+    y = np.empty_like(x)
+    prim.Primitive(pd).execute(x=x, weight=weight, dst=y)
+    assert_close(y, exact_rms_norm(x, weight, eps=0.5))
+
+
+def test_a_plugin_replaces_one_function_only(register):
+    def implementation(error):
+        class Mine(prim.Implementation):
+            name, op, supports = "mine", rms_norm.op, {"f32", "eps"}
+
+            def build(self):
+                @np.errstate(all="ignore")
+                def run(ctx):
+                    arrays = ctx["x"].numpy(), ctx["weight"].numpy()
+                    exact = exact_rms_norm(*arrays, self.pd.axis, self.pd.op_desc.eps)
+                    ctx["dst"].write(exact + error)
+
+                return run
+
+        return Mine
+
+    assert check_implementation(implementation(0), variants=3).accepted > 100
+    with pytest.raises(CheckFailed, match="rms_norm"):
+        check_implementation(implementation(0.01))
+    register(implementation(100))
+    x = logits((4, 6))
+    assert rms_norm(x, np.float32([1])).min() > 90
+    assert prim.rowwise(rms_norm.__wrapped__)(x, np.float32([1])).max() < 10
+
+
+def test_the_kit_checks_a_function():
+    assert check_implementation(softmax_and_entropy, variants=1).accepted > 30
+
+
+def test_closures_come_from_the_disk_cache(tmp_path):
+    code = """
+import sys, numpy, prim
+def scaled(gain):
+    return prim.rowwise(lambda x: x * gain)
+print(scaled(float(sys.argv[1]))(numpy.ones(1))[0], prim.cache_info().kernels_compiled > 0)
+"""
+    outputs = [run("-c", code, gain, PRIM_CACHE_DIR=tmp_path).stdout for gain in (2, 2, 3)]
+    assert outputs == ["2.0 True\n", "2.0 False\n", "3.0 True\n"]

@@ -1,0 +1,187 @@
+"""prim inside @njit functions, and the helpers for writing fast ones."""
+
+import re
+
+import ml_dtypes
+import numba
+import numpy as np
+import oracle
+import pytest
+import scipy.special
+from helpers import INF, NAN, assert_close, logits, run, wide
+from numba.core.errors import TypingError
+from numpy.testing import assert_array_equal
+
+import prim
+from prim.interop import numba as helpers
+
+
+@numba.njit(nogil=True)
+def softmax_into(x, axis, temperature, out):
+    return prim.softmax(x, axis, temperature=temperature, out=out)
+
+
+def strided(shape, seed=0):
+    """Arrays of one Numba type, so that they share a compilation."""
+    return logits((*shape[:-1], 2 * shape[-1]), seed=seed)[..., ::2]
+
+
+def test_softmax_on_any_axis_and_strides():
+    for x in (strided((3, 4, 70)), logits((5, 6, 1001))[:, ::-1], strided((2, 3, 5)).T):
+        for axis in (0, 1, -1):
+            got = softmax_into(x, axis, 0.5, strided(x.shape))
+            assert_close(got, oracle.softmax(wide(x) * 2, axis))
+
+
+def test_an_out_that_overlaps_x():
+    for choose in (lambda b: b[:3], lambda b: b[1:], lambda b: b[:3][::-1]):
+        buffer = strided((4, 2, 9))
+        expected = oracle.softmax(buffer[:3])
+        assert_close(softmax_into(buffer[:3], -1, 1.0, choose(buffer)), expected)
+
+
+def test_bad_values_raise_before_anything_is_written():
+    x = strided((2, 3, 4))
+    out = strided(x.shape, seed=1)
+    for arguments, cause in (
+        ((3, 1.0, out), "axis"),
+        ((0, 0.0, out), "temperature"),
+        ((0, NAN, out), "temperature"),
+        ((0, 1.0, out[:, :2]), "shape"),
+    ):
+        with pytest.raises(prim.InvalidArguments, match=cause):
+            softmax_into(x, *arguments)
+    assert_array_equal(out, strided(x.shape, seed=1))
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: prim.softmax(x.astype(np.int64)), "float32 or float64"),
+        (lambda x: prim.softmax(x, 0.5), "axis"),
+        (lambda x: prim.softmax(x, out=x[0]), "rank 2"),
+        (lambda x: prim.softmax(x, causal=True), "causal"),
+        (lambda x: prim.cross_entropy(x, x[0]), "class indices"),
+    ],
+)
+def test_bad_types_raise(function, cause):
+    with pytest.raises(TypingError, match=cause):
+        numba.njit(function)(np.ones((2, 2)))
+
+
+@numba.njit
+def reductions(x, labels):
+    return prim.logsumexp(x), prim.logsumexp(x, 0), prim.cross_entropy(x, labels)
+
+
+@np.errstate(all="ignore")
+def test_logsumexp_and_the_loss():
+    x = logits((8, 300), "f64")
+    x[0, 5], x[1, 5], x[2], x[3, :2], x[4] = NAN, INF, -INF, (NAN, INF), -INF
+    x[4, :2] = 0, -20
+    labels = np.array([-100] * 4 + [0, 7, 299, -100])
+    rows, columns, loss = reductions(x, labels)
+    assert_close(rows, scipy.special.logsumexp(x, 1))
+    assert_close(columns, scipy.special.logsumexp(x, 0), cancelling=1)
+    assert loss == pytest.approx(oracle.cross_entropy(x[4:], labels[4:])[0], 1e-14)
+    assert reductions(x, np.full(8, -100))[2] == 0
+    for bad in (labels + 1, labels[1:].copy()):
+        with pytest.raises(prim.InvalidArguments, match="labels"):
+            reductions(x, bad)
+
+
+USERS_SCRIPT = """
+import numba, numpy as np, prim
+from numba.core.runtime import rtsys
+
+@numba.njit(parallel=True, nogil=True, cache=True)
+def in_parallel(x, totals):
+    for row in numba.prange(len(x)):
+        totals[row] = prim.logsumexp(x[row])
+
+@numba.njit(cache=True)
+def repeat(x, out, times):
+    total = 0.0
+    for _ in range(times):
+        total += prim.logsumexp(prim.log_softmax(x, out=out))
+    return total
+
+def allocations(times):
+    before = rtsys.get_allocation_stats().alloc
+    assert abs(repeat(x[0], x[1].copy(), times)) < 1e-4
+    return rtsys.get_allocation_stats().alloc - before
+
+x = np.random.default_rng(0).normal(0, 3, (64, 100)).astype("f")
+totals = np.empty(64, "f")
+in_parallel(x, totals)
+np.testing.assert_allclose(totals, np.log(np.exp(x.astype(float)).sum(1)), 1e-6)
+repeat(x[0], x[1].copy(), 1)
+assert allocations(100) == allocations(0) > 0
+print([sum(f.stats.cache_hits.values()) for f in (in_parallel, repeat)])
+"""
+
+
+def test_found_without_an_import_cached_and_free_of_allocations(tmp_path):
+    (tmp_path / "user.py").write_text(USERS_SCRIPT)
+    outputs = [run(tmp_path / "user.py", NUMBA_NRT_STATS=1).stdout for _ in range(2)]
+    assert outputs == ["[0, 0]\n", "[1, 1]\n"]
+
+
+def mapped(function, x, dtype):
+    """The function over x, in a loop that must have been vectorised."""
+
+    @numba.njit
+    def loop(x, y):
+        for index in range(x.size):
+            y[index] = function(x[index])
+
+    y = np.empty(x.shape, dtype)
+    loop(x, y)
+    assert "vector.body" in loop.inspect_llvm(loop.signatures[0])
+    return y
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@np.errstate(all="ignore")
+def test_exp_and_log(dtype):
+    info = np.finfo(dtype)
+    powers = np.linspace(np.log(info.tiny) + 0.01, np.log(info.max) - 0.01, 20001)
+    special = [0, -1, INF, -INF, NAN, -1e30, 1e30]
+    x = np.array([*powers, *special], dtype)
+    assert_close(mapped(helpers.exp, x, dtype), np.exp(wide(x)))
+    assert_close(mapped(helpers.exp_nonpositive, x[~(x > 0)], dtype), np.exp(wide(x[~(x > 0)])))
+    x = np.array([*np.exp(powers), *special, info.smallest_subnormal], dtype)
+    assert_close(mapped(helpers.log, x, dtype), np.log(wide(x)))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("bf16", ml_dtypes.bfloat16), ("f16", np.float16)])
+@np.errstate(all="ignore")
+def test_conversions_are_exact(name, dtype):
+    bits = np.arange(2**16, dtype=np.uint16)
+    values = bits.view(dtype).astype(np.float32)
+    assert (
+        mapped(getattr(helpers, f"{name}_to_f32"), bits, np.float32).tobytes() == values.tobytes()
+    )
+    middles = (values[:-1] / 2 + values[1:] / 2).view(np.uint32)
+    x = np.concatenate([values.view(np.uint32), middles - 1, middles, middles + 1]).view(np.float32)
+    got = mapped(getattr(helpers, f"f32_to_{name}"), x, np.uint16)
+    assert_array_equal(got[~np.isnan(x)], x[~np.isnan(x)].astype(dtype).view(np.uint16))
+    assert np.isnan(wide(got[np.isnan(x)].view(dtype))).all()
+
+
+def test_reductions_vectorise_without_fastmath():
+    @numba.njit
+    def top_and_total(x):
+        top = np.float32(-np.inf)
+        total = np.float32(0)
+        for index in range(x.size):
+            top = helpers.running_max(top, x[index])
+            total = helpers.running_sum(total, x[index])
+        return top, total
+
+    x = logits(1003)
+    assert top_and_total(x) == (x.max(), pytest.approx(wide(x).sum(), abs=1e-3))
+    code = top_and_total.inspect_llvm(top_and_total.signatures[0])
+    assert re.search(r"reduce\.fmax", code) and re.search(r"reduce\.fadd", code)
+    x[::3] = NAN
+    assert top_and_total(x)[0] == np.nanmax(x)
