@@ -12,6 +12,7 @@ from prim.desc.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc
 from prim.desc.primitive_desc import PrimitiveDesc
 from prim.desc.reorder import Reorder
+from prim.desc.sampling import FilterLogits, Sample
 from prim.desc.softmax import SoftmaxBackward, SoftmaxForward
 from prim.desc.sum import Sum
 from prim.engine.cache import cache_info
@@ -25,6 +26,7 @@ from prim.functions.elementwise import convert, scaled_sum
 from prim.functions.engines import using
 from prim.functions.loss import cross_entropy, cross_entropy_with_grad
 from prim.functions.rowwise import rowwise
+from prim.functions.sampling import filter_logits, sample
 from prim.functions.softmax import log_softmax, logsumexp, softmax, softmax_backward
 
 register_late("prim.njit.implementations")  # it is written against this module's names
@@ -41,6 +43,7 @@ __all__ = [
     "Eltwise",
     "Engine",
     "ExecContext",
+    "FilterLogits",
     "Implementation",
     "InvalidArguments",
     "LogSumExp",
@@ -51,6 +54,7 @@ __all__ = [
     "Primitive",
     "PrimitiveDesc",
     "Reorder",
+    "Sample",
     "SoftmaxBackward",
     "SoftmaxForward",
     "SoftmaxLossBackward",
@@ -62,11 +66,13 @@ __all__ = [
     "convert",
     "cross_entropy",
     "cross_entropy_with_grad",
+    "filter_logits",
     "implementations",
     "log_softmax",
     "logsumexp",
     "register",
     "rowwise",
+    "sample",
     "scaled_sum",
     "softmax",
     "softmax_backward",

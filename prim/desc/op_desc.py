@@ -64,6 +64,16 @@ def family_of(op: type) -> type:
     return next((base for base in op.__mro__ if OpFamily in base.__bases__), op)
 
 
+def fields_by_name(desc: Any) -> dict[str, Any]:
+    """A descriptor's pickled state, as attrs writes it."""
+    return attrs.asdict(desc, recurse=False)
+
+
+def restore_with_defaults(desc: Any, state: dict[str, Any]) -> None:
+    """For a descriptor that has gained fields: an older pickle gets their defaults."""
+    desc.__init__(**state)
+
+
 def changed_fields(instance: Any) -> dict[str, Any]:
     """The fields of an attrs instance that have a default and differ from it."""
     changed = {}

@@ -13,8 +13,9 @@ from prim.desc.data_type import FLOATS, DataType
 from prim.desc.draws import Draws
 from prim.desc.errors import InvalidArguments
 from prim.desc.memory_desc import MemoryDesc
-from prim.desc.op_desc import OpDesc
+from prim.desc.op_desc import OpDesc, fields_by_name, restore_with_defaults
 from prim.desc.primitive_desc import Declared, PrimitiveDesc
+from prim.desc.row_options import TEMPERATURE
 from prim.desc.samples import (
     Problem,
     Request,
@@ -24,6 +25,7 @@ from prim.desc.samples import (
     with_unrounded_dst,
 )
 from prim.desc.settlement import flatten
+from prim.desc.strides import without_axis
 from prim.desc.tensors import check_broadcast, output, tensor, writable
 
 ALGORITHMS = ("softmax", "log_softmax")
@@ -67,7 +69,11 @@ class SoftmaxForwardPrimitiveDesc(AxisPrimitiveDesc["SoftmaxForward"]):
 
     def declare(self) -> tuple[Declared, Declared]:
         op = self._op_desc
-        inputs: dict[str, Any] = {"src": op.src, "mask": op.mask}
+        inputs: dict[str, Any] = {
+            "src": op.src,
+            "mask": op.mask,
+            "row_temperature": op.row_temperature,
+        }
         for name in self._attr.runtime_scales:
             inputs[f"{name}_scale"] = _SCALE
         operands = tuple(each.md for each in self._attr.post_ops if isinstance(each, Binary))
@@ -78,6 +84,13 @@ class SoftmaxForwardPrimitiveDesc(AxisPrimitiveDesc["SoftmaxForward"]):
             check_broadcast(name, md, op.src.dims)
         inputs["post_op_src"] = operands
         return inputs, {"dst": self.follow(op.dst, op.src)}
+
+    @property
+    def checked_inputs(self) -> tuple[str, ...]:
+        return ("row_temperature",) if self._op_desc.row_temperature else ()
+
+    def check_values(self, arguments: Mapping[str, np.ndarray]) -> None:
+        TEMPERATURE.check_rows(arguments["row_temperature"])
 
     @property
     def algorithm(self) -> str:
@@ -98,6 +111,8 @@ class SoftmaxBackwardPrimitiveDesc(AxisPrimitiveDesc["SoftmaxBackward"]):
 
     def check_hint(self, hint: PrimitiveDesc[Any]) -> None:
         self._check_forward(hint, SoftmaxForward, ("axis", "algorithm", "temperature"))
+        if hint.op_desc.row_temperature:
+            raise InvalidArguments("hint: the backward pass takes no row_temperature")
 
     @property
     def algorithm(self) -> str:
@@ -107,11 +122,14 @@ class SoftmaxBackwardPrimitiveDesc(AxisPrimitiveDesc["SoftmaxBackward"]):
 
 @attrs.frozen(repr=False, cache_hash=True)
 class SoftmaxForward(OpDesc[SoftmaxForwardPrimitiveDesc]):
-    """dst = softmax(src / temperature + mask) along `axis`, or its logarithm."""
+    """dst = softmax(src / temperature + mask) along `axis`, or its logarithm.
+
+    `row_temperature`, with the dims of src without the axis, gives each row its own temperature.
+    """
 
     kind = "softmax"
     pd_class = SoftmaxForwardPrimitiveDesc
-    optional_tensors = ("mask",)
+    optional_tensors = ("mask", "row_temperature")
 
     src: MemoryDesc
     dst: MemoryDesc | None = None
@@ -124,6 +142,10 @@ class SoftmaxForward(OpDesc[SoftmaxForwardPrimitiveDesc]):
     mask: MemoryDesc | None = attrs.field(default=None, kw_only=True)
     causal: bool = attrs.field(default=False, kw_only=True, converter=checked_causal)
     masked_rows: str = attrs.field(default="nan", kw_only=True, converter=checked_masked_rows)
+    row_temperature: MemoryDesc | None = attrs.field(default=None, kw_only=True)
+
+    __getstate__ = fields_by_name
+    __setstate__ = restore_with_defaults
 
     def __attrs_post_init__(self) -> None:
         src = tensor("src", self.src, FORWARD_TYPES)
@@ -136,6 +158,12 @@ class SoftmaxForward(OpDesc[SoftmaxForwardPrimitiveDesc]):
             )
         if self.mask is not None:
             check_mask(self.mask, src)
+        if self.row_temperature is not None:
+            tensor(
+                "row_temperature", self.row_temperature, FLOATS, without_axis(src.dims, self.axis)
+            )
+            if self.temperature != 1:
+                raise InvalidArguments("temperature, row_temperature: expected one, got both")
 
 
 @attrs.frozen(repr=False, cache_hash=True)
@@ -187,6 +215,8 @@ class _ForwardSamples(Samples, op=SoftmaxForward):
             masked_rows=["zero"],
             causal=[draws.axis == len(draws.dims) - 1],
         )
+        if draws.uses("row_temperature") and "temperature" not in options:
+            options["row_temperature"] = draws.tensor("row_temperature", FLOATS, draws.row_dims)
         src = draws.tensor("src", FORWARD_TYPES)
         dst = draws.output("dst", FORWARD_TYPES)
         desc = SoftmaxForward(src, dst, axis=draws.axis, mask=draw_mask(draws), **options)
@@ -204,7 +234,7 @@ class _ForwardSamples(Samples, op=SoftmaxForward):
     ) -> np.ndarray | None:
         if name in ("src", "mask"):
             return None
-        return rng.uniform(0.5, 2, dict(flatten(pd.inputs))[name].dims)  # a scale or an operand
+        return rng.uniform(0.5, 2, dict(flatten(pd.inputs))[name].dims)  # a factor of some kind
 
     def for_reference(self, desc: Any) -> OpDesc[Any]:
         return with_unrounded_dst(desc, desc.src)

@@ -8,6 +8,7 @@ import numpy as np
 from prim.desc.data_type import DataType, data_type_of, find_data_type
 from prim.desc.errors import InvalidArguments
 from prim.desc.memory_desc import MemoryDesc
+from prim.desc.row_options import RowOption
 from prim.desc.strides import overlaps_itself, stride_order
 from prim.engine.arrays import real_array, shared_array
 from prim.engine.binding import overlap
@@ -40,6 +41,27 @@ def numbers(name: str, value: Any) -> np.ndarray:
             raise InvalidArguments(f"{name}: {array.max()} does not fit in s64")
         array = array.astype(np.int32 if array.itemsize < 4 else np.int64)
     return array if _is_describable(array) else array.copy(order="K")
+
+
+def is_per_row(value: Any) -> bool:
+    """Whether an option is given as an array, rather than as one number for all rows."""
+    if type(value) is float or type(value) is int:
+        return False
+    return isinstance(value, list | tuple) or bool(getattr(value, "shape", ()))
+
+
+def per_row(option: RowOption, value: Any, row_dims: tuple[int, ...]) -> np.ndarray:
+    """An option's values in one type, whatever they came in, so that they share a kernel."""
+    array = numbers(option.name, value)
+    if array.shape != row_dims:
+        raise InvalidArguments(
+            f"{option.name}: expected one value for each row, in the shape {row_dims}, "
+            f"got {array.shape}"
+        )
+    if array.dtype.kind == "b" or (option.is_count and array.dtype.kind not in "iu" and array.size):
+        expected = "integers" if option.is_count else "numbers"
+        raise InvalidArguments(f"{option.name}: expected {expected}, got {array.dtype}")
+    return array.astype(np.int64 if option.is_count else np.float64, copy=False)
 
 
 def real_type(array: np.ndarray) -> np.dtype:

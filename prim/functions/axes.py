@@ -21,24 +21,29 @@ def run_along(
     result: np.ndarray,
     numbers: Numbers = (),
     *,
+    per_row: Sequence[np.ndarray] = (),
     reduces: bool = False,
 ) -> Ran | None:
     """As `plans.run`, for a call whose field `axis` is still -1. The inputs broadcast to the first.
 
+    `per_row` are further inputs, with the rows' dims.
     If the op `reduces`, the result has size 1 along the axis, which must be a single one.
     """
     data = inputs[0]
     if not is_single(axis, data.ndim):
         folding = Folding(data, axis)
         folded = folding.fold(result)
-        run_along(call, -1, [folding.fold(array) for array in inputs], folded, numbers)
+        run_along(
+            call, -1, [folding.fold(array) for array in inputs], folded, numbers, per_row=per_row
+        )
         folding.unfold_into(result, folded)
         return None
     along = checks.axis(axis, data.ndim)
+    arrays = (*inputs, *per_row, result)
     if along != data.ndim - 1:
-        return run(call._replace(axis=along), (*inputs, result), numbers)
-    rows = last_axis_rows(inputs, [] if reduces else [len(inputs)])
-    return run(call, (*inputs, result), numbers, rows)
+        return run(call._replace(axis=along), arrays, numbers)
+    rows = last_axis_rows(inputs, [] if reduces else [len(arrays) - 1])
+    return run(call, arrays, numbers, rows)
 
 
 def last_axis_rows(inputs: Sequence[np.ndarray], full_results: list[int]) -> Rows | None:

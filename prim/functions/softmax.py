@@ -11,6 +11,7 @@ from prim.desc.data_type import data_type_of
 from prim.desc.errors import InvalidArguments
 from prim.desc.logsumexp import LogSumExp
 from prim.desc.memory_desc import MemoryDesc
+from prim.desc.row_options import TEMPERATURE
 from prim.desc.softmax import (
     SoftmaxBackward,
     SoftmaxForward,
@@ -22,8 +23,16 @@ from prim.desc.softmax import (
 )
 from prim.desc.strides import with_extent
 from prim.functions import shortcuts
-from prim.functions.arguments import Destination, floats, new_like, numbers, real_type
-from prim.functions.axes import Axis, Folding, is_single, run_along
+from prim.functions.arguments import (
+    Destination,
+    floats,
+    is_per_row,
+    new_like,
+    numbers,
+    per_row,
+    real_type,
+)
+from prim.functions.axes import Axis, Folding, axes_of, is_single, run_along
 from prim.functions.plans import Numbers
 from prim.functions.shortcuts import Vetted
 
@@ -32,7 +41,7 @@ def softmax(
     x: Any,
     axis: Axis = -1,
     *,
-    temperature: float = 1.0,
+    temperature: Any = 1.0,
     mask: Any = None,
     causal: bool = False,
     masked_rows: str = "nan",
@@ -41,6 +50,7 @@ def softmax(
 ) -> np.ndarray:
     """softmax(x / temperature + mask) over `axis`: an axis, several, or None for all.
 
+    `temperature` is a number, or an array with the dims of x without the axis.
     `mask` broadcasts to x: a float one is added, and a bool one keeps its True entries. `causal`
     keeps j <= i + (cols - rows) in the last two axes. A row with nothing left is NaN, or 0 with
     `masked_rows="zero"`. The result is a new array of x's type or of `dtype`, or else `out`,
@@ -53,7 +63,7 @@ def log_softmax(
     x: Any,
     axis: Axis = -1,
     *,
-    temperature: float = 1.0,
+    temperature: Any = 1.0,
     mask: Any = None,
     causal: bool = False,
     masked_rows: str = "nan",
@@ -68,13 +78,16 @@ class ForwardCall(NamedTuple):
     algorithm: str
     causal: bool = False
     masked_rows: str = "nan"
+    optional_tensors: tuple[str, ...] = ()
+    """The fields that the arrays between src and dst stand for."""
     axis: int = -1
 
     def describe(self, mds: Sequence[MemoryDesc], numbers: Numbers) -> SoftmaxForward:
-        src, *masks, dst = mds
+        src, *optional, dst = mds
         (temperature,) = numbers
-        mask = masks[0] if masks else None
-        return SoftmaxForward(src, dst, mask=mask, temperature=temperature, **self._asdict())
+        fields = self._asdict()
+        fields.update(zip(fields.pop("optional_tensors"), optional, strict=True))
+        return SoftmaxForward(src, dst, temperature=temperature, **fields)
 
 
 def _forward(
@@ -89,6 +102,9 @@ def _forward(
     out: Any,
 ) -> np.ndarray:
     if type(temperature) is not float:
+        if is_per_row(temperature):
+            call = ForwardCall(algorithm, checked_causal(causal), checked_masked_rows(masked_rows))
+            return _with_row_temperature(call, floats("x", x), axis, temperature, mask, dtype, out)
         temperature = checked_temperature(temperature)
     data_type = None if dtype is None else data_type_of(dtype, "dtype")
     options = algorithm, axis, causal, masked_rows, data_type
@@ -108,6 +124,7 @@ def _forward(
         inputs = [floats("x", x)]
         if mask is not None:
             inputs.append(numbers("mask", mask))
+            call = call._replace(optional_tensors=("mask",))
         if not is_single(axis, inputs[0].ndim):
             _check_for_several_axes(call, axis, *inputs)
         destination = Destination(out, dtype, inputs)
@@ -118,6 +135,22 @@ def _forward(
         return vet_and_run().results[0]
     inputs = (x,) if mask is None else (x, mask)
     return shortcuts.run(options, inputs, out, (temperature,), axis, vet_and_run)[0]
+
+
+def _with_row_temperature(
+    call: ForwardCall, x: np.ndarray, axis: Axis, temperature: Any, mask: Any, dtype: Any, out: Any
+) -> np.ndarray:
+    inputs = [x] if mask is None else [x, numbers("mask", mask)]
+    axes = axes_of(axis, x.ndim)
+    row_dims = tuple(size for dim, size in enumerate(x.shape) if dim not in axes)
+    temperatures = per_row(TEMPERATURE, temperature, row_dims)
+    destination = Destination(out, dtype, inputs, never_in_place=[temperatures])
+    names = ("row_temperature",) if mask is None else ("mask", "row_temperature")
+    if not is_single(axis, x.ndim):
+        _check_for_several_axes(call, axis, *inputs)
+    call = call._replace(optional_tensors=names)
+    run_along(call, axis, inputs, destination.array, (1.0,), per_row=[temperatures])
+    return destination.finish()
 
 
 def _check_for_several_axes(

@@ -67,6 +67,8 @@ class RowGroup:
         self._shape = tuple(map(len, window))
         self.reduced = Chunk(window)
         """For a tensor that keeps the axis, with size 1."""
+        self.all_of_it = Chunk((*window[:axis], range(length), *window[axis + 1 :]))
+        """For an op that needs a whole row at once, however long."""
         parts = [
             range(i, min(i + CHUNK_ELEMENTS, length)) for i in range(0, length, CHUNK_ELEMENTS)
         ]
@@ -75,6 +77,9 @@ class RowGroup:
     def cached(self, term: Term) -> Term:
         """`term`, remembering its last chunk."""
         return functools.lru_cache(1)(term)
+
+    def whole(self, term: Term) -> np.ndarray:
+        return np.broadcast_to(term(self.all_of_it), self.all_of_it.shape)
 
     def max(self, term: Term) -> np.ndarray:
         top = np.full(self._shape, -np.inf)

@@ -1,7 +1,5 @@
 """z = x / temperature + mask, in a form that cannot overflow."""
 
-import math
-
 import numpy as np
 
 from prim.desc.data_type import DataType
@@ -17,7 +15,7 @@ class Logits:
         rows: RowGroup,
         src: Memory,
         arithmetic: DataType,
-        temperature: float = 1.0,
+        temperature: np.ndarray | float = 1.0,
         mask: Memory | None = None,
         causal: bool = False,
     ) -> None:
@@ -28,9 +26,10 @@ class Logits:
         self._causal = causal
         self._adds_mask = mask is not None and mask.md.data_type.is_float
         # Values are held as z / 2^shrinkage if a mask is added, which keeps the sum in range.
-        self._shrinkage = max(2 - math.frexp(temperature)[1], 1)
-        self._held = rows.cached(self._read)
-        self.top = rows.max(self._held)
+        self._shrinkage = np.maximum(2 - np.frexp(temperature)[1], 1)
+        self.held = rows.cached(self._read)
+        """Values in the order of z."""
+        self.top = rows.max(self.held)
         """Each row's largest logit as it is held. Without a mask that is the largest of src."""
         self.shifted: Term = rows.cached(self._shifted)
         """z - max(z)."""
@@ -39,7 +38,7 @@ class Logits:
         z = chunk.read(self._src)
         if self._mask and self._adds_mask:
             mask = chunk.stored(self._mask).astype(self._arithmetic.numpy).astype(np.float64)
-            z = z / 2 / math.ldexp(self._temperature, self._shrinkage - 1)
+            z = z / 2 / np.ldexp(self._temperature, self._shrinkage - 1)
             # A large mask value absorbs the logit, as it does in every other implementation.
             mantissa, exponent = np.frexp(z + np.ldexp(mask, -self._shrinkage))
             z = np.ldexp(mantissa.astype(self._arithmetic.numpy).astype(np.float64), exponent)
@@ -51,9 +50,14 @@ class Logits:
         return z
 
     def _shifted(self, chunk: Chunk) -> np.ndarray:
-        z = self._held(chunk)
+        z = self.held(chunk)
         if self._adds_mask:
             return np.ldexp(z - self.top, self._shrinkage)
-        if self._temperature > 1:  # it may bring back into range a difference that is not
-            return (z / 2 - self.top / 2) / (self._temperature / 2)
-        return (z - self.top) / self._temperature
+        # A high temperature may bring back into range a difference that is not.
+        part = np.where(self._temperature > 1, 0.5, 1)
+        return (z * part - self.top * part) / (self._temperature * part)
+
+    def z(self, chunk: Chunk) -> np.ndarray:
+        if self._adds_mask:
+            return np.ldexp(self.held(chunk), self._shrinkage)
+        return self.held(chunk) / self._temperature

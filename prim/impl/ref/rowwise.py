@@ -24,9 +24,7 @@ class RefRowwise(Reference[RowwisePrimitiveDesc]):
     def _compute_rows(self, ctx: ExecContext, rows: RowGroup) -> None:
         op = self.pd.op_desc
         program = op.program
-        window = list(rows.reduced.window)
-        window[op.axis] = range(self.pd.axis_size)
-        chunk = Chunk(tuple(window))
+        chunk = rows.all_of_it
         inputs = [self._rows_last(chunk, ctx[name]) for name in op.tensors()]
         numbers = {name: np.float64(number) for name, number in op.numbers().items()}
         shape = inputs[0].shape

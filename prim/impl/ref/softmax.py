@@ -1,5 +1,7 @@
 """Reference softmax, its backward pass, and logsumexp."""
 
+from typing import Any
+
 import numpy as np
 
 from prim.desc.data_type import arithmetic_type
@@ -24,7 +26,7 @@ class RefSoftmaxForward(Reference[SoftmaxForwardPrimitiveDesc]):
     op = SoftmaxForward
     supports = TYPES_AND_LAYOUTS | {
         *("algorithm", "prop_kind", "temperature", "mask", "causal", "masked_rows"),
-        *("runtime_scales", "post_ops"),
+        *("row_temperature", "runtime_scales", "post_ops"),
     }
 
     def compute(self, ctx: ExecContext) -> None:
@@ -34,7 +36,10 @@ class RefSoftmaxForward(Reference[SoftmaxForwardPrimitiveDesc]):
     def _compute_rows(self, ctx: ExecContext, rows: RowGroup) -> None:
         op = self.pd.op_desc
         arithmetic = arithmetic_type(self.pd.src_md.data_type, self.pd.dst_md.data_type)
-        logits = Logits(rows, ctx["src"], arithmetic, op.temperature, ctx.get("mask"), op.causal)
+        temperature: Any = op.temperature
+        if op.row_temperature:
+            temperature = rows.read_per_row(ctx["row_temperature"]).astype(np.float64)
+        logits = Logits(rows, ctx["src"], arithmetic, temperature, ctx.get("mask"), op.causal)
         log_total = rows.log_total(logits.shifted)
 
         def result(chunk: Chunk) -> np.ndarray:

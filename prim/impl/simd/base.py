@@ -6,13 +6,14 @@ from prim.desc.data_type import DataType
 from prim.desc.errors import Unimplemented
 from prim.desc.locks import import_late
 from prim.desc.primitive_desc import EngineLike, settlement_of
+from prim.desc.row_options import RowOption
 from prim.desc.settlement import members
 from prim.engine import environment
 from prim.engine.implementation import PD, NativeImplementation
 from prim.engine.runner import NativeRunner
-from prim.impl.jit.launch_plan import LaunchPlan
+from prim.impl.jit.launch_plan import LaunchPlan, Stage
 from prim.impl.jit.work import is_small
-from prim.impl.rows.geometry import Operand, operand, row_operand
+from prim.impl.rows.geometry import Operand, Planes, boxes, operand, require_plain, row_operand
 from prim.impl.rows.layout import Role
 
 LAYOUTS = frozenset({"strided", "blocked", "scratchpad"})
@@ -70,6 +71,22 @@ class Simd(NativeImplementation[PD]):
             raise Unimplemented(f"the temperature is outside {low:g} to {high:g}")
         self.launch.add_numbers("temperature", temperature)
         self.launch.restrict("temperature", low, high)
+
+    def check_range(self, option: RowOption, argument: str | None = None) -> None:
+        """Add a stage that fails if a value of the per-row option is out of its range."""
+        argument = argument or option.name
+        md = require_plain(argument, self.arguments[argument])
+        operands = [self.operand(argument, md.dims)]
+        (box,) = boxes(md.dims, operands)
+        planes = Planes.along_innermost(box)
+        values = planes.values(operands) | {
+            "planes": planes.planes,
+            "low": option.low,
+            "high": option.high,
+            "also": 0.0 if option.allows_zero else option.low,
+        }
+        kernel = import_late("prim.impl.simd.range_check").check_range
+        self.launch.stages.append(Stage(kernel, (md.data_type,), values))
 
     def build(self) -> NativeRunner:
         launch = self.launch

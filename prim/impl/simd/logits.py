@@ -5,29 +5,41 @@ from typing import NamedTuple
 
 from prim.desc.data_type import DataType
 from prim.impl.rows.base import Rows, Step
+from prim.impl.vector.emitter import F64
+from prim.impl.vector.maths import exp_nonpositive
 from prim.impl.vector.value import Value, maximum, muladd, where
 
 _EXPONENT = 0x7FF << 52
 
 
 class Masking(NamedTuple):
-    """How a kernel's "mask" and "diagonal" tensors, if it has them, drop elements."""
+    """Which of the tensors "mask", "diagonal" and "row_temperature" a kernel has."""
 
     mask: DataType | None = None
     causal: bool = False
+    row_temperature: bool = False
+
+
+def headroom(sharpness: Value) -> Value:
+    """An f64 power of two by which z can be divided so that it is in range, and still exact."""
+    return (maximum(sharpness, 1.0).bits & _EXPONENT).view(F64) * 4.0
 
 
 class Logits:
-    """Calling it gives z / `scale`. The scale is to be applied once the maximum is gone."""
+    """Calling it gives z / scale. The scale is to be applied once the maximum is gone."""
 
     def __init__(self, rows: Rows, masking: Masking) -> None:
         self._mask = masking.mask
-        self._sharpness = 1.0 / rows.number("temperature")
-        self.scale = self._sharpness
-        if self._mask and self._mask.is_float:
-            # The sum needs the temperature first. A power of two keeps it in range, and exact.
-            power_of_two = (maximum(self._sharpness, 1.0).bits & _EXPONENT).view(self.scale.element)
-            self.scale = power_of_two * 4.0
+        if masking.row_temperature:
+            sharpness = 1.0 / rows.load("row_temperature", DataType.f64)
+        else:
+            sharpness = 1.0 / rows.number("temperature")
+        # A sum with a mask needs the temperature first.
+        scale = headroom(sharpness) if self._mask and self._mask.is_float else sharpness
+        precision = rows.vector.element if masking.row_temperature else F64
+        self._scale = scale.to(precision)
+        self._src_factor = (sharpness / scale).to(precision)
+        self._mask_factor = (1.0 / scale).to(precision)
         if masking.causal:
             rows.limit(rows.counter("diagonal") + rows.length)
 
@@ -36,5 +48,20 @@ class Logits:
         if self._mask is DataType.bool:
             z = where(at.is_true("mask"), z, -math.inf)
         elif self._mask:
-            z = muladd(z, self._sharpness / self.scale, at.load("mask") * (1.0 / self.scale))
+            mask = at.load("mask") * _here(at, self._mask_factor)
+            z = muladd(z, _here(at, self._src_factor), mask)
         return at.visible(z, -math.inf)
+
+    def scale(self, at: Step) -> Value:
+        return _here(at, self._scale)
+
+    def exponential(self, at: Step, distance: Value, stored_as: DataType | None = None) -> Value:
+        """exp(distance * scale), for a distance below the maximum."""
+        if self._scale.lanes:
+            return exp_nonpositive(distance * self.scale(at), 1.0, stored_as)
+        return exp_nonpositive(distance, self._scale, stored_as)
+
+
+def _here(at: Step, factor: Value) -> Value:
+    """A factor that is a scalar, or else a per-row value."""
+    return at[factor] if factor.lanes else factor

@@ -23,8 +23,8 @@ def shuffle(x: Value, y: Value, picks: Iterable[int]) -> Value:
     return Value(builder().shuffle_vector(x.ir, y.ir, constants(I32, list(picks)).ir))
 
 
-def lookup_in_memory(table: Sequence[int], index: Value) -> Value:
-    """table[index % len(table)] in each s64 lane. Single loads beat a gather on most CPUs."""
+def table_entry(table: Sequence[int], index: Value) -> Value:
+    """table[index], from s64 constants in memory."""
     module = builder().module
     name = f"table_{hash(tuple(table)) % 2**64:x}"
     if name not in module.globals:
@@ -32,13 +32,17 @@ def lookup_in_memory(table: Sequence[int], index: Value) -> Value:
         entries.initializer = entries.value_type(list(table))
         entries.global_constant = True
         entries.linkage = "private"
+    return Value(builder().load(builder().gep(module.globals[name], [I64(0), index.ir])))
+
+
+def lookup_in_memory(table: Sequence[int], index: Value) -> Value:
+    """table[index % len(table)] in each s64 lane. Single loads beat a gather on most CPUs."""
     parts = []
     for part in index.split():
         vector = part.ir
         for lane in range(part.lanes):
-            place = part.lane(lane) & (len(table) - 1)
-            address = builder().gep(module.globals[name], [I64(0), place.ir])
-            vector = builder().insert_element(vector, builder().load(address), I32(lane))
+            entry = table_entry(table, part.lane(lane) & (len(table) - 1))
+            vector = builder().insert_element(vector, entry.ir, I32(lane))
         parts.append(vector)
     return Value(*parts)
 

@@ -34,6 +34,13 @@ def lookup(table: Sequence[int], index: Value) -> Value:
     return Value(*(current().call(name, entries.type, entries, part) for part in index.parts))
 
 
+def permute_words(x: Value, picks: Value) -> Value:
+    """The eight 32-bit words of a 256-bit vector, in the order that `picks` gives."""
+    words = builder().bitcast(x.ir, picks.ir.type)
+    permuted = current().call("llvm.x86.avx2.permd", words.type, words, picks.ir)
+    return Value(builder().bitcast(permuted, x.ir.type))
+
+
 def to_upper_halves(x: Value) -> Value:
     """Eight 16-bit lanes, each as the top of a 32-bit one: a broadcast load and one shuffle."""
     picks = constants(I32, [(2 * lane + 1) << 24 | 2 * lane << 16 | 0x8080 for lane in range(8)])

@@ -11,7 +11,7 @@ from prim.impl.simd.logits import Logits, Masking
 from prim.impl.simd.normaliser import Normaliser, half_distance, narrowing
 from prim.impl.simd.softmax import post_ops
 from prim.impl.vector.convert import Narrowing
-from prim.impl.vector.maths import exp, exp_nonpositive
+from prim.impl.vector.maths import exp
 from prim.impl.vector.value import Value, muladd, where
 
 
@@ -40,7 +40,7 @@ def forward(rows: Rows, options: ForwardOptions) -> None:
     stored_as = None if options.post_steps else rows.tensors["dst"].data_type
 
     def exponential(at: Step) -> Value:
-        return exp_nonpositive(logits(at) - at[top], logits.scale, stored_as)
+        return logits.exponential(at, logits(at) - at[top], stored_as)
 
     if options.is_log:
         result = _log_probabilities(rows, logits, top, exponential, emptied)
@@ -72,7 +72,7 @@ def _log_probabilities(
 
     def result(at: Step) -> Value:
         half = at.visible(half_distance(logits(at), at[half_top]), -math.inf)
-        return muladd(half, logits.scale * 2.0, at[shift])
+        return muladd(half, logits.scale(at) * 2.0, at[shift])
 
     return result
 

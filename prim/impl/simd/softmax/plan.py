@@ -8,6 +8,7 @@ from prim.desc.attr import Binary
 from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.errors import Unimplemented
 from prim.desc.memory_desc import MemoryDesc
+from prim.desc.row_options import TEMPERATURE
 from prim.desc.softmax import (
     SoftmaxBackward,
     SoftmaxBackwardPrimitiveDesc,
@@ -40,7 +41,7 @@ class SimdSoftmaxForward(Simd[SoftmaxForwardPrimitiveDesc]):
     supports = LAYOUTS | {
         *(*FLOAT_TYPES, *BYTE_TYPES, *WIDE_INTEGER_TYPES, DataType.bool),
         *("algorithm", "prop_kind", "temperature", "mask", "causal", "masked_rows"),
-        *("runtime_scales", "post_ops"),
+        *("row_temperature", "runtime_scales", "post_ops"),
     }
 
     def plan(self) -> None:
@@ -51,11 +52,16 @@ class SimdSoftmaxForward(Simd[SoftmaxForwardPrimitiveDesc]):
         operands = [self.operand("src", dims), self.operand("dst", dims, Role.OUT)]
         if op.mask:
             operands.append(self.operand("mask", dims))
+        if op.row_temperature:
+            self.check_range(TEMPERATURE, "row_temperature")
+            operands.append(self.row_operand("row_temperature", len(dims), op.axis))
         if op.causal:
             operands.append(_diagonal(dims))
         options = self.kernels.ForwardOptions(
             is_log=op.algorithm == "log_softmax",
-            masking=self.kernels.Masking(op.mask and op.mask.data_type, op.causal),
+            masking=self.kernels.Masking(
+                op.mask and op.mask.data_type, op.causal, op.row_temperature is not None
+            ),
             post_steps=self._plan_post_ops(operands),
         )
         real = arithmetic_type(op.src.data_type, self.pd.dst_md.data_type)
@@ -86,7 +92,7 @@ class SimdSoftmaxForward(Simd[SoftmaxForwardPrimitiveDesc]):
         return tuple(steps)
 
     def build(self) -> NativeRunner:
-        variant = self.launch.tier, self.launch.stages[0].options
+        variant = self.launch.tier, self.launch.stages[-1].options
         if variant not in _seen_variants:
             _seen_variants.add(variant)
             self._compile_for_other_lengths()

@@ -1,0 +1,175 @@
+"""filter_logits and sample."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from prim.desc.data_type import DataType
+from prim.impl.jit.frame import Frame, number
+from prim.impl.jit.kernel import Kernel
+from prim.impl.rows.base import Tensor
+from prim.impl.rows.layout import Access, TensorSpec
+from prim.impl.rows.records import plane_offsets, scratch_slot
+from prim.impl.simd.sampling.row import HeldRow
+from prim.impl.simd.sampling.selection import Selection
+from prim.impl.vector.control import Var, loop, spans, when
+from prim.impl.vector.emitter import F64
+from prim.impl.vector.maths import log
+from prim.impl.vector.pointer import Pointer, VectorType
+from prim.impl.vector.sweep import sweep
+from prim.impl.vector.value import Value, maximum, minimum, where
+
+_SCALAR = VectorType(DataType.f64, 0)
+
+
+class Layout(NamedTuple):
+    real: DataType
+    tensors: tuple[TensorSpec, ...]
+
+
+class _Rows:
+    """Iterating moves it from one of this thread's rows to the next."""
+
+    def __init__(self, frame: Frame, layout: Layout) -> None:
+        self.frame = frame
+        self.vector = frame.vector(layout.real)
+        self.length = frame.integer("length")
+        self._tensors = {
+            spec.name: Tensor(frame, place, self.vector, spec)
+            for place, spec in enumerate(layout.tensors)
+        }
+
+    def __iter__(self) -> Iterator[None]:
+        frame = self.frame
+        tensors = self._tensors.values()
+        for plane, first, last in spans(frame.first, frame.last, frame.integer("rows")):
+            offsets = plane_offsets(frame, plane, [tensor.record for tensor in tensors])
+            for tensor, offset in zip(tensors, offsets, strict=True):
+                tensor.offset = offset
+            for self._number in loop(first, last):
+                yield None
+
+    def __getitem__(self, name: str) -> Pointer:
+        """A tensor's part of the present row."""
+        tensor = self._tensors[name]
+        start = tensor.row(self._number)
+        return start if tensor.access is Access.UNIT else start.every(tensor.step)
+
+    def scalar(self, name: str) -> Value:
+        return self[name].cast(self._tensors[name].data_type, _SCALAR)[0]
+
+    def option(self, name: str) -> Value:
+        value = Var(number(self.frame, name))
+        with when(self.frame.integer(f"{name}_is_tensor") != 0):
+            value.value = self.scalar(name)
+        return value.value
+
+    def scratch(self, region: str, vector: VectorType) -> Pointer:
+        return scratch_slot(self.frame, self.frame.worker, region, 0, vector.data_type, vector)
+
+    def held(self, temperature: Value) -> HeldRow:
+        mask = self["mask"] if "mask" in self._tensors else None
+        room = self.scratch("logits", self.vector)
+        return HeldRow(room, self["src"], mask, self.length, temperature)
+
+    def threshold(self, row: HeldRow) -> Value:
+        """The lowest held value that the three filters keep."""
+        selection = Selection(
+            row, self.scratch("candidates", self.vector), self.scratch("histogram", _SCALAR)
+        )
+        floor = Var(row.top.like(float(np.finfo(self.vector.data_type.numpy).min)))
+        top_k = self.option("top_k")
+        with when((top_k > 0.0) & (top_k < self.length.to(F64))):
+            floor.value = selection.threshold(floor.value, lambda z: z.like(1.0), lambda _: top_k)
+        top_p = self.option("top_p")
+        with when(top_p < 1.0):
+            floor.value = selection.threshold(floor.value, row.weight, lambda total: total * top_p)
+        return maximum(row.below_top(-log(self.option("min_p"))), floor.value)
+
+
+@Kernel
+def filter_logits(frame: Frame, layout: Layout) -> None:
+    rows = _Rows(frame, layout)
+    for _ in rows:
+        temperature = rows.option("temperature")
+        row = rows.held(temperature)
+        threshold = Var(row.top.like(math.nan))  # which nothing reaches
+        with when(~row.is_spoilt):
+            threshold.value = rows.threshold(row)
+        dropped = where(row.is_spoilt, row.top.like(math.nan), -math.inf)
+        for position, count in sweep(rows.vector, rows.length):
+            held = row.run.values.load(position)
+            z = held * row.scale if row.adds_mask else held / temperature
+            rows["dst"].store(position, where(held >= threshold.value, z, dropped), count)
+
+
+@Kernel
+def sample(frame: Frame, layout: Layout) -> None:
+    rows = _Rows(frame, layout)
+    for _ in rows:
+        temperature = rows.option("temperature")
+        is_greedy = temperature == 0.0
+        row = rows.held(where(is_greedy, 1.0, temperature))
+        with when(row.is_spoilt, likely=False):
+            frame.stop(failed=True)
+        threshold = Var(row.top)
+        with when(~is_greedy):
+            threshold.value = rows.threshold(row)
+        uniform = where(is_greedy, 0.0, rows.scalar("uniforms"))
+        draw = _draw(row, threshold.value, uniform, rows.scratch("block_sums", _SCALAR))
+        rows["tokens"][0] = draw.token
+        with when(frame.integer("wants_log_probs") != 0):
+            distance = row.run.values[draw.token].to(F64) - row.top.to(F64)
+            rows["log_probs"][0] = where(is_greedy, 0.0, distance * row.scale - log(draw.total))
+
+
+class _Draw(NamedTuple):
+    token: Value
+    total: Value
+    """The sum of the kept weights."""
+
+
+def _draw(row: HeldRow, threshold: Value, uniform: Value, block_sums: Pointer) -> _Draw:
+    """Finds the block in which the running sum passes its target, and then the entry."""
+
+    def kept_weights(z: Value) -> Value:
+        return where(z >= threshold, row.weight(z), 0.0)
+
+    blocks = (row.run.size + row.block_size - 1) // row.block_size
+    total = Var(0.0)
+    for block in loop(0, blocks):
+        (amount,) = row.block_sums(
+            block * row.block_size, threshold, lambda z: [kept_weights(z)], 1
+        )
+        block_sums[block] = amount
+        total.value += amount
+    found = _first_beyond(block_sums, blocks, uniform * total.value)
+
+    start = found.place * row.block_size
+    size = minimum(row.run.size - start, row.block_size)
+    weights = Pointer.stack(row.vector, row.block_size)
+    for offset in loop(0, size, row.vector.lanes):
+        weights.store(offset, kept_weights(row.run.values.load(start + offset)))
+    within = _first_beyond(weights.cast(row.vector.data_type, _SCALAR), size, found.rest)
+    return _Draw(start + within.place, total.value)
+
+
+class _Found(NamedTuple):
+    place: Value
+    rest: Value
+    """The target, less all that comes before that place."""
+
+
+def _first_beyond(amounts: Pointer, size: Value, target: Value) -> _Found:
+    """Where the running sum first exceeds the target; if rounding forbids it, the last amount."""
+    place = Var(0)
+    before = Var(0.0)
+    passed = Var(0.0)
+    for index in loop(0, size):
+        is_later = (amounts[index] > 0.0) & (passed.value <= target)
+        place.value = where(is_later, index, place.value)
+        before.value = where(is_later, passed.value, before.value)
+        passed.value += amounts[index]
+    return _Found(place.value, target - before.value)

@@ -1,0 +1,105 @@
+"""One row's logits, copied to scratch so that the later passes meet no type, stride or tail."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from prim.desc.data_type import DataType
+from prim.impl.rows.layout import BLOCK, UNROLL
+from prim.impl.simd.logits import headroom
+from prim.impl.vector.control import Var, loop, when
+from prim.impl.vector.emitter import F64
+from prim.impl.vector.lanes import any_lane, max_lanes, pairwise, sum_lanes
+from prim.impl.vector.maths import exp_nonpositive
+from prim.impl.vector.pointer import Pointer
+from prim.impl.vector.sweep import sweep
+from prim.impl.vector.value import Value, either_is_nan, is_nan, maximum, minimum, muladd, where
+
+
+class Run(NamedTuple):
+    """Values in scratch. After `size` of them comes -inf, up to a whole step."""
+
+    values: Pointer
+    size: Value
+
+    def pad(self) -> None:
+        self.values.store(self.size, self.values.vector.full(-math.inf, UNROLL))
+
+    def steps(self, start: Value | int = 0, stop: Value | None = None) -> Iterator[Value]:
+        stop = self.size if stop is None else minimum(stop, self.size)
+        for position in loop(start, stop, UNROLL * self.values.vector.lanes):
+            yield self.values.load(position, parts=UNROLL)
+
+
+class HeldRow:
+    """z / `scale`. Without a float mask that is src itself, so that no rounding makes a tie."""
+
+    def __init__(
+        self, room: Pointer, src: Pointer, mask: Pointer | None, length: Value, temperature: Value
+    ) -> None:
+        self.vector = room.vector
+        self.run = Run(room, length)
+        self.block_size = BLOCK * self.vector.lanes
+        self._src = src
+        self._mask = mask
+        self._sharpness = 1.0 / temperature
+        self.adds_mask = mask is not None and mask.data_type is not DataType.bool
+        self.scale = headroom(self._sharpness) if self.adds_mask else self._sharpness
+        self._tops = Var(self.vector.full(-math.inf))
+        self._nans = Var(self.vector.full(0.0))
+        self._copy(length)
+        self.top = max_lanes(self._tops.value).lane(0)
+        self.is_spoilt = any_lane(is_nan(self._nans.value)) | (abs(self.top) == math.inf)
+        """Whether it holds NaN or +inf, or nothing at all."""
+
+    def _copy(self, length: Value) -> None:
+        stride = UNROLL * self.vector.lanes
+        whole = length & -stride
+        for position in loop(0, whole, stride):
+            self._take(
+                position, self._held(lambda tensor, at=position: tensor.load(at, parts=UNROLL))
+            )
+        for offset, count in sweep(self.vector, length - whole):
+            z = self._held(lambda tensor, at=whole + offset, n=count: tensor.load(at, n))
+            self._take(
+                whole + offset,
+                z if count is None else where(self.vector.first(count), z, -math.inf),
+            )
+        self.run.pad()
+
+    def _held(self, load: Callable[..., Value]) -> Value:
+        z = load(self._src)
+        if self._mask is not None and self.adds_mask:
+            z = muladd(z, self._sharpness / self.scale, load(self._mask) * (1.0 / self.scale))
+        elif self._mask is not None:
+            z = where(load(self._mask) != 0.0, z, -math.inf)
+        return z + 0.0  # makes -0 into 0, so that equal values have equal bits
+
+    def _take(self, position: Value, z: Value) -> None:
+        self.run.values.store(position, z)
+        self._tops.value = maximum(pairwise(maximum, z.split()), self._tops.value)
+        self._nans.value = either_is_nan(pairwise(either_is_nan, z.split()), self._nans.value)
+
+    def weight(self, z: Value) -> Value:
+        """The probability, but for a factor that is the same for the whole row."""
+        return exp_nonpositive((z - self.top) * self.scale)
+
+    def below_top(self, distance: Value | float) -> Value:
+        """The lowest held value whose z is at most `distance` below the maximum."""
+        exact = self.top.to(F64) - distance / self.scale
+        nearest = exact.to(self.vector.element)
+        step_up = where(nearest < 0.0, nearest.bits.like(-1), 1)
+        return where(
+            nearest.to(F64) < exact, (nearest.bits + step_up).view(nearest.element), nearest
+        )
+
+    def block_sums(
+        self, start: Value, floor: Value, terms: Callable[[Value], Sequence[Value]], count: int
+    ) -> list[Value]:
+        """Each term's f64 sum over a block. Where nothing reaches `floor`, all must be 0."""
+        partials = [Var(self.vector.full(0.0)) for _ in range(count)]
+        for z in self.run.steps(start, start + self.block_size):
+            with when(any_lane(z >= floor)):
+                for partial, term in zip(partials, terms(z), strict=True):
+                    partial.value += pairwise(Value.__add__, term.split())
+        return [sum_lanes(partial.value).lane(0).to(F64) for partial in partials]

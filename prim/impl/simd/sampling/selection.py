@@ -1,0 +1,162 @@
+"""Finds a filter's threshold in time that is linear in the row, whatever its values.
+
+One pass measures the row at a few distances below its maximum, and the entries beyond the first
+distance that holds enough are dropped. Then a histogram of the bits of those that are left picks
+the bin that holds the threshold, and the others are dropped, until all that are left are equal.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from prim.desc.data_type import DataType
+from prim.impl.rows.layout import UNROLL
+from prim.impl.simd.sampling.row import HeldRow, Run
+from prim.impl.vector.compress import compress
+from prim.impl.vector.control import Var, loop, when
+from prim.impl.vector.emitter import I1, I64, current, width
+from prim.impl.vector.lanes import across, max_lanes
+from prim.impl.vector.pointer import Pointer
+from prim.impl.vector.value import Value, as_value, intrinsic, maximum, minimum, where
+
+MOST_BIN_BITS = 11
+_FEWEST_BIN_BITS = 4
+_DISTANCES = (10.0, 6.5, 3.0)
+
+
+class Candidates(NamedTuple):
+    """The entries among which the threshold lies."""
+
+    run: Run
+    low: Value
+    high: Value
+
+
+class Selection:
+    def __init__(self, row: HeldRow, room: Pointer, histogram: Pointer) -> None:
+        self._row = row
+        self._vector = row.vector
+        self._room = room
+        self._histogram = histogram
+
+    def threshold(
+        self, floor: Value, measure: Callable[[Value], Value], needed: Callable[[Value], Value]
+    ) -> Value:
+        """The highest threshold at or above which the entries' `measure` adds up to what is needed.
+
+        Only the entries from `floor` up count. `needed` is given their total.
+        """
+        row = self._row
+        levels = [maximum(row.below_top(distance), floor) for distance in _DISTANCES]
+        total, *at_levels = self._measure_levels(floor, levels, measure)
+        target = Var(needed(total))
+        bound = floor
+        for level, amount in zip(levels, at_levels, strict=True):
+            bound = where(amount >= target.value, level, bound)
+        first = self._between(row.run, bound, row.top)
+        size, low, high = Var(first.run.size), Var(first.low), Var(first.high)
+        for _ in loop(0, width(self._vector.element) // _FEWEST_BIN_BITS):
+            with when(low.value < high.value):
+                left = Candidates(Run(self._room, size.value), low.value, high.value)
+                left = self._narrowed(left, measure, target)
+                size.value = left.run.size
+                low.value = left.low
+                high.value = left.high
+        return low.value
+
+    def _measure_levels(
+        self, floor: Value, levels: list[Value], measure: Callable[[Value], Value]
+    ) -> list[Value]:
+        """The totals from the floor up, and from each level up."""
+
+        def terms(z: Value) -> list[Value]:
+            amounts = measure(z)
+            return [where(z >= level, amounts, 0.0) for level in (floor, *levels)]
+
+        totals = [Var(0.0) for _ in range(1 + len(levels))]
+        for start in loop(0, self._row.run.size, self._row.block_size):
+            sums = self._row.block_sums(start, floor, terms, len(totals))
+            for total, amount in zip(totals, sums, strict=True):
+                total.value += amount
+        return [total.value for total in totals]
+
+    def _between(self, run: Run, low: Value, high: Value) -> Candidates:
+        """The run's values from `low` to `high`. It may lie in the candidates' own room."""
+        size = Var(0)
+        lowest = Var(self._vector.full(math.inf))
+        highest = Var(self._vector.full(-math.inf))
+        for step in run.steps():
+            for z in step.split():
+                packed, count = compress(z, (z >= low) & (z <= high))
+                self._room.store(size.value, packed)
+                size.value += count
+        kept = Run(self._room, size.value)
+        kept.pad()
+        for step in kept.steps():
+            for z in step.split():
+                lowest.value = minimum(where(z > -math.inf, z, math.inf), lowest.value)
+                highest.value = maximum(z, highest.value)
+        return Candidates(
+            kept, across(minimum, lowest.value).lane(0), max_lanes(highest.value).lane(0)
+        )
+
+    def _narrowed(
+        self, left: Candidates, measure: Callable[[Value], Value], target: Var
+    ) -> Candidates:
+        """The candidates in the threshold's bin. What lies above them is taken off the target."""
+        top = _ordered(left.high.bits)
+        span = (top - _ordered(left.low.bits)).to(I64, signed=False)
+        bin_bits = minimum(maximum(_bit_length(left.run.size) - 2, _FEWEST_BIN_BITS), MOST_BIN_BITS)
+        shift = maximum(_bit_length(span) - bin_bits, 0)
+        bins = (span >> shift) + 1
+        self._fill_histogram(left.run, bins, lambda z: (top - _ordered(z.bits)) >> shift, measure)
+
+        # Rounding may leave the target just out of reach. The last bin with anything then serves.
+        chosen = Var(0)
+        above = Var(0.0)
+        passed = Var(0.0)
+        for number in loop(0, bins):
+            amount = self._histogram[number]
+            is_later = (amount > 0.0) & ((passed.value < target.value) | (passed.value == 0.0))
+            chosen.value = where(is_later, number, chosen.value)
+            above.value = where(is_later, passed.value, above.value)
+            passed.value += amount
+        target.value -= above.value
+
+        nearest = chosen.value << shift
+        furthest = intrinsic("umin", nearest | ((as_value(1) << shift) - 1), span)
+        low, high = (
+            _ordered(top - each.to(top.element)).view(left.high.element)
+            for each in (furthest, nearest)
+        )
+        return self._between(left.run, low, high)
+
+    def _fill_histogram(
+        self,
+        run: Run,
+        bins: Value,
+        bin_of: Callable[[Value], Value],
+        measure: Callable[[Value], Value],
+    ) -> None:
+        for number in loop(0, bins):
+            self._histogram[number] = 0.0
+        lanes = UNROLL * self._vector.lanes
+        index_type = DataType.s32 if self._vector.data_type is DataType.f32 else DataType.s64
+        numbers = Pointer.stack(self._vector.of(index_type), lanes)
+        amounts = Pointer.stack(self._vector.of(DataType.f64), lanes, self._vector.data_type)
+        for z in run.steps():
+            is_entry = z > -math.inf
+            numbers.write(0, where(is_entry, bin_of(z), 0))
+            amounts.write(0, where(is_entry, measure(z), 0.0))
+            for first in loop(0, lanes, UNROLL):
+                for lane in range(UNROLL):
+                    self._histogram[numbers[first + lane]] += amounts[first + lane]
+
+
+def _ordered(bits: Value) -> Value:
+    """A float's bits as an integer that rises with it. The same turns such an integer back."""
+    return where(bits < 0, bits ^ (2 ** (width(bits.element) - 1) - 1), bits)
+
+
+def _bit_length(x: Value) -> Value:
+    return 64 - Value(current().call("llvm.ctlz.i64", I64, x.ir, I1(0)))
