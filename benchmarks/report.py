@@ -24,6 +24,7 @@ TABLES = {
     "relatives": Table(on_one_thread=True),
     "in_njit": Table(on_one_thread=True),
     "small_tensors": Table(on_one_thread=True, needs=("PyTorch",)),
+    "sampling": Table(on_one_thread=True, needs=("PyTorch",)),
     "fixed_costs": Table(on_one_thread=False),
     "busy": Table(on_one_thread=False),
     "torch_bridge": Table(on_one_thread=False, needs=("PyTorch",)),

@@ -1,16 +1,13 @@
 """The base of op descriptors."""
 
 import functools
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import attrs
 
 from prim.desc.memory_desc import MemoryDesc
 
-if TYPE_CHECKING:
-    from prim.desc.primitive_desc import PrimitiveDesc
-
-PD_co = TypeVar("PD_co", bound="PrimitiveDesc[Any]", covariant=True)
+PD_co = TypeVar("PD_co", covariant=True)
 _Factory: Any = attrs.Factory  # a class, though its stubs call it a function
 
 
@@ -21,7 +18,8 @@ class OpDesc(Generic[PD_co]):
 
     kind: ClassVar[str]
     """The op's name in logs and queries."""
-    pd_class: ClassVar[type["PrimitiveDesc[Any]"]]
+    pd_class: ClassVar[Any]
+    """The op's subclass of PrimitiveDesc."""
     optional_tensors: ClassVar[tuple[str, ...]] = ()
     """The tensor fields that change the op by their presence, and so count as options."""
 

@@ -66,7 +66,7 @@ class _AlongAxis(_Njit):
             raise prim.Unimplemented("the temperature is outside 1e-30 to 1e30")
         self.count = pd.outer_size * pd.inner_size
         self.threads = self.threads_for(self.count * pd.axis_size, self.count)
-        self._shape = (pd.outer_size, pd.axis_size, pd.inner_size)
+        self._shape: tuple[int, ...] = (pd.outer_size, pd.axis_size, pd.inner_size)
         if pd.inner_size == 1:
             self._shape = self._shape[:2]
 

@@ -105,8 +105,12 @@ def test_verbose_lines(settings, caplog):
 
 @pytest.mark.parametrize(
     ("level", "tier"),
-    [("SSE41", "portable"), ("AVX2_VNNI", "avx2"), ("AVX512_CORE_VNNI", "avx512_core")]
-    + [("AVX512_CORE_AMX", "avx512_core_bf16")],
+    [
+        ("SSE41", "portable"),
+        ("AVX2_VNNI", "avx2"),
+        ("AVX512_CORE_VNNI", "avx512_core"),
+        ("AVX512_CORE_AMX", "avx512_core_bf16"),
+    ],
 )
 def test_onednns_levels_give_the_tier_at_or_below(monkeypatch, level, tier):
     monkeypatch.setattr(isa, "available_tiers", lambda: isa.TIERS)

@@ -83,7 +83,8 @@ def test_logsumexp_and_the_loss():
     rows, columns, loss = reductions(x, labels)
     assert_close(rows, scipy.special.logsumexp(x, 1))
     assert_close(columns, scipy.special.logsumexp(x, 0), cancelling=1)
-    assert loss == pytest.approx(oracle.cross_entropy(x[4:], labels[4:])[0], 1e-14)
+    chosen = scipy.special.log_softmax(x[4:7], 1)[range(3), labels[4:7]]
+    assert loss == pytest.approx(-chosen.mean(), 1e-14)
     assert reductions(x, np.full(8, -100))[2] == 0
     for bad in (labels + 1, labels[1:].copy()):
         with pytest.raises(prim.InvalidArguments, match="labels"):

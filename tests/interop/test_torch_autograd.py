@@ -36,9 +36,9 @@ def test_a_second_derivative_raises(name):
     x = leaf(3, 4)
     (gradient,) = torch.autograd.grad(function(x), x, create_graph=True)
     assert_close(gradient, torch.autograd.grad(function(x), x)[0])
-    with pytest.raises(RuntimeError, match="second derivative|no autograd formula"):
+    with pytest.raises(RuntimeError, match=r"second derivative|no autograd formula"):
         (function(x) + gradient.square().sum()).backward()
-    with pytest.raises(RuntimeError, match="second derivative|no autograd formula"):
+    with pytest.raises(RuntimeError, match=r"second derivative|no autograd formula"):
         torch.autograd.functional.hessian(function, x)
 
 

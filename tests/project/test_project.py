@@ -24,6 +24,20 @@ def test_classifier_learns():
     ]
 
 
+@pytest.mark.parametrize("example", ["norms", pytest.param("hmm", marks=pytest.mark.thorough)])
+def test_the_examples_that_compare_with_numpy(example):
+    output = run(ROOT / f"examples/{example}.py").stdout
+    differences = [float(each) for each in re.findall(r"difference (\S+)", output)]
+    assert differences and max(differences) < 1e-5
+
+
+@pytest.mark.slow
+def test_the_generation_example():
+    pytest.importorskip("transformers")
+    output = run(ROOT / "examples/generate.py", "--tokens", "3").stdout
+    assert len(re.findall(r"[\d.]+ tokens/s  ['\"].+", output)) == 4
+
+
 @pytest.mark.slow
 def test_the_dask_example():
     pytest.importorskip("dask.distributed")
@@ -69,9 +83,10 @@ import numpy as np, prim
 from prim.testing import check_implementation
 desc = prim.SoftmaxForward(prim.MemoryDesc((4, 6), "f32"))
 assert prim.Engine().primitive_desc(desc).impl_name == "example:softmax"
-from prim_example import OnlineSoftmax, RMSNorm, VectorRMSNorm
+from prim_example import NjitSoftmax, OnlineSoftmax, RMSNorm, VectorRMSNorm
 assert prim.implementations(RMSNorm) == (VectorRMSNorm,)
 check_implementation(OnlineSoftmax, variants=4)
+check_implementation(NjitSoftmax, variants=2)
 def reference(pd, inputs):
     x, weight = (inputs[name].astype(float) for name in ("src", "weight"))
     return {"dst": x / np.sqrt((x * x).mean(-1, keepdims=True) + pd.op_desc.epsilon) * weight}

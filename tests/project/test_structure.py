@@ -16,7 +16,7 @@ OTHERS_PRIVATE_API = {  # each library's is confined to one file
     "prim/engine/pool.py",
     "prim/interop/torch/eager.py",
 }
-NAMED_TUPLE_API = {"_asdict", "_fields", "_replace"}
+OTHER_LIBRARIES = {"_softmax_backward_data", "_asdict", "_fields", "_replace"}
 
 
 def module_name(path):
@@ -63,7 +63,7 @@ def test_the_row_engine_names_no_op():
 
 
 def is_private(name):
-    return name.startswith("_") and not name.endswith("__") and name not in NAMED_TUPLE_API
+    return name.startswith("_") and not name.endswith("_") and name not in OTHER_LIBRARIES
 
 
 def package_of(path):
@@ -78,9 +78,8 @@ def defined_names(tree):
             yield node.name
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             yield node.id
-        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-            if ast.unparse(node.value) == "self":
-                yield node.attr
+        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
+            yield from [node.attr] if isinstance(node.ctx, ast.Store) else []
 
 
 def used_names(tree):

@@ -4,7 +4,7 @@ import numpy as np
 
 from prim.desc.data_type import DataType
 from prim.engine.memory import Memory
-from prim.impl.ref.chunks import Chunk, RowGroup, Term
+from prim.impl.ref.chunks import Chunk, RowGroup
 
 
 class Logits:
@@ -27,12 +27,22 @@ class Logits:
         self._adds_mask = mask is not None and mask.md.data_type.is_float
         # Values are held as z / 2^shrinkage if a mask is added, which keeps the sum in range.
         self._shrinkage = np.maximum(2 - np.frexp(temperature)[1], 1)
-        self.held = rows.cached(self._read)
-        """Values in the order of z."""
+        self._last_held: dict[Chunk, np.ndarray] = {}
+        self._last_shifted: dict[Chunk, np.ndarray] = {}
         self.top = rows.max(self.held)
         """Each row's largest logit as it is held. Without a mask that is the largest of src."""
-        self.shifted: Term = rows.cached(self._shifted)
+
+    def held(self, chunk: Chunk) -> np.ndarray:
+        """Values in the order of z."""
+        if chunk not in self._last_held:
+            self._last_held = {chunk: self._read(chunk)}
+        return self._last_held[chunk]
+
+    def shifted(self, chunk: Chunk) -> np.ndarray:
         """z - max(z)."""
+        if chunk not in self._last_shifted:
+            self._last_shifted = {chunk: self._shifted(chunk)}
+        return self._last_shifted[chunk]
 
     def _read(self, chunk: Chunk) -> np.ndarray:
         z = chunk.read(self._src)

@@ -98,7 +98,7 @@ def _for_each_row(row_function: Any) -> Any:
 @register_jitable
 def _extent(array: Any) -> tuple[int, int]:
     """The addresses of its lowest byte, and of the byte after its highest."""
-    low = np.intp(array.ctypes.data)
+    low: Any = np.intp(array.ctypes.data)
     high = low + array.itemsize
     for dim in range(array.ndim):
         reach = (array.shape[dim] - 1) * array.strides[dim]

@@ -6,7 +6,6 @@ import numpy as np
 import oracle
 import pytest
 import scipy.special
-from conftest import only
 from helpers import INF, NAN, assert_close, execute, logits, run_code, wide
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -114,7 +113,7 @@ def post_op_results(engine, values, post_op, *operands):
 
 @pytest.mark.parametrize("name", FUSED | UNFUSED)
 @np.errstate(all="ignore")
-def test_eltwise(name):
+def test_eltwise(only, name):
     x = np.float32([*logits(60), 0, 0.5, 1.5, -2.5, 1e-20, NAN, 80, -80])
     for impl in ["ref", "simd"][: 1 + (name in FUSED)]:
         with only(impl):
