@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -53,6 +54,21 @@ class Chunk:
 
 
 Term = Callable[[Chunk], np.ndarray]
+
+
+def remembers_last_chunk(
+    method: Callable[[Any, Chunk], np.ndarray],
+) -> Callable[[Any, Chunk], np.ndarray]:
+    """Unlike a cache of the bound method, it makes no cycle, which would keep the arrays alive."""
+    name = f"_last_{method.__name__}"
+
+    @functools.wraps(method)
+    def remembering(self: Any, chunk: Chunk) -> np.ndarray:
+        if chunk not in getattr(self, name, ()):
+            setattr(self, name, {chunk: method(self, chunk)})
+        return getattr(self, name)[chunk]
+
+    return remembering
 
 
 class RowGroup:

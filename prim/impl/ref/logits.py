@@ -4,7 +4,7 @@ import numpy as np
 
 from prim.desc.data_type import DataType
 from prim.engine.memory import Memory
-from prim.impl.ref.chunks import Chunk, RowGroup
+from prim.impl.ref.chunks import Chunk, RowGroup, remembers_last_chunk
 
 
 class Logits:
@@ -27,24 +27,12 @@ class Logits:
         self._adds_mask = mask is not None and mask.md.data_type.is_float
         # Values are held as z / 2^shrinkage if a mask is added, which keeps the sum in range.
         self._shrinkage = np.maximum(2 - np.frexp(temperature)[1], 1)
-        self._last_held: dict[Chunk, np.ndarray] = {}
-        self._last_shifted: dict[Chunk, np.ndarray] = {}
         self.top = rows.max(self.held)
         """Each row's largest logit as it is held. Without a mask that is the largest of src."""
 
+    @remembers_last_chunk
     def held(self, chunk: Chunk) -> np.ndarray:
         """Values in the order of z."""
-        if chunk not in self._last_held:
-            self._last_held = {chunk: self._read(chunk)}
-        return self._last_held[chunk]
-
-    def shifted(self, chunk: Chunk) -> np.ndarray:
-        """z - max(z)."""
-        if chunk not in self._last_shifted:
-            self._last_shifted = {chunk: self._shifted(chunk)}
-        return self._last_shifted[chunk]
-
-    def _read(self, chunk: Chunk) -> np.ndarray:
         z = chunk.read(self._src)
         if self._mask and self._adds_mask:
             mask = chunk.stored(self._mask).astype(self._arithmetic.numpy).astype(np.float64)
@@ -59,7 +47,9 @@ class Logits:
             z = np.where(chunk.indices(-1) <= chunk.indices(-2) + (cols - rows), z, -np.inf)
         return z
 
-    def _shifted(self, chunk: Chunk) -> np.ndarray:
+    @remembers_last_chunk
+    def shifted(self, chunk: Chunk) -> np.ndarray:
+        """z - max(z)."""
         z = self.held(chunk)
         if self._adds_mask:
             return np.ldexp(z - self.top, self._shrinkage)

@@ -17,7 +17,7 @@ from prim.engine.context import ExecContext
 from prim.engine.memory import storage_of
 from prim.engine.registry import register
 from prim.impl.ref.base import TYPES_AND_LAYOUTS, Reference, exp
-from prim.impl.ref.chunks import Chunk, RowGroup, row_groups
+from prim.impl.ref.chunks import Chunk, RowGroup, remembers_last_chunk, row_groups
 from prim.impl.ref.logits import Logits
 
 _SUPPORTS = TYPES_AND_LAYOUTS | {
@@ -35,7 +35,6 @@ class _Targets:
         if self._pd.has_class_indices:
             self._labels = rows.read_per_row(ctx["labels"]).astype(np.int64)
             self.counted = self._labels != self._pd.op_desc.ignore_index
-        self.of = rows.cached(self._smoothed)
         """Smoothed and weighted."""
         self.mass = rows.sum(self.of)
 
@@ -50,7 +49,8 @@ class _Targets:
         weights = storage_of(self._ctx["weight"]).read([chunk.window[self._pd.axis]])
         return weights.astype(np.float64).reshape(chunk.indices(self._pd.axis).shape)
 
-    def _smoothed(self, chunk: Chunk) -> np.ndarray:
+    @remembers_last_chunk
+    def of(self, chunk: Chunk) -> np.ndarray:
         smoothing = self._pd.op_desc.label_smoothing
         smoothed = self.given(chunk) * (1 - smoothing) + smoothing / self._pd.axis_size
         return smoothed * self.weights(chunk)
