@@ -35,7 +35,6 @@ class _Targets:
         if self._pd.has_class_indices:
             self._labels = rows.read_per_row(ctx["labels"]).astype(np.int64)
             self.counted = self._labels != self._pd.op_desc.ignore_index
-        """Smoothed and weighted."""
         self.mass = rows.sum(self.of)
 
     def given(self, chunk: Chunk) -> np.ndarray:
@@ -51,6 +50,7 @@ class _Targets:
 
     @remembers_last_chunk
     def of(self, chunk: Chunk) -> np.ndarray:
+        """Smoothed and weighted."""
         smoothing = self._pd.op_desc.label_smoothing
         smoothed = self.given(chunk) * (1 - smoothing) + smoothing / self._pd.axis_size
         return smoothed * self.weights(chunk)
