@@ -69,12 +69,14 @@ def test_a_child_can_use_pytorch_numba_and_prim(parent_uses):
 
 @needs_torch
 @counts_threads
+@pytest.mark.thorough
 def test_a_first_import_in_a_child():
     script("first_import_in_a_child")
 
 
 @needs_torch
 @pytest.mark.parametrize("first", ["torch", "prim"])
+@pytest.mark.thorough
 def test_pytorch_keeps_its_thread_count(layer, first):
     script("pytorch_keeps_its_count", first, **layer, OMP_NUM_THREADS=1)
 

@@ -140,6 +140,7 @@ def outcome(call):
     return [(each.shape, each.dtype, each.tobytes()) for each in results]
 
 
+@pytest.mark.thorough
 def test_any_sequence_of_calls_gives_what_each_gives_alone():
     rng = random.Random(0)
     calls = [random_call(rng) for _ in range(1500)]

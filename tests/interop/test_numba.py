@@ -122,6 +122,7 @@ print([sum(f.stats.cache_hits.values()) for f in (in_parallel, repeat)])
 """
 
 
+@pytest.mark.thorough
 def test_found_without_an_import_cached_and_free_of_allocations(tmp_path):
     (tmp_path / "user.py").write_text(USERS_SCRIPT)
     outputs = [run(tmp_path / "user.py", NUMBA_NRT_STATS=1).stdout for _ in range(2)]

@@ -78,6 +78,7 @@ def test_gradcheck_of_the_losses(simd):
     )
 
 
+@pytest.mark.thorough
 def test_opcheck():
     ops, x, target = torch.ops.prim_dnn, leaf(9, 77), torch.arange(9)
     options = None, 1, "mean", -100, 0.0
@@ -184,6 +185,7 @@ def test_bad_arguments():
             call()
 
 
+@pytest.mark.thorough
 def test_distilgpt2_matches_pytorch(simd):
     transformers = pytest.importorskip("transformers")
     try:

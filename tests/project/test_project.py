@@ -143,6 +143,7 @@ def test_the_reference_lists_every_public_name():
             assert re.search(rf"`(\w+\.|@)?{name}\b", text), name
 
 
+@pytest.mark.thorough
 def test_the_benchmark_runs_and_names_a_missing_peer(tmp_path):
     arguments = (
         "softmax",

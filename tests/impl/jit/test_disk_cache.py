@@ -124,12 +124,14 @@ def test_the_size_is_bounded(folder, monkeypatch):
 COUNT = "check(); print(prim.cache_info().kernels_compiled > 0)"
 
 
+@pytest.mark.thorough
 def test_racing_cold_processes(tmp_path):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: run_code(COUNT, PRIM_CACHE_DIR=tmp_path), range(4)))
     assert run_code(COUNT, PRIM_CACHE_DIR=tmp_path).stdout == "False\n"
 
 
+@pytest.mark.thorough
 def test_an_upgrade_of_prim_recompiles(tmp_path):
     shutil.copytree(os.path.dirname(prim.__file__), tmp_path / "prim")
     run_code(COUNT, cwd=tmp_path)

@@ -31,6 +31,7 @@ def test_against_the_reference_on_every_tier(cls, any_engine):
 
 
 @each_class
+@pytest.mark.thorough
 def test_against_the_reference(cls, engine):
     report = check_implementation(cls, engine=engine, variants=3, seed=TIERS.index(engine.isa))
     assert report.accepted >= 60
