@@ -67,9 +67,9 @@ def _error(context: ExecContext, reference: ExecContext) -> float:
     for name in mine:
         got = mine[name].numpy().astype(np.float64)
         expected = theirs[name].numpy().astype(np.float64)
-        errors.append(
-            np.abs(got - expected).max(initial=0) / (np.abs(expected).max(initial=0) or 1)
-        )
+        differs = got != expected  # equal infinities have no difference
+        largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+        errors.append(np.abs(got[differs] - expected[differs]).max(initial=0) / (largest or 1))
     return float(np.max(errors))
 
 
