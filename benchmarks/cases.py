@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from benchmarks import problems
+from benchmarks import problems, recipes
 from benchmarks.problem import Problem, Shape
 from benchmarks.row_functions import rowwise
 
@@ -37,6 +37,7 @@ _SEGMENTATION = _cases((2, 19, 128, 256), axis=1)
 _STRIDED = [*_SEGMENTATION, *_cases((448, 16, 28, 28), axis=1), *_cases((4096, 256), axis=0)]
 _FORWARD = _SHORT + _IN_CACHE + _LARGE + _STRIDED
 _TYPICAL = _cases((8192, 64), (96, 1000), (64, 50257))
+_VOCABULARIES = _cases((256, 1000), (128, 151936))
 _HIDDEN_STATES = (128, 768), (2048, 768), (512, 4096)
 _IMAGES = (1, 64, 56, 56), (32, 64, 56, 56), (8, 256, 14, 14), (8, 3, 224, 224)
 _SUMS = [
@@ -60,6 +61,10 @@ GROUPS = [
     Group("backward", problems.backward, _TYPICAL + _cases((12, 512, 512)) + _SEGMENTATION),
     Group("attention", problems.attention, _cases((12, 512, 512), (12, 1, 1024))),
     Group("loss", problems.loss, _cases((4096, 10), (256, 1000), (512, 50257)) + _SEGMENTATION),
+    Group("capped_loss", recipes.capped_loss, _VOCABULARIES),
+    Group("entropy_loss", recipes.entropy, _VOCABULARIES),
+    Group("kl", functools.partial(recipes.divergence, kind="kl"), _VOCABULARIES),
+    Group("js", functools.partial(recipes.divergence, kind="js"), _VOCABULARIES),
     Group("logsumexp", problems.logsumexp, _TYPICAL),
     Group("f64", _softmax(), _TYPICAL, ("f64",)),
     Group("sum", problems.scaled_sum, _SUMS),

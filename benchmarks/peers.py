@@ -96,6 +96,18 @@ def jitted(function: Callable[..., Any], out: np.ndarray, *inputs: np.ndarray) -
     return run
 
 
+def jitted_gradient(
+    loss: Callable[..., Any], out: np.ndarray, *inputs: np.ndarray
+) -> Callable[[], Any]:
+    """As `jitted`, for the loss and its gradient in the first input."""
+
+    def gradient(*arrays: Any) -> Any:
+        value, found = library("XLA").value_and_grad(loss)(*arrays)
+        return found.at[(0,) * out.ndim].add((value * 0).astype(found.dtype))  # keeps the loss
+
+    return jitted(gradient, out, *inputs)
+
+
 def onnx_node(
     op: str, out: np.ndarray, *inputs: np.ndarray, **attributes: Any
 ) -> Callable[[], Any]:

@@ -2,12 +2,13 @@
 
 import functools
 import importlib
+import operator
 from typing import Any
 
 import numpy as np
 
 import prim
-from benchmarks.peers import jitted, onnx_node, tensor
+from benchmarks.peers import jitted_gradient, onnx_node, tensor
 from benchmarks.problem import Problem, Run, Shape, empty, exact_log_softmax, filled, normal
 
 _ONNX_OPS = {"softmax": "Softmax", "log_softmax": "LogSoftmax"}
@@ -62,9 +63,13 @@ def logsumexp(data_type: str, shape: Shape, axis: int = -1) -> Problem:
     out = empty(expected.shape, "f64" if data_type == "f64" else "f32")
     problem = Problem(expected, out, x)
     problem.add_prim(prim.LogSumExp(prim.MemoryDesc.of(x), axis=axis), src=x, dst=out)
+
+    def in_torch(torch: Any, x: Any) -> Any:
+        return torch.logsumexp(x.float() if x.itemsize == 2 else x, axis, keepdim=True)
+
+    problem.add("PyTorch", lambda torch: functools.partial(in_torch, torch, tensor(x)))
     problem.add_compilers(
-        lambda torch, x: torch.logsumexp(x.to(tensor(out).dtype), axis, keepdim=True),
-        lambda jax, x: jax.nn.logsumexp(_widened(x), axis, keepdims=True),
+        in_torch, lambda jax, x: jax.nn.logsumexp(_widened(x), axis, keepdims=True)
     )
     return problem
 
@@ -144,11 +149,7 @@ def loss(data_type: str, shape: Shape, axis: int = -1) -> Problem:
             at_label = jax.numpy.take_along_axis(wide, index, axis).squeeze(axis)
             return (jax.nn.logsumexp(wide, axis) - at_label).mean()
 
-        def gradient(logits: Any, index: Any) -> Any:
-            value, found = jax.value_and_grad(entropy)(logits, index)
-            return found.at[(0,) * x.ndim].add((value * 0).astype(found.dtype))  # keeps the loss
-
-        return jitted(gradient, out, x, index.astype(np.int32))
+        return jitted_gradient(entropy, out, x, index.astype(np.int32))
 
     problem.add("PyTorch", lambda torch: with_autograd(torch, torch.nn.functional.cross_entropy))
     problem.add("torch.compile", compiled)
@@ -163,7 +164,7 @@ def scaled_sum(data_type: str, shape: Shape, count: int) -> Problem:
 
     def formula(arrays: Any) -> Any:
         terms = [scale * array for scale, array in zip(scales, arrays, strict=True)]
-        return sum(terms[1:], terms[0])
+        return functools.reduce(operator.add, terms)
 
     problem = Problem(formula([x.astype(np.float64) for x in sources]), out, *sources)
     desc = prim.Sum([prim.MemoryDesc.of(out)] * count, scales=scales)

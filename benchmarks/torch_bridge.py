@@ -33,36 +33,83 @@ def _gradients(loss: Callable[..., Any], *tensors: Any) -> Callable[[], Any]:
 
 def _compared(figures: dict[str, float], unit: str, scale: float = 1) -> str:
     ours = figures["prim"]
-    theirs = figures["PyTorch"]
-    return f"{ours * scale:.0f} {unit} (PyTorch: {theirs * scale:.0f} {unit}; {theirs / ours:.2f}x)"
+    others = [
+        f"{who}: {theirs * scale:.0f} {unit}, {theirs / ours:.2f}x"
+        for who, theirs in figures.items()
+        if who != "prim"
+    ]
+    return f"{ours * scale:.0f} {unit} ({'; '.join(others)})"
+
+
+def _checked(runs: dict[str, Callable[[], Any]], **tolerances: float) -> dict[str, float]:
+    expected = runs["prim"]()
+    for run in runs.values():
+        torch.testing.assert_close(run(), expected, **tolerances)
+    return take_turns(runs)
 
 
 def lines() -> Iterator[tuple[str, str]]:
     torch.manual_seed(0)
     target = torch.randint(CLASSES, (ROWS,))
+    yield from _loss_lines(target)
+    yield from _linear_lines(target)
+    yield from _attention_lines()
+    yield from _thread_lines()
+
+
+def _loss_lines(target: Any) -> Iterator[tuple[str, str]]:
     for dtype, name in ((torch.float32, "f32"), (torch.bfloat16, "bf16")):
         logits = (3 * torch.randn(ROWS, CLASSES)).to(dtype).requires_grad_()
         losses = {"prim": prim_torch.cross_entropy, "PyTorch": F.cross_entropy}
         runs = {who: _gradients(loss, logits, target) for who, loss in losses.items()}
-        torch.testing.assert_close(runs["prim"](), runs["PyTorch"](), rtol=0.1, atol=1e-6)
         case = f"`cross_entropy` and backward, {ROWS}x{CLASSES} {name}"
-        yield case, _compared(take_turns(runs), "ms", 1e3)
+        yield case, _compared(_checked(runs, rtol=0.1, atol=1e-6), "ms", 1e3)
 
+
+def _linear_lines(target: Any) -> Iterator[tuple[str, str]]:
     x = torch.randn(ROWS, FEATURES, requires_grad=True)
     weight = (torch.randn(CLASSES, FEATURES) / 10).requires_grad_()
-    runs = {
-        "prim": _gradients(prim_torch.linear_cross_entropy, x, weight, target),
-        "PyTorch": _gradients(
-            lambda x, w, t: F.cross_entropy(F.linear(x, w), t), x, weight, target
-        ),
+    chunked = torch.nn.LinearCrossEntropyOptions()
+    losses = {
+        "prim": prim_torch.linear_cross_entropy,
+        "PyTorch": F.linear_cross_entropy,
+        "its chunked mode": functools.partial(F.linear_cross_entropy, options=chunked),
     }
-    torch.testing.assert_close(runs["prim"](), runs["PyTorch"](), rtol=1e-3, atol=1e-6)
+    runs = {who: _gradients(loss, x, weight, target) for who, loss in losses.items()}
     case = f"`linear_cross_entropy` and backward, {FEATURES} features"
-    yield f"{case}: time", _compared(take_turns(runs), "ms", 1e3)
+    yield f"{case}: time", _compared(_checked(runs, rtol=1e-3, atol=1e-6), "ms", 1e3)
     if Path("/proc/self/clear_refs").exists():
         peaks = {who: _extra_peak_megabytes(run) for who, run in runs.items()}
         yield f"{case}: extra peak memory", _compared(peaks, "MB")
 
+    def by_hand(x: Any, weight: Any, labels: Any) -> Any:
+        return losses["prim"](x[labels >= 0], weight, labels[labels >= 0])
+
+    labels = target.masked_fill(torch.arange(ROWS) % 4 > 0, -100)
+    ways = {"prim": losses["prim"], "filtered by hand": by_hand}
+    runs = {who: _gradients(loss, x, weight, labels) for who, loss in ways.items()}
+    yield f"{case}: 75% ignored", _compared(_checked(runs, rtol=1e-3, atol=1e-6), "ms", 1e3)
+
+
+def _attention_lines() -> Iterator[tuple[str, str]]:
+    tensors = [torch.randn(4, 12, 512, 64, requires_grad=True) for _ in range(3)]
+    bias = torch.full((512, 512), -torch.inf).triu(1)
+    ways = {
+        "prim": lambda q, k, v: prim_torch.softmax(q @ k.mT, -1, temperature=8.0, causal=True) @ v,
+        "eager": lambda q, k, v: torch.softmax((q @ k.mT).div_(8).add_(bias), -1) @ v,
+        "`scaled_dot_product_attention`": functools.partial(
+            F.scaled_dot_product_attention, is_causal=True
+        ),
+    }
+    runs = {
+        who: _gradients(lambda *given, attend=attend: attend(*given).square().sum(), *tensors)
+        for who, attend in ways.items()
+    }
+    case = "causal attention and backward, 4x12x512x64"
+    yield case, _compared(_checked(runs, rtol=1e-3, atol=1e-3), "ms", 1e3)
+
+
+def _thread_lines() -> Iterator[tuple[str, str]]:
     a = torch.randn(256, 256)
     scores = torch.randn(512, 1000)
     theirs = functools.partial(torch.mm, a, a)

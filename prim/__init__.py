@@ -5,6 +5,8 @@ from prim.caches import clear_caches
 from prim.desc.attr import Attr, Binary, Eltwise
 from prim.desc.axis_desc import AxisPrimitiveDesc
 from prim.desc.data_type import DataType
+from prim.desc.divergence import Divergence
+from prim.desc.entropy import Entropy
 from prim.desc.errors import DataNotBound, InvalidArguments, PrimError, Unimplemented
 from prim.desc.logsumexp import LogSumExp
 from prim.desc.loss import SoftmaxLossBackward, SoftmaxLossForward
@@ -22,12 +24,14 @@ from prim.engine.implementation import Implementation
 from prim.engine.memory import Memory
 from prim.engine.primitive import Primitive
 from prim.engine.registry import implementations, register, register_late, unregister
+from prim.functions.distributions import divergence, divergence_with_grad, entropy
 from prim.functions.elementwise import convert, scaled_sum
 from prim.functions.engines import using
+from prim.functions.logsumexp import logsumexp
 from prim.functions.loss import cross_entropy, cross_entropy_with_grad
 from prim.functions.rowwise import rowwise
 from prim.functions.sampling import filter_logits, sample
-from prim.functions.softmax import log_softmax, logsumexp, softmax, softmax_backward
+from prim.functions.softmax import log_softmax, softmax, softmax_backward
 
 register_late("prim.njit.implementations")  # it is written against this module's names
 del register_late
@@ -40,8 +44,10 @@ __all__ = [
     "Binary",
     "DataNotBound",
     "DataType",
+    "Divergence",
     "Eltwise",
     "Engine",
+    "Entropy",
     "ExecContext",
     "FilterLogits",
     "Implementation",
@@ -66,6 +72,9 @@ __all__ = [
     "convert",
     "cross_entropy",
     "cross_entropy_with_grad",
+    "divergence",
+    "divergence_with_grad",
+    "entropy",
     "filter_logits",
     "implementations",
     "log_softmax",

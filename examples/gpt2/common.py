@@ -1,16 +1,16 @@
-"""The model, the text and the measurements that the two examples share."""
+"""The model, the text and the measurements that the examples share."""
 
 import concurrent.futures
 import multiprocessing
 import resource
+import statistics
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
-
-from prim.interop.torch import causal_lm_loss
 
 MODEL = "distilbert/distilgpt2"
 TEXT = """\
@@ -22,17 +22,36 @@ between two of them. The old loop is left behind as a lake, and the river begins
 """
 
 
-def load(loss: str) -> Any:
-    """The model, without dropout so that runs compare, using "prim"'s loss or "PyTorch"'s."""
-    model = AutoModelForCausalLM.from_pretrained(MODEL).eval()
+def load(name: str = MODEL) -> Any:
+    """The model, without dropout so that runs compare."""
+    model = AutoModelForCausalLM.from_pretrained(name, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
     model.loss_type = "ForCausalLM"
-    if loss == "prim":
-        model.loss_function = causal_lm_loss
     return model
 
 
-def tokens(text: str) -> torch.Tensor:
-    return AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids
+def tokens(text: str, rows: int = 1, length: int | None = None) -> torch.Tensor:
+    """With a length, the text is repeated to fill the rows."""
+    ids = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids[0]
+    return ids[torch.arange(rows * (length or len(ids))) % len(ids)].reshape(rows, -1)
+
+
+def train(model: Any, loss: Callable[[], torch.Tensor], steps: int) -> str:
+    """Take some steps, and report on them."""
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=5e-5)
+    losses = []
+    times = []
+    for _ in range(steps):
+        started = time.perf_counter()
+        value = loss()
+        value.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        times.append(time.perf_counter() - started)
+        losses.append(f"{value.item():.5f}")
+    seconds = statistics.median(times[1:] or times)
+    return (
+        f"losses {' '.join(losses)}, {seconds:.2f} s a step, peak memory {peak_megabytes():.0f} MB"
+    )
 
 
 def peak_megabytes() -> float:

@@ -1,33 +1,18 @@
-"""A few fine-tuning steps of distilgpt2, with PyTorch's loss and with prim's."""
+"""A few fine-tuning steps of distilgpt2, with its own loss and with prim's fused one."""
 
 import argparse
-import statistics
-import time
 
-import torch
-from common import TEXT, in_new_process, load, peak_megabytes, tokens
+from common import TEXT, in_new_process, load, tokens, train
+
+from prim.interop.transformers import fuse_loss
 
 
-def finetune(loss: str, steps: int, batch_size: int, length: int) -> str:
-    model = load(loss)
-    sample = tokens(TEXT)[0]
-    batch = sample[torch.arange(batch_size * length) % len(sample)].reshape(batch_size, length)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
-    losses = []
-    times = []
-    for _ in range(steps):
-        started = time.perf_counter()
-        value = model(batch, labels=batch).loss
-        value.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        times.append(time.perf_counter() - started)
-        losses.append(f"{value.item():.5f}")
-    seconds = statistics.median(times[1:] or times)
-    return (
-        f"{loss:8} losses {' '.join(losses)}, {seconds:.2f} s a step, "
-        f"peak memory {peak_megabytes():.0f} MB"
-    )
+def finetune(name: str, steps: int, batch_size: int, length: int) -> str:
+    model = load()
+    if name == "prim":
+        fuse_loss(model)
+    batch = tokens(TEXT, batch_size, length)
+    return f"{name:8} {train(model, lambda: model(batch, labels=batch).loss, steps)}"
 
 
 if __name__ == "__main__":

@@ -54,8 +54,15 @@ def real(name: str, value: Any) -> float:
 
 def finite(name: str, value: Any) -> float:
     number = real(name, value)
-    if not math.isfinite(number):
+    if not -math.inf < number < math.inf:  # torch.compile can trace this, but not isfinite
         raise InvalidArguments(f"{name}: expected a finite number, got {value!r}")
+    return number
+
+
+def positive(name: str, value: Any) -> float:
+    number = finite(name, value)
+    if number <= 0:
+        raise InvalidArguments(f"{name}: expected a positive number, got {number}")
     return number
 
 

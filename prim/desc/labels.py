@@ -36,6 +36,17 @@ def checked_loss_weight(value: Any) -> float:
     return checks.finite("loss_weight", value)
 
 
+def checked_softcap(value: Any) -> float | None:
+    return None if value is None else checks.positive("softcap", value)
+
+
+def checked_z_loss(value: Any) -> float:
+    z_loss = checks.finite("z_loss", value)
+    if z_loss < 0:
+        raise InvalidArguments(f"z_loss: expected 0 or more, got {z_loss}")
+    return abs(z_loss)  # -0.0 is 0.0
+
+
 def class_axis(axis: Any, ndims: int) -> int:
     if axis is None and ndims > 2:
         raise InvalidArguments(

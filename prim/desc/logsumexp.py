@@ -1,20 +1,22 @@
 """The logarithm of the sum of exponentials along an axis."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
+import numpy as np
 
 from prim.desc import checks
 from prim.desc.axis_desc import AxisPrimitiveDesc
 from prim.desc.data_type import FLOATS, arithmetic_type
 from prim.desc.draws import Draws
 from prim.desc.memory_desc import MemoryDesc
-from prim.desc.op_desc import OpDesc
+from prim.desc.op_desc import OpDesc, fields_by_name, restore_with_defaults
 from prim.desc.primitive_desc import Declared
-from prim.desc.samples import Problem, Request, Samples
-from prim.desc.softmax import FORWARD_TYPES
+from prim.desc.samples import Problem, Request, Samples, Tolerance
+from prim.desc.softmax import FORWARD_TYPES, check_mask, checked_temperature, draw_mask
 from prim.desc.strides import dense_strides, with_extent
-from prim.desc.tensors import output, tensor, writable
+from prim.desc.tensors import check_broadcast, output, tensor, writable
 
 
 class LogSumExpPrimitiveDesc(AxisPrimitiveDesc["LogSumExp"]):
@@ -28,23 +30,40 @@ class LogSumExpPrimitiveDesc(AxisPrimitiveDesc["LogSumExp"]):
             data_type = dst.data_type if dst else arithmetic_type(op.src.data_type)
             dims = with_extent(op.src.dims, op.axis, 1)
             dst = MemoryDesc(dims, data_type, strides=dense_strides(dims, op.src._order()))
-        return {"src": op.src}, {"dst": dst}
+        inputs = {"src": op.src, "mask": op.mask, "weight": op.weight}
+        return inputs, {"dst": dst, "sign": dst.dense() if op.return_sign else None}
 
     @property
     def prop_kind(self) -> str:
         return "forward_inference"
 
 
+def _checked_return_sign(value: Any) -> bool:
+    return checks.flag("return_sign", value)
+
+
 @attrs.frozen(repr=False, cache_hash=True)
 class LogSumExp(OpDesc[LogSumExpPrimitiveDesc]):
-    """dst = log(sum(exp(src))) along `axis`, which dst keeps with size 1."""
+    """dst = log(sum(weight * exp(src / temperature + mask))) along `axis`, kept with size 1.
+
+    `mask` and `weight` broadcast, and a weight of 0 drops its term. A negative sum gives NaN; with
+    `return_sign`, which needs weights, dst is the logarithm of its size, and `sign` is written too.
+    """
 
     kind = "logsumexp"
     pd_class = LogSumExpPrimitiveDesc
+    optional_tensors = ("mask", "weight")
 
     src: MemoryDesc
     dst: MemoryDesc | None = None
     axis: int = attrs.field(default=-1, kw_only=True)
+    temperature: float = attrs.field(default=1.0, kw_only=True, converter=checked_temperature)
+    mask: MemoryDesc | None = attrs.field(default=None, kw_only=True)
+    weight: MemoryDesc | None = attrs.field(default=None, kw_only=True)
+    return_sign: bool = attrs.field(default=False, kw_only=True, converter=_checked_return_sign)
+
+    __getstate__ = fields_by_name
+    __setstate__ = restore_with_defaults
 
     def __attrs_post_init__(self) -> None:
         src = tensor("src", self.src, FORWARD_TYPES)
@@ -52,6 +71,10 @@ class LogSumExp(OpDesc[LogSumExpPrimitiveDesc]):
         dims = with_extent(src.dims, self.axis, 1)
         dst = output("dst", self.dst, FLOATS, dims, arithmetic_type(src.data_type))
         self._set("dst", writable("dst", dst))
+        if self.mask is not None:
+            check_mask(self.mask, src)
+        if self.weight is not None or self.return_sign:
+            check_broadcast("weight", tensor("weight", self.weight, FLOATS), src.dims)
 
 
 class _Samples(Samples, op=LogSumExp):
@@ -60,7 +83,25 @@ class _Samples(Samples, op=LogSumExp):
     def draw(self, op: Any, draws: Draws) -> Problem:
         src = draws.tensor("src", FORWARD_TYPES)
         dst = draws.tensor("dst", FLOATS, draws.reduced_dims)
-        return Problem(LogSumExp(src, dst, axis=draws.axis), draws.attr())
+        options = draws.options(temperature=[0.7, 2.0])
+        if draws.uses("weight"):
+            options["weight"] = draws.broadcast("weight", FLOATS)
+            options |= draws.options(return_sign=[True])
+        desc = LogSumExp(src, dst, axis=draws.axis, mask=draw_mask(draws), **options)
+        return Problem(desc, draws.attr())
+
+    def input_values(
+        self, pd: Any, name: str, rng: np.random.Generator, earlier: Mapping[str, np.ndarray]
+    ) -> np.ndarray | None:
+        """The weights have one sign, since no tolerance suits a sum that cancels."""
+        if name != "weight":
+            return None
+        dims = pd.op_desc.weight.dims
+        sizes = np.where(rng.random(dims) < 0.2, 0, rng.uniform(0.5, 2, dims))
+        return -sizes if pd.op_desc.return_sign else sizes
+
+    def tolerance(self, pd: Any, name: str) -> Tolerance:
+        return Tolerance(roundings=0 if name == "sign" else 1)
 
     def from_command(self, request: Request) -> LogSumExp:
         dims = with_extent(request.src.dims, request.axis, 1)

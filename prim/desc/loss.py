@@ -18,17 +18,24 @@ from prim.desc.labels import (
     checked_label_smoothing,
     checked_loss_weight,
     checked_reduction,
+    checked_softcap,
+    checked_z_loss,
     class_axis,
     warn_if_nothing_to_ignore,
 )
 from prim.desc.memory_desc import MemoryDesc
-from prim.desc.op_desc import OpDesc
+from prim.desc.op_desc import OpDesc, fields_by_name, restore_with_defaults
 from prim.desc.primitive_desc import Declared, PrimitiveDesc
 from prim.desc.samples import Problem, Request, Samples, Tolerance, random_log_probabilities
+from prim.desc.softmax import checked_temperature
 from prim.desc.strides import Dims, without_axis
 from prim.desc.tensors import output, tensor, writable
 
 Loss = TypeVar("Loss", bound="SoftmaxLossForward | SoftmaxLossBackward")
+_SAME_IN_BOTH_PASSES = (
+    *("axis", "reduction", "ignore_index", "label_smoothing"),
+    *("softcap", "temperature", "z_loss"),
+)
 
 
 class LossPrimitiveDesc(AxisPrimitiveDesc[Loss]):
@@ -91,16 +98,16 @@ class SoftmaxLossBackwardPrimitiveDesc(LossPrimitiveDesc["SoftmaxLossBackward"])
         return inputs, {"diff_src": self.follow(op.diff_src, op.src or op.dst)}
 
     def check_hint(self, hint: PrimitiveDesc[Any]) -> None:
-        shared = ("axis", "reduction", "ignore_index", "label_smoothing")
-        self._check_forward(hint, SoftmaxLossForward, shared)
+        self._check_forward(hint, SoftmaxLossForward, _SAME_IN_BOTH_PASSES)
         if (hint.op_desc.weight is None) != (self._op_desc.weight is None):
             raise InvalidArguments("hint: expected class weights in both passes or in neither")
 
 
 @attrs.frozen(repr=False, cache_hash=True)
 class SoftmaxLossForward(OpDesc[SoftmaxLossForwardPrimitiveDesc]):
-    """The cross entropy of softmax(src) and the labels; on request its gradient too.
+    """The cross entropy of softmax(z) and the labels; on request its gradient too.
 
+    z = softcap * tanh(src / softcap) / temperature, and each row adds z_loss * logsumexp(z)^2.
     `dst` (the probabilities) and `diff_src` are absent when None; "any" asks for them.
     """
 
@@ -123,6 +130,12 @@ class SoftmaxLossForward(OpDesc[SoftmaxLossForwardPrimitiveDesc]):
     prop_kind: str = attrs.field(
         default="forward_training", kw_only=True, converter=checked_prop_kind
     )
+    softcap: float | None = attrs.field(default=None, kw_only=True, converter=checked_softcap)
+    temperature: float = attrs.field(default=1.0, kw_only=True, converter=checked_temperature)
+    z_loss: float = attrs.field(default=0.0, kw_only=True, converter=checked_z_loss)
+
+    __getstate__ = fields_by_name
+    __setstate__ = restore_with_defaults
 
     def __attrs_post_init__(self) -> None:
         src = tensor("src", self.src, FLOATS)
@@ -152,11 +165,19 @@ class SoftmaxLossBackward(OpDesc[SoftmaxLossBackwardPrimitiveDesc]):
         default=0.0, kw_only=True, converter=checked_label_smoothing
     )
     loss_weight: float = attrs.field(default=1.0, kw_only=True, converter=checked_loss_weight)
+    softcap: float | None = attrs.field(default=None, kw_only=True, converter=checked_softcap)
+    temperature: float = attrs.field(default=1.0, kw_only=True, converter=checked_temperature)
+    z_loss: float = attrs.field(default=0.0, kw_only=True, converter=checked_z_loss)
+
+    __getstate__ = fields_by_name
+    __setstate__ = restore_with_defaults
 
     def __attrs_post_init__(self) -> None:
         if (self.dst is None) == (self.src is None):
             got = "neither" if self.dst is None else "both"
             raise InvalidArguments(f"dst, src: expected exactly one of them, got {got}")
+        if self.dst is not None and (self.softcap or self.z_loss):
+            raise InvalidArguments("dst: softcap and z_loss need the logits; give src instead")
         name = "src" if self.dst is None else "dst"
         data = tensor(name, getattr(self, name), FLOATS)
         _check_shared_fields(self, data)
@@ -184,11 +205,23 @@ def _check_label_dims(labels: MemoryDesc, dims: Dims, meaning: str) -> None:
         raise InvalidArguments(f"labels: expected dims {dims} for {meaning}, got {labels.dims}")
 
 
+def soft_capped(x: np.ndarray, softcap: float | None) -> np.ndarray:
+    """softcap * tanh(x / softcap), except that -inf stays."""
+    if softcap is None:
+        return x
+    return np.where(x == -np.inf, x, softcap * np.tanh(x / softcap))
+
+
 class _LossSamples(Samples):
-    def shared_fields(self, draws: Draws) -> dict[str, Any]:
+    def shared_fields(self, draws: Draws, has_logits: bool = True) -> dict[str, Any]:
         fields = draws.options(
-            reduction=["sum", "none"], label_smoothing=[0.1, 1.0], loss_weight=[0.5]
+            reduction=["sum", "none"],
+            label_smoothing=[0.1, 1.0],
+            loss_weight=[0.5],
+            temperature=[0.7, 2.0],
         )
+        if has_logits:
+            fields |= draws.options(softcap=[2.0, 10.0], z_loss=[0.01])
         has_indices = any(each in draws.supports for each in INDEX_TYPES)
         if has_indices and draws.pick("indices", (True, True, False)):
             fields["labels"] = draws.tensor("labels", INDEX_TYPES, draws.row_dims)
@@ -210,9 +243,7 @@ class _LossSamples(Samples):
         if name in ("labels", "dst"):
             return np.exp(random_log_probabilities(rng, pd.arg_md(name).dims, pd.axis))
         if name == "workspace":
-            logits = np.moveaxis(earlier["src"].astype(np.float64), pd.axis, -1)
-            top = logits.max(-1, keepdims=True, initial=-np.inf)
-            return np.concatenate([top, np.log(np.exp(logits - top).sum(-1, keepdims=True))], -1)
+            return _workspace_of(pd.op_desc, earlier["src"])
         return super().input_values(pd, name, rng, earlier)
 
     def tolerance(self, pd: Any, name: str) -> Tolerance:
@@ -221,6 +252,13 @@ class _LossSamples(Samples):
         if name == "diff_src" and pd.op_desc.reduction == "mean":
             return Tolerance(cancelling=4 / max(math.prod(pd.row_dims), 1))
         return Tolerance()
+
+
+def _workspace_of(op: SoftmaxLossBackward, src: np.ndarray) -> np.ndarray:
+    logits = soft_capped(np.moveaxis(src.astype(np.float64), op.axis, -1), op.softcap)
+    top = logits.max(-1, keepdims=True, initial=-np.inf)
+    total = np.exp((logits - top) / op.temperature).sum(-1, keepdims=True)
+    return np.concatenate([top, np.log(total)], -1)
 
 
 def _random_indices(pd: Any, rng: np.random.Generator) -> np.ndarray:
@@ -263,7 +301,7 @@ class _BackwardSamples(_LossSamples, op=SoftmaxLossBackward):
         if not sources:
             raise Unavailable("the backward loss needs 'dst' or 'src' in supports")
         source = draws.pick("source", sources)
-        fields = self.shared_fields(draws)
+        fields = self.shared_fields(draws, has_logits=source == "src")
         fields[source] = draws.tensor(source, FLOATS)
         fields["diff_src"] = draws.output("diff_src", FLOATS)
         if draws.uses("diff_loss"):

@@ -38,10 +38,7 @@ def checked_algorithm(value: Any) -> str:
 
 
 def checked_temperature(value: Any) -> float:
-    temperature = checks.finite("temperature", value)
-    if temperature <= 0:
-        raise InvalidArguments(f"temperature: expected a positive number, got {temperature}")
-    return temperature
+    return checks.positive("temperature", value)
 
 
 def checked_masked_rows(value: Any) -> str:
@@ -60,6 +57,15 @@ def check_mask(mask: Any, data: MemoryDesc) -> None:
             f"type {data_type}; for a 0/1 mask use mask.astype(bool)"
         )
     check_broadcast("mask", mask, data.dims)
+
+
+def _check_masking(op: "SoftmaxForward | SoftmaxBackward", data: MemoryDesc) -> None:
+    if op.causal and op.axis != data.ndims - 1:
+        raise InvalidArguments(
+            f"causal: expected the last axis ({data.ndims - 1}), got axis {op.axis}"
+        )
+    if op.mask is not None:
+        check_mask(op.mask, data)
 
 
 class SoftmaxForwardPrimitiveDesc(AxisPrimitiveDesc["SoftmaxForward"]):
@@ -107,10 +113,12 @@ class SoftmaxBackwardPrimitiveDesc(AxisPrimitiveDesc["SoftmaxBackward"]):
         op = self._op_desc
         diff_dst = self.follow(op.diff_dst, op.dst)
         diff_src = self.follow(op.diff_src, diff_dst)
-        return {"dst": op.dst, "diff_dst": diff_dst}, {"diff_src": diff_src}
+        return {"dst": op.dst, "diff_dst": diff_dst, "mask": op.mask}, {"diff_src": diff_src}
 
     def check_hint(self, hint: PrimitiveDesc[Any]) -> None:
         self._check_forward(hint, SoftmaxForward, ("axis", "algorithm", "temperature"))
+        if self._op_desc.causal and not hint.op_desc.causal:
+            raise InvalidArguments("hint: expected causal True, got False")
         if hint.op_desc.row_temperature:
             raise InvalidArguments("hint: the backward pass takes no row_temperature")
 
@@ -152,12 +160,7 @@ class SoftmaxForward(OpDesc[SoftmaxForwardPrimitiveDesc]):
         dst = output("dst", self.dst, FORWARD_TYPES, src.dims, src.data_type)
         self._set("dst", writable("dst", dst))
         self._set("axis", checks.axis(self.axis, src.ndims))
-        if self.causal and self.axis != src.ndims - 1:
-            raise InvalidArguments(
-                f"causal: expected the last axis ({src.ndims - 1}), got axis {self.axis}"
-            )
-        if self.mask is not None:
-            check_mask(self.mask, src)
+        _check_masking(self, src)
         if self.row_temperature is not None:
             tensor(
                 "row_temperature", self.row_temperature, FLOATS, without_axis(src.dims, self.axis)
@@ -168,10 +171,15 @@ class SoftmaxForward(OpDesc[SoftmaxForwardPrimitiveDesc]):
 
 @attrs.frozen(repr=False, cache_hash=True)
 class SoftmaxBackward(OpDesc[SoftmaxBackwardPrimitiveDesc]):
-    """The gradient with respect to the logits, from the forward result and its gradient."""
+    """The gradient with respect to the logits, from the forward result and its gradient.
+
+    An entry that `mask` (with False or -inf) or `causal` drops gets gradient 0, and its `dst` and
+    `diff_dst` have no effect.
+    """
 
     kind = "softmax"
     pd_class = SoftmaxBackwardPrimitiveDesc
+    optional_tensors = ("mask",)
 
     dst: MemoryDesc
     diff_dst: MemoryDesc | None = None
@@ -179,6 +187,11 @@ class SoftmaxBackward(OpDesc[SoftmaxBackwardPrimitiveDesc]):
     axis: int = attrs.field(default=-1, kw_only=True)
     algorithm: str = attrs.field(default="softmax", kw_only=True, converter=checked_algorithm)
     temperature: float = attrs.field(default=1.0, kw_only=True, converter=checked_temperature)
+    mask: MemoryDesc | None = attrs.field(default=None, kw_only=True)
+    causal: bool = attrs.field(default=False, kw_only=True, converter=checked_causal)
+
+    __getstate__ = fields_by_name
+    __setstate__ = restore_with_defaults
 
     def __attrs_post_init__(self) -> None:
         dst = tensor("dst", self.dst, FLOATS)
@@ -186,6 +199,7 @@ class SoftmaxBackward(OpDesc[SoftmaxBackwardPrimitiveDesc]):
             self._set(name, output(name, getattr(self, name), FLOATS, dst.dims, dst.data_type))
         writable("diff_src", self.diff_src)
         self._set("axis", checks.axis(self.axis, dst.ndims))
+        _check_masking(self, dst)
 
 
 def draw_mask(draws: Draws) -> MemoryDesc | None:
@@ -258,7 +272,12 @@ class _BackwardSamples(Samples, op=SoftmaxBackward):
             draws.output("diff_dst", FLOATS),
             draws.output("diff_src", FLOATS),
             axis=draws.axis,
-            **draws.options(algorithm=["log_softmax"], temperature=[0.7, 2.0]),
+            mask=draw_mask(draws),
+            **draws.options(
+                algorithm=["log_softmax"],
+                temperature=[0.7, 2.0],
+                causal=[draws.axis == len(draws.dims) - 1],
+            ),
         )
         return Problem(desc, draws.attr())
 

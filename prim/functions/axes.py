@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,12 +22,10 @@ def run_along(
     numbers: Numbers = (),
     *,
     per_row: Sequence[np.ndarray] = (),
-    reduces: bool = False,
 ) -> Ran | None:
     """As `plans.run`, for a call whose field `axis` is still -1. The inputs broadcast to the first.
 
     `per_row` are further inputs, with the rows' dims.
-    If the op `reduces`, the result has size 1 along the axis, which must be a single one.
     """
     data = inputs[0]
     if not is_single(axis, data.ndim):
@@ -42,8 +40,39 @@ def run_along(
     arrays = (*inputs, *per_row, result)
     if along != data.ndim - 1:
         return run(call._replace(axis=along), arrays, numbers)
-    rows = last_axis_rows(inputs, [] if reduces else [len(arrays) - 1])
+    rows = last_axis_rows(inputs, [len(arrays) - 1])
     return run(call, arrays, numbers, rows)
+
+
+def run_reducing(
+    call: Any,
+    axis: int,
+    inputs: Sequence[np.ndarray],
+    results: Sequence[np.ndarray],
+    numbers: Numbers,
+) -> Ran | None:
+    """As `run_along`, for one checked axis and results that have a value for each row."""
+    arrays = (*inputs, *results)
+    if axis != inputs[0].ndim - 1:
+        return run(call._replace(axis=axis), arrays, numbers)
+    return run(call, arrays, numbers, last_axis_rows(inputs, []))
+
+
+class Folded(NamedTuple):
+    arrays: Sequence[np.ndarray]
+    axis: int
+    """The one axis of those arrays that stands for `axes`."""
+    axes: tuple[int, ...]
+
+
+def fold_if_several(arrays: Sequence[np.ndarray], axis: Axis) -> Folded:
+    """The arrays broadcast to the first. For a single axis they stay as they are."""
+    ndim = arrays[0].ndim
+    if is_single(axis, ndim):
+        along = checks.axis(axis, ndim)
+        return Folded(arrays, along, (along,))
+    folding = Folding(arrays[0], axis)
+    return Folded([folding.fold(array) for array in arrays], ndim - len(folding.axes), folding.axes)
 
 
 def last_axis_rows(inputs: Sequence[np.ndarray], full_results: list[int]) -> Rows | None:

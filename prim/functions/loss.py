@@ -14,11 +14,14 @@ from prim.desc.labels import (
     checked_label_smoothing,
     checked_loss_weight,
     checked_reduction,
+    checked_softcap,
+    checked_z_loss,
     class_axis,
     warn_if_nothing_to_ignore,
 )
 from prim.desc.loss import SoftmaxLossBackward, SoftmaxLossForward
 from prim.desc.memory_desc import MemoryDesc
+from prim.desc.softmax import checked_temperature
 from prim.desc.strides import without_axis
 from prim.engine.arrays import real_array
 from prim.functions import shortcuts
@@ -36,6 +39,9 @@ def cross_entropy(
     reduction: str = "mean",
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    z_loss: float = 0.0,
 ) -> np.ndarray:
     """The softmax loss, in f32 (f64 for f64 logits).
 
@@ -43,8 +49,13 @@ def cross_entropy(
     the class axis: the last by default, and required above rank 2. `weight` has one value for
     each class. `reduction` is "mean", "sum" or "none". Rows whose label is `ignore_index` do not
     count; any other label out of range raises InvalidArguments, which names its row.
+
+    It works on z = softcap * tanh(logits / softcap) / temperature. Each counted row adds
+    z_loss * logsumexp(z)^2, which has no class weight.
     """
-    options = LossOptions.checked(reduction, ignore_index, label_smoothing)
+    options = LossOptions.checked(
+        reduction, ignore_index, label_smoothing, softcap, temperature, z_loss
+    )
 
     def vet_and_run() -> Vetted:
         loss = Loss(logits, labels, weight, axis, options)
@@ -64,6 +75,9 @@ def cross_entropy_with_grad(
     reduction: str = "mean",
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    z_loss: float = 0.0,
     loss_weight: float = 1.0,
     out: Any = None,
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -71,7 +85,9 @@ def cross_entropy_with_grad(
 
     With `out=logits` the gradient replaces the logits and needs no memory of its own.
     """
-    options = LossOptions.checked(reduction, ignore_index, label_smoothing)
+    options = LossOptions.checked(
+        reduction, ignore_index, label_smoothing, softcap, temperature, z_loss
+    )
     loss_weight = checked_loss_weight(loss_weight)
 
     def vet_and_run() -> Vetted:
@@ -101,22 +117,45 @@ def _run(
         labels = real_array("labels", inputs[1])
         if labels.dtype.kind not in "iub" and labels.size:
             warn_if_nothing_to_ignore(options.ignore_index, stacklevel=3)
-    key = function, None if axis is None else checks.integer("axis", axis), options
-    return shortcuts.run(key, inputs, out, (loss_weight,), None, vet_and_run)
+    key = function, None if axis is None else checks.integer("axis", axis), options.planned()
+    return shortcuts.run(key, inputs, out, (loss_weight, options.temperature), None, vet_and_run)
 
 
 class LossOptions(NamedTuple):
     reduction: str
     ignore_index: int
     label_smoothing: float
+    softcap: float | None
+    temperature: float
+    z_loss: float
 
     @classmethod
-    def checked(cls, reduction: Any, ignore_index: Any, label_smoothing: Any) -> "LossOptions":
+    def checked(
+        cls,
+        reduction: Any,
+        ignore_index: Any,
+        label_smoothing: Any = 0.0,
+        softcap: Any = None,
+        temperature: Any = 1.0,
+        z_loss: Any = 0.0,
+    ) -> "LossOptions":
         return cls(
             checked_reduction(reduction),
             checked_ignore_index(ignore_index),
             checked_label_smoothing(label_smoothing),
+            checked_softcap(softcap),
+            checked_temperature(temperature),
+            checked_z_loss(z_loss),
         )
+
+    def planned(self) -> "LossOptions":
+        """Those that a plan is made for. The temperature is one of its numbers."""
+        return self if self.temperature == 1.0 else self._replace(temperature=1.0)
+
+    def fields(self, numbers: Numbers) -> dict[str, Any]:
+        """A descriptor's."""
+        loss_weight, temperature = numbers
+        return self._asdict() | {"loss_weight": loss_weight, "temperature": temperature}
 
 
 class _ForwardCall(NamedTuple):
@@ -126,15 +165,13 @@ class _ForwardCall(NamedTuple):
 
     def describe(self, mds: Sequence[MemoryDesc], numbers: Numbers) -> SoftmaxLossForward:
         src, labels, *weights, _loss, last = mds
-        (loss_weight,) = numbers
         return SoftmaxLossForward(
             src,
             labels,
             weight=weights[0] if weights else None,
             diff_src=last if self.has_gradient else None,
             axis=self.axis,
-            loss_weight=loss_weight,
-            **self.options._asdict(),
+            **self.options.fields(numbers),
         )
 
 
@@ -151,7 +188,7 @@ class _BackwardCall(NamedTuple):
             diff_loss=diff_loss,
             diff_src=diff_src,
             axis=self.axis,
-            **self.options._asdict(),
+            **self.options.fields(numbers),
         )
 
 
@@ -167,7 +204,8 @@ class Loss:
         self.weights = [] if weight is None else [floats("weight", weight)]
         if self.labels.dtype.kind not in "iu":  # the fronts warn that it has no effect
             options = options._replace(ignore_index=DEFAULT_IGNORE_INDEX)
-        self._options = options
+        self._options = options.planned()
+        self._temperature = options.temperature
         self._row_dims = without_axis(self.logits.shape, self._axis)
 
     def new_result(self) -> np.ndarray:
@@ -179,13 +217,15 @@ class Loss:
 
     def forward(self, loss: np.ndarray, workspace: np.ndarray) -> Ran | None:
         call = _ForwardCall(self._axis, self._options, has_gradient=False)
-        return run(call, (self.logits, self.labels, *self.weights, loss, workspace), (1.0,))
+        arrays = self.logits, self.labels, *self.weights, loss, workspace
+        return run(call, arrays, (1.0, self._temperature))
 
     def forward_with_gradient(
         self, loss: np.ndarray, gradient: np.ndarray, loss_weight: float
     ) -> Ran | None:
         call = _ForwardCall(self._axis, self._options, has_gradient=True)
-        return run(call, (self.logits, self.labels, *self.weights, loss, gradient), (loss_weight,))
+        arrays = self.logits, self.labels, *self.weights, loss, gradient
+        return run(call, arrays, (loss_weight, self._temperature))
 
     def backward(
         self, workspace: np.ndarray, diff_loss: np.ndarray, gradient: np.ndarray
@@ -197,7 +237,7 @@ class Loss:
                 f"got {workspace.shape} of {workspace.dtype}"
             )
         arrays = self.logits, workspace, self.labels, *self.weights, diff_loss, gradient
-        return run(_BackwardCall(self._axis, self._options), arrays, (1.0,))
+        return run(_BackwardCall(self._axis, self._options), arrays, (1.0, self._temperature))
 
 
 def _labels(value: Any, logits: np.ndarray, axis: int, ignore_index: int) -> np.ndarray:

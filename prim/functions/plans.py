@@ -19,6 +19,7 @@ from prim.desc.identity import identity
 from prim.desc.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc
 from prim.desc.primitive_desc import settlement_of
+from prim.desc.samples import Problem
 from prim.desc.tags import MAX_NDIMS
 from prim.engine import cache, log, registry
 from prim.engine.dispatch import Dispatch
@@ -47,8 +48,13 @@ _spare = _Spare()
 class Call(Protocol):
     """A record of options that are validated, so that equal ones mean the same."""
 
-    def describe(self, mds: Sequence[MemoryDesc], numbers: Numbers) -> OpDesc[Any]:
+    def describe(self, mds: Sequence[MemoryDesc], numbers: Numbers) -> OpDesc[Any] | Problem:
         """The problem, from the layouts of the arrays."""
+
+
+def _problem(call: Call, mds: Sequence[MemoryDesc], numbers: Numbers) -> Problem:
+    described = call.describe(mds, numbers)
+    return described if isinstance(described, Problem) else Problem(described)
 
 
 class Rows(NamedTuple):
@@ -149,8 +155,8 @@ def run(
             cache.remember_plan(shared_key, shared, generation, len(arrays))
             return Ran(shared, arrays, length)
     if exact is None:
-        desc = call.describe([MemoryDesc.of(array) for array in arrays], numbers)
-        exact = ExactPlan(Primitive(choice.engine.primitive_desc(desc)))
+        problem = _problem(call, [MemoryDesc.of(array) for array in arrays], numbers)
+        exact = ExactPlan(Primitive(choice.engine.primitive_desc(*problem)))
         if not log.events:  # else each call logs its creation, a cache hit included
             cache.remember_plan(exact_key, exact, generation, len(arrays))
     else:
@@ -182,7 +188,7 @@ def _plan_shared(
             else MemoryDesc.of(arrays[place])
             for place, form in enumerate(forms)
         ]
-        pd = _native_pd(choice.engine, call.describe(mds, numbers))
+        pd = _native_pd(choice.engine, _problem(call, mds, numbers))
     except PrimError:  # the exact problem raises it again, with the caller's own dims
         return None
     if pd is None:
@@ -197,11 +203,11 @@ def _plan_shared(
     )
 
 
-def _native_pd(engine: Engine, desc: OpDesc[Any]) -> Any:
+def _native_pd(engine: Engine, problem: Problem) -> Any:
     """The first implementation's pd, if that is a native built-in and accepts."""
-    entries = registry.entries(type(desc))
+    entries = registry.entries(type(problem.desc))
     if entries and issubclass(entries[0].cls, NativeImplementation):
-        return Dispatch(engine, desc).first(entries[:1])
+        return Dispatch(engine, *problem).first(entries[:1])
     return None
 
 

@@ -1,15 +1,12 @@
-"""softmax, log_softmax, their gradient, and logsumexp."""
+"""softmax, log_softmax and their gradient."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from prim.desc import checks
 from prim.desc.data_type import data_type_of
 from prim.desc.errors import InvalidArguments
-from prim.desc.logsumexp import LogSumExp
 from prim.desc.memory_desc import MemoryDesc
 from prim.desc.row_options import TEMPERATURE
 from prim.desc.softmax import (
@@ -21,19 +18,10 @@ from prim.desc.softmax import (
     checked_masked_rows,
     checked_temperature,
 )
-from prim.desc.strides import with_extent
 from prim.functions import shortcuts
-from prim.functions.arguments import (
-    Destination,
-    floats,
-    is_per_row,
-    new_like,
-    numbers,
-    per_row,
-    real_type,
-)
+from prim.functions.arguments import Destination, floats, is_per_row, numbers, per_row
 from prim.functions.axes import Axis, Folding, axes_of, is_single, run_along
-from prim.functions.plans import Numbers
+from prim.functions.plans import Numbers, Ran
 from prim.functions.shortcuts import Vetted
 
 
@@ -124,17 +112,25 @@ def _forward(
         inputs = [floats("x", x)]
         if mask is not None:
             inputs.append(numbers("mask", mask))
-            call = call._replace(optional_tensors=("mask",))
-        if not is_single(axis, inputs[0].ndim):
-            _check_for_several_axes(call, axis, *inputs)
         destination = Destination(out, dtype, inputs)
-        ran = run_along(call, axis, inputs, destination.array, (checked_temperature(temperature),))
+        ran = run_forward(call, axis, inputs, destination.array, checked_temperature(temperature))
         return Vetted([destination.finish()], ran)
 
     if not are_plain:
         return vet_and_run().results[0]
     inputs = (x,) if mask is None else (x, mask)
     return shortcuts.run(options, inputs, out, (temperature,), axis, vet_and_run)[0]
+
+
+def run_forward(
+    call: ForwardCall, axis: Axis, inputs: list[np.ndarray], result: np.ndarray, temperature: float
+) -> Ran | None:
+    """On vetted arrays. The inputs are x, and the mask if there is one."""
+    if len(inputs) > 1:
+        call = call._replace(optional_tensors=("mask",))
+    if not is_single(axis, inputs[0].ndim):
+        _check_for_several_axes(call, axis, *inputs)
+    return run_along(call, axis, inputs, result, (temperature,))
 
 
 def _with_row_temperature(
@@ -154,7 +150,7 @@ def _with_row_temperature(
 
 
 def _check_for_several_axes(
-    call: ForwardCall, axis: Axis, x: np.ndarray, mask: np.ndarray | None = None
+    call: "ForwardCall | BackwardCall", axis: Axis, x: np.ndarray, mask: np.ndarray | None = None
 ) -> None:
     """What the descriptor cannot tell once the axes are folded into one."""
     if call.causal and Folding(x, axis).axes != (x.ndim - 1,):
@@ -165,11 +161,16 @@ def _check_for_several_axes(
 
 class BackwardCall(NamedTuple):
     algorithm: str
+    causal: bool = False
     axis: int = -1
 
     def describe(self, mds: Sequence[MemoryDesc], numbers: Numbers) -> SoftmaxBackward:
+        dst, diff_dst, *masks, diff_src = mds
         (temperature,) = numbers
-        return SoftmaxBackward(*mds, temperature=temperature, **self._asdict())
+        mask = masks[0] if masks else None
+        return SoftmaxBackward(
+            dst, diff_dst, diff_src, temperature=temperature, mask=mask, **self._asdict()
+        )
 
 
 def softmax_backward(
@@ -179,60 +180,42 @@ def softmax_backward(
     *,
     algorithm: str = "softmax",
     temperature: float = 1.0,
+    mask: Any = None,
+    causal: bool = False,
     out: Any = None,
 ) -> np.ndarray:
     """The gradient of the logits, from the forward result `dst` and its gradient `diff_dst`.
 
-    `axis`, `algorithm` and `temperature` are the forward pass's. The result is a new array of
-    dst's type, or else `out`, which may be either input.
+    `axis`, `algorithm`, `temperature`, `mask` and `causal` are the forward pass's. An entry that
+    they drop gets gradient 0, and its `diff_dst` has no effect. The result is a new array of dst's
+    type, or else `out`, which may be either input. Bad arguments raise InvalidArguments.
     """
-    call = BackwardCall(checked_algorithm(algorithm))
-    given_numbers = (checked_temperature(temperature),)
+    call = BackwardCall(checked_algorithm(algorithm), checked_causal(causal))
+    temperature = checked_temperature(temperature)
 
     def vet_and_run() -> Vetted:
-        result = floats("dst", dst)
-        gradient = floats("diff_dst", diff_dst)
-        if result.shape != gradient.shape:
-            raise InvalidArguments(f"diff_dst: expected shape {result.shape}, got {gradient.shape}")
-        destination = Destination(out, None, [result, gradient])
-        ran = run_along(call, axis, [result, gradient], destination.array, given_numbers)
+        inputs = [floats("dst", dst), floats("diff_dst", diff_dst)]
+        if mask is not None:
+            inputs.append(numbers("mask", mask))
+        destination = Destination(out, None, inputs)
+        ran = run_backward(call, axis, inputs, destination.array, temperature)
         return Vetted([destination.finish()], ran)
 
     if type(axis) is not int:
         return vet_and_run().results[0]
-    options = BackwardCall, call, axis
-    return shortcuts.run(options, (dst, diff_dst), out, given_numbers, axis, vet_and_run)[0]
+    given = (dst, diff_dst) if mask is None else (dst, diff_dst, mask)
+    return shortcuts.run((BackwardCall, call, axis), given, out, (temperature,), axis, vet_and_run)[
+        0
+    ]
 
 
-class _LogSumExpCall(NamedTuple):
-    axis: int = -1
-
-    def describe(self, mds: Sequence[MemoryDesc], numbers: Numbers) -> LogSumExp:
-        return LogSumExp(*mds, axis=self.axis)
-
-
-def logsumexp(x: Any, axis: Axis = -1, *, keepdims: bool = False) -> np.ndarray:
-    """log(sum(exp(x))) over `axis`, in f32 (f64 for f64 data). An empty row gives -inf.
-
-    `axis` is an axis, several, or None for all. With `keepdims` they stay, with size 1.
-    """
-    vet_and_run = functools.partial(_logsumexp, x, axis, checks.flag("keepdims", keepdims))
-    if type(axis) is not int:
-        return vet_and_run().results[0]
-    return shortcuts.run((_LogSumExpCall, axis, keepdims), (x,), None, (), axis, vet_and_run)[0]
-
-
-def _logsumexp(x: Any, axis: Axis, keepdims: bool) -> Vetted:
-    rows = x = floats("x", x)
-    if is_single(axis, x.ndim):
-        along = checks.axis(axis, x.ndim)
-        axes: tuple[int, ...] = (along,)
-    else:
-        folding = Folding(x, axis)
-        rows = folding.fold(x)
-        axes = folding.axes
-        along = rows.ndim - 1
-    result = new_like(rows, real_type(x), with_extent(rows.shape, along, 1))
-    ran = run_along(_LogSumExpCall(), along, [rows], result, reduces=True)
-    result = result.squeeze(along)
-    return Vetted([np.expand_dims(result, axes) if keepdims else result], ran)
+def run_backward(
+    call: BackwardCall, axis: Axis, inputs: list[np.ndarray], result: np.ndarray, temperature: float
+) -> Ran | None:
+    """On vetted arrays. The inputs are dst, diff_dst, and the mask if there is one."""
+    dst, diff_dst, *masks = inputs
+    if dst.shape != diff_dst.shape:
+        raise InvalidArguments(f"diff_dst: expected shape {dst.shape}, got {diff_dst.shape}")
+    if not is_single(axis, dst.ndim):
+        _check_for_several_axes(call, axis, dst, *masks)
+    return run_along(call, axis, inputs, result, (temperature,))

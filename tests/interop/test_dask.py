@@ -168,3 +168,29 @@ def test_a_mask_and_a_temperature_do_not_overflow():
     assert P.softmax(x, temperature=0.5, mask=np.float32([0, 0])).compute().tolist() == [1, 0]
     got = P.log_softmax(da.from_array(np.array([1.7e308, -1.7e308]), 1), temperature=100).compute()
     np.testing.assert_allclose(got, [0, -3.4e306])
+
+
+@CHUNKS
+def test_row_temperatures_and_logsumexps_options(chunks):
+    x, temperatures = logits((9, 77)), np.linspace(0.5, 2, 9)
+    lazy = da.from_array(x, chunks)
+    for mask in (x[0] > 0, x[:, :1] + x[0]):
+        added = np.where(mask, 0, -INF) if mask.dtype == bool else wide(mask)
+        found = P.softmax(lazy, temperature=temperatures, mask=mask)
+        assert_close(
+            computed(found), oracle.softmax(x / temperatures[:, None] + added), cancelling=1
+        )
+        found = P.logsumexp(lazy, temperature=0.5, mask=mask)
+        assert_close(computed(found), scipy.special.logsumexp(wide(x) * 2 + added, -1))
+    with pytest.raises(prim.InvalidArguments, match="one value for each row"):
+        P.softmax(lazy, temperature=temperatures[1:])
+
+
+@CHUNKS
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_softcap_temperature_and_z_loss(chunks, reduction):
+    x, labels = logits((9, 77)), np.array([3, -100, 70, 0, 5, 5, -100, 40, 76])
+    options = {"softcap": 5, "temperature": 0.7, "z_loss": 0.01, "reduction": reduction}
+    options["weight"] = np.linspace(0.2, 3, 77)
+    found = P.cross_entropy(da.from_array(x, chunks), labels, **options)
+    assert_close(computed(found), oracle.cross_entropy(x, labels, **options)[0])

@@ -37,6 +37,7 @@ def test_signatures(name):
         return [
             (p.name, p.default)
             for p in inspect.signature(getattr(module, name)).parameters.values()
+            if p.kind is not p.KEYWORD_ONLY
         ]
 
     assert parameters(P) == parameters(F)

@@ -48,7 +48,11 @@ def test_the_dask_example():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "command", ["perplexity.py", "finetune.py --steps 2 --batch 1 --length 32"]
+    "command",
+    [
+        "perplexity.py",
+        *(f"{name}.py --steps 2 --batch 1 --length 32" for name in ("finetune", "distill")),
+    ],
 )
 def test_the_gpt2_examples(command):
     pytest.importorskip("transformers")

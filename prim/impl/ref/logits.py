@@ -3,8 +3,18 @@
 import numpy as np
 
 from prim.desc.data_type import DataType
+from prim.desc.loss import soft_capped
+from prim.desc.strides import Dims
 from prim.engine.memory import Memory
 from prim.impl.ref.chunks import Chunk, RowGroup, remembers_last_chunk
+
+
+def is_visible(chunk: Chunk, dims: Dims) -> np.ndarray:
+    """What a causal mask keeps."""
+    if len(dims) < 2:
+        return np.array(True)
+    rows, cols = dims[-2:]
+    return chunk.indices(-1) <= chunk.indices(-2) + (cols - rows)
 
 
 class Logits:
@@ -18,7 +28,12 @@ class Logits:
         temperature: np.ndarray | float = 1.0,
         mask: Memory | None = None,
         causal: bool = False,
+        softcap: float | None = None,
+        weight: Memory | None = None,
     ) -> None:
+        """An entry whose `weight` is 0 is dropped."""
+        self._softcap = softcap
+        self._weight = weight
         self._src = src
         self._arithmetic = arithmetic
         self._temperature = temperature
@@ -33,7 +48,7 @@ class Logits:
     @remembers_last_chunk
     def held(self, chunk: Chunk) -> np.ndarray:
         """Values in the order of z."""
-        z = chunk.read(self._src)
+        z = soft_capped(chunk.read(self._src), self._softcap)
         if self._mask and self._adds_mask:
             mask = chunk.stored(self._mask).astype(self._arithmetic.numpy).astype(np.float64)
             z = z / 2 / np.ldexp(self._temperature, self._shrinkage - 1)
@@ -42,9 +57,10 @@ class Logits:
             z = np.ldexp(mantissa.astype(self._arithmetic.numpy).astype(np.float64), exponent)
         elif self._mask:
             z = np.where(chunk.stored(self._mask), z, -np.inf)
-        if self._causal and z.ndim > 1:
-            rows, cols = self._src.md.dims[-2:]
-            z = np.where(chunk.indices(-1) <= chunk.indices(-2) + (cols - rows), z, -np.inf)
+        if self._causal:
+            z = np.where(is_visible(chunk, self._src.md.dims), z, -np.inf)
+        if self._weight:
+            z = np.where(chunk.read(self._weight) == 0, -np.inf, z)
         return z
 
     @remembers_last_chunk
@@ -58,6 +74,13 @@ class Logits:
         return (z * part - self.top * part) / (self._temperature * part)
 
     def z(self, chunk: Chunk) -> np.ndarray:
+        return self._as_z(self.held(chunk))
+
+    @property
+    def largest_z(self) -> np.ndarray:
+        return self._as_z(self.top)
+
+    def _as_z(self, held: np.ndarray) -> np.ndarray:
         if self._adds_mask:
-            return np.ldexp(self.held(chunk), self._shrinkage)
-        return self.held(chunk) / self._temperature
+            return np.ldexp(held, self._shrinkage)
+        return held / self._temperature

@@ -1,7 +1,7 @@
 """Reference softmax loss. The loss of a row is -sum(targets * log(p))."""
 
 import math
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from prim.desc.loss import (
     SoftmaxLossBackwardPrimitiveDesc,
     SoftmaxLossForward,
     SoftmaxLossForwardPrimitiveDesc,
+    soft_capped,
 )
 from prim.engine.context import ExecContext
 from prim.engine.memory import storage_of
@@ -21,7 +22,8 @@ from prim.impl.ref.chunks import Chunk, RowGroup, remembers_last_chunk, row_grou
 from prim.impl.ref.logits import Logits
 
 _SUPPORTS = TYPES_AND_LAYOUTS | {
-    *("dst", "weight", "reduction", "ignore_index", "label_smoothing", "loss_weight")
+    *("dst", "weight", "reduction", "ignore_index", "label_smoothing", "loss_weight"),
+    *("softcap", "temperature", "z_loss"),
 }
 
 
@@ -55,31 +57,61 @@ class _Targets:
         smoothed = self.given(chunk) * (1 - smoothing) + smoothing / self._pd.axis_size
         return smoothed * self.weights(chunk)
 
-    def gradient(self, chunk: Chunk, p: np.ndarray, p_less_one: np.ndarray) -> np.ndarray:
-        """p * mass - targets, in a form that keeps a dominant class's tiny value."""
-        targets = self.of(chunk)
-        return p * (self.mass - targets) + p_less_one * targets
+
+class _Factors(NamedTuple):
+    """What the reduction multiplies the two parts of each row's loss by."""
+
+    cross_entropy: float = 1.0
+    z_loss: float = 1.0
 
 
-def _reduction_factor(ctx: ExecContext, data: str) -> float:
-    """What each row's loss is multiplied by."""
+def _reduction_factors(ctx: ExecContext, data: str) -> _Factors:
     pd = cast(LossPrimitiveDesc[Any], ctx.pd)
     if pd.op_desc.reduction != "mean":
-        return 1.0
-    divisor = float(math.prod(pd.row_dims))
-    if pd.has_class_indices:
-        divisor = math.fsum(
-            _counted_weight(ctx, rows) for rows in row_groups(ctx[data].md, pd.axis)
-        )
+        return _Factors()
+    if not pd.has_class_indices:
+        share = _inverse(math.prod(pd.row_dims))
+        return _Factors(share, share)
+    count = 0
+    weights = []
+    for rows in row_groups(ctx[data].md, pd.axis):
+        labels = rows.read_per_row(ctx["labels"]).astype(np.int64)
+        counted = labels[labels != pd.op_desc.ignore_index]
+        count += counted.size
+        if "weight" in ctx:
+            weights.append(storage_of(ctx["weight"]).read()[counted].astype(np.float64).sum())
+    return _Factors(_inverse(math.fsum(weights) if "weight" in ctx else count), _inverse(count))
+
+
+def _inverse(divisor: float) -> float:
     return 1 / divisor if divisor else 0.0
 
 
-def _counted_weight(ctx: ExecContext, rows: RowGroup) -> float:
-    labels = rows.read_per_row(ctx["labels"]).astype(np.int64)
-    counted = labels[labels != ctx.pd.op_desc.ignore_index]
-    if "weight" not in ctx:
-        return counted.size
-    return float(storage_of(ctx["weight"]).read()[counted].astype(np.float64).sum())
+class _Gradient:
+    """The gradient of a group of rows."""
+
+    def __init__(
+        self, ctx: ExecContext, rows: RowGroup, targets: _Targets, factors: _Factors
+    ) -> None:
+        self._ctx = ctx
+        self._op = ctx.pd.op_desc
+        self._targets = targets
+        self._factors = factors
+        self._scale: Any = self._op.loss_weight / self._op.temperature
+        if "diff_loss" in ctx:
+            self._scale = self._scale * rows.read_per_row(ctx["diff_loss"]).astype(np.float64)
+
+    def of(self, chunk: Chunk, p: np.ndarray, p_less_one: np.ndarray, logsumexp: Any) -> np.ndarray:
+        op = self._op
+        targets = self._targets.of(chunk)
+        # p * mass - targets, in a form that keeps a dominant class's tiny value.
+        gradient = p * (self._targets.mass - targets) + p_less_one * targets
+        gradient *= self._factors.cross_entropy
+        if op.z_loss:
+            gradient += p * (2 * op.z_loss * logsumexp * self._factors.z_loss)
+        if op.softcap:
+            gradient /= np.cosh(chunk.read(self._ctx["src"]) / op.softcap) ** 2
+        return np.where(self._targets.counted, gradient * self._scale, 0)
 
 
 @register
@@ -88,44 +120,50 @@ class RefLossForward(Reference[SoftmaxLossForwardPrimitiveDesc]):
     supports = _SUPPORTS | {"diff_src", "prop_kind"}
 
     def compute(self, ctx: ExecContext) -> None:
-        factor = _reduction_factor(ctx, "src")
+        factors = _reduction_factors(ctx, "src")
         reduces = self.pd.op_desc.reduction != "none"
         total = np.zeros(())
         for rows in row_groups(self.pd.src_md, self.pd.axis):
-            half_losses = self._compute_rows(ctx, rows, factor)
-            if not reduces:
-                rows.write_per_row(ctx["loss"], half_losses * 2)
-            elif factor:
-                total += (half_losses * factor).sum() * 2
+            losses = self._compute_rows(ctx, rows, factors)
+            if reduces:
+                total += losses.sum()
+            else:
+                rows.write_per_row(ctx["loss"], losses)
         if reduces:
             storage_of(ctx["loss"]).write(total)
 
-    def _compute_rows(self, ctx: ExecContext, rows: RowGroup, factor: float) -> np.ndarray:
-        """Write the other outputs, and give half of each row's loss, which overflows later."""
-        arithmetic = arithmetic_type(self.pd.src_md.data_type)
+    def _compute_rows(self, ctx: ExecContext, rows: RowGroup, factors: _Factors) -> np.ndarray:
+        """Write the other outputs, and give what each row adds to the loss."""
+        op = self.pd.op_desc
+        arithmetic = arithmetic_type(op.src.data_type)
         targets = _Targets(ctx, rows)
-        logits = Logits(rows, ctx["src"], arithmetic)
+        logits = Logits(rows, ctx["src"], arithmetic, op.temperature, softcap=op.softcap)
         log_total = rows.log_total(logits.shifted)
+        logsumexp = logits.largest_z + log_total
 
         def half_terms(chunk: Chunk) -> np.ndarray:
-            half_log_p = chunk.read(ctx["src"]) / 2 - logits.top / 2 - log_total / 2
+            """Halved, because a mean may be in range when one of its terms is not."""
+            half_log_p = (logits.held(chunk) / 2 - logits.top / 2) / op.temperature - log_total / 2
             target = targets.of(chunk)
             return np.where((target == 0) & (half_log_p == -np.inf), 0, -target * half_log_p)
 
-        half_losses = np.where(targets.counted, rows.sum(half_terms), 0)
+        losses = np.zeros_like(log_total)
+        if factors.cross_entropy:
+            losses += rows.sum(half_terms) * factors.cross_entropy * 2
+        if op.z_loss:
+            losses += op.z_loss * factors.z_loss * logsumexp * logsumexp
         if "workspace" in ctx:
             for place, values in enumerate((logits.top, log_total)):
                 rows.write_per_row(ctx["workspace"], np.where(targets.counted, values, 0), place)
+        gradient = _Gradient(ctx, rows, targets, factors)
         for chunk in rows.chunks if "dst" in ctx or "diff_src" in ctx else ():
             log_p = logits.shifted(chunk) - log_total
             p = exp(log_p, arithmetic)
             if "diff_src" in ctx:
-                gradient = targets.gradient(chunk, p, np.expm1(log_p))
-                gradient *= factor * self.pd.op_desc.loss_weight
-                chunk.write(ctx["diff_src"], np.where(targets.counted, gradient, 0))
+                chunk.write(ctx["diff_src"], gradient.of(chunk, p, np.expm1(log_p), logsumexp))
             if "dst" in ctx:
                 chunk.write(ctx["dst"], p)
-        return half_losses
+        return np.where(targets.counted, losses, 0)
 
 
 @register
@@ -135,25 +173,25 @@ class RefLossBackward(Reference[SoftmaxLossBackwardPrimitiveDesc]):
 
     def compute(self, ctx: ExecContext) -> None:
         data = "src" if "src" in ctx else "dst"
-        factor = _reduction_factor(ctx, data) * self.pd.op_desc.loss_weight
+        factors = _reduction_factors(ctx, data)
         for rows in row_groups(ctx[data].md, self.pd.axis):
-            self._compute_rows(ctx, rows, factor)
-
-    def _compute_rows(self, ctx: ExecContext, rows: RowGroup, factor: Any) -> None:
-        targets = _Targets(ctx, rows)
-        if "diff_loss" in ctx:
-            factor = factor * rows.read_per_row(ctx["diff_loss"]).astype(np.float64)
-        if "src" in ctx:
-            top, log_total = (rows.read_per_row(ctx["workspace"], place).copy() for place in (0, 1))
-
-        def gradient(chunk: Chunk) -> np.ndarray:
-            if "src" in ctx:
-                log_p = chunk.read(ctx["src"]) - top - log_total
-                p = exp(log_p, arithmetic_type(ctx["src"].md.data_type))
-                unscaled = targets.gradient(chunk, p, np.expm1(log_p))
-            else:
+            gradient = _Gradient(ctx, rows, _Targets(ctx, rows), factors)
+            if data == "src":
+                self._from_logits(ctx, rows, gradient)
+                continue
+            for chunk in rows.chunks:
                 p = chunk.read(ctx["dst"])
-                unscaled = targets.gradient(chunk, p, p - 1)
-            return np.where(targets.counted, unscaled * factor, 0)
+                chunk.write(ctx["diff_src"], gradient.of(chunk, p, p - 1, logsumexp=None))
 
-        rows.write(ctx["diff_src"], gradient)
+    def _from_logits(self, ctx: ExecContext, rows: RowGroup, gradient: _Gradient) -> None:
+        op = self.pd.op_desc
+        arithmetic = arithmetic_type(ctx["src"].md.data_type)
+        top = rows.read_per_row(ctx["workspace"], 0).astype(np.float64)
+        log_total = rows.read_per_row(ctx["workspace"], 1).astype(np.float64)
+        logsumexp = top / op.temperature + log_total
+        for chunk in rows.chunks:
+            # Rounded as the maximum in the workspace was, so that it is at distance 0.
+            capped = soft_capped(chunk.read(ctx["src"]), op.softcap).astype(arithmetic.numpy)
+            log_p = (capped - top) / op.temperature - log_total
+            p = exp(log_p, arithmetic)
+            chunk.write(ctx["diff_src"], gradient.of(chunk, p, np.expm1(log_p), logsumexp))

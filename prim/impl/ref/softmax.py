@@ -1,11 +1,10 @@
-"""Reference softmax, its backward pass, and logsumexp."""
+"""Reference softmax and its backward pass."""
 
 from typing import Any
 
 import numpy as np
 
-from prim.desc.data_type import arithmetic_type
-from prim.desc.logsumexp import LogSumExp, LogSumExpPrimitiveDesc
+from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.softmax import (
     SoftmaxBackward,
     SoftmaxBackwardPrimitiveDesc,
@@ -18,7 +17,7 @@ from prim.engine.registry import register
 from prim.impl.ref import post_ops
 from prim.impl.ref.base import TYPES_AND_LAYOUTS, Reference, exp
 from prim.impl.ref.chunks import Chunk, RowGroup, row_groups
-from prim.impl.ref.logits import Logits
+from prim.impl.ref.logits import Logits, is_visible
 
 
 @register
@@ -66,7 +65,7 @@ class RefSoftmaxForward(Reference[SoftmaxForwardPrimitiveDesc]):
 @register
 class RefSoftmaxBackward(Reference[SoftmaxBackwardPrimitiveDesc]):
     op = SoftmaxBackward
-    supports = TYPES_AND_LAYOUTS | {"algorithm", "temperature"}
+    supports = TYPES_AND_LAYOUTS | {"algorithm", "temperature", "mask", "causal"}
 
     def compute(self, ctx: ExecContext) -> None:
         for rows in row_groups(self.pd.dst_md, self.pd.axis):
@@ -78,8 +77,9 @@ class RefSoftmaxBackward(Reference[SoftmaxBackwardPrimitiveDesc]):
         arithmetic = arithmetic_type(
             *(md.data_type for md in (pd.dst_md, pd.diff_dst_md, pd.diff_src_md))
         )
-        y = rows.cached(lambda chunk: chunk.read(ctx["dst"]))
-        half = rows.cached(lambda chunk: chunk.read(ctx["diff_dst"]) / 2)
+        kept = rows.cached(lambda chunk: self._is_kept(ctx, chunk, arithmetic))
+        y = rows.cached(lambda chunk: np.where(kept(chunk), chunk.read(ctx["dst"]), 0))
+        half = rows.cached(lambda chunk: np.where(kept(chunk), chunk.read(ctx["diff_dst"]) / 2, 0))
         is_log = pd.algorithm == "log_softmax"
         total = rows.sum(half if is_log else lambda chunk: half(chunk) * y(chunk))
 
@@ -88,20 +88,16 @@ class RefSoftmaxBackward(Reference[SoftmaxBackwardPrimitiveDesc]):
                 halved = half(chunk) - exp(y(chunk), arithmetic) * total
             else:
                 halved = y(chunk) * (half(chunk) - total)
-            return halved / pd.op_desc.temperature * 2
+            return np.where(kept(chunk), halved / pd.op_desc.temperature * 2, 0)
 
         rows.write(ctx["diff_src"], result)
 
-
-@register
-class RefLogSumExp(Reference[LogSumExpPrimitiveDesc]):
-    op = LogSumExp
-    supports = TYPES_AND_LAYOUTS
-
-    def compute(self, ctx: ExecContext) -> None:
-        src = self.pd.src_md
-        for rows in row_groups(src, self.pd.axis):
-            logits = Logits(rows, ctx["src"], arithmetic_type(src.data_type))
-            top = logits.top
-            result = np.where(np.isinf(top), top, top + rows.log_total(logits.shifted))
-            rows.reduced.write(ctx["dst"], result)
+    def _is_kept(self, ctx: ExecContext, chunk: Chunk, arithmetic: DataType) -> np.ndarray:
+        op = self.pd.op_desc
+        kept = is_visible(chunk, op.dst.dims) if op.causal else np.array(True)
+        if op.mask is None:
+            return kept
+        mask = chunk.stored(ctx["mask"])
+        if op.mask.data_type.is_float:
+            return kept & (mask.astype(arithmetic.numpy) != -np.inf)
+        return kept & mask

@@ -22,7 +22,7 @@ FLOAT_TYPES = frozenset({DataType.f32, DataType.bf16, DataType.f16, DataType.f64
 BYTE_TYPES = frozenset({DataType.s8, DataType.u8})
 WIDE_INTEGER_TYPES = frozenset({DataType.s32, DataType.s64})
 
-_TEMPERATURES = 1e-9, 1e9  # exp folds up to the fourth power of it into f32 constants
+_MODERATE = 1e-9, 1e9  # exp folds up to the fourth power of a temperature into f32 constants
 
 
 class Simd(NativeImplementation[PD]):
@@ -66,11 +66,9 @@ class Simd(NativeImplementation[PD]):
         return row_operand(name, self.arguments[name], self.launch.slots[name], ndims, axis)
 
     def add_temperature(self, temperature: float) -> None:
-        low, high = _TEMPERATURES
-        if not low <= temperature <= high:
-            raise Unimplemented(f"the temperature is outside {low:g} to {high:g}")
+        require_moderate("the temperature", temperature)
         self.launch.add_numbers("temperature", temperature)
-        self.launch.restrict("temperature", low, high)
+        self.launch.restrict("temperature", *_MODERATE)
 
     def check_range(self, option: RowOption, argument: str | None = None) -> None:
         """Add a stage that fails if a value of the per-row option is out of its range."""
@@ -105,6 +103,12 @@ class Simd(NativeImplementation[PD]):
             shrinks=frozenset(launch.shrinks),
             is_small=all(is_small(stage.work) for stage in stages),
         )
+
+
+def require_moderate(what: str, value: float) -> None:
+    low, high = _MODERATE
+    if not low <= value <= high:
+        raise Unimplemented(f"{what} is outside {low:g} to {high:g}")
 
 
 def require_s32(what: str, count: int) -> None:

@@ -25,6 +25,10 @@ def headroom(sharpness: Value) -> Value:
     return (maximum(sharpness, 1.0).bits & _EXPONENT).view(F64) * 4.0
 
 
+def limit_to_diagonal(rows: Rows) -> None:
+    rows.limit(rows.counter("diagonal") + rows.length)
+
+
 class Logits:
     """Calling it gives z / scale. The scale is to be applied once the maximum is gone."""
 
@@ -41,7 +45,7 @@ class Logits:
         self._src_factor = (sharpness / scale).to(precision)
         self._mask_factor = (1.0 / scale).to(precision)
         if masking.causal:
-            rows.limit(rows.counter("diagonal") + rows.length)
+            limit_to_diagonal(rows)
 
     def __call__(self, at: Step) -> Value:
         z = at.load("src")
@@ -54,6 +58,10 @@ class Logits:
 
     def scale(self, at: Step) -> Value:
         return _here(at, self._scale)
+
+    def as_z(self, per_row: Value) -> Value:
+        """One of these values for each row, with the scale applied."""
+        return per_row * self._scale
 
     def exponential(self, at: Step, distance: Value, stored_as: DataType | None = None) -> Value:
         """exp(distance * scale), for a distance below the maximum."""

@@ -40,3 +40,13 @@ def narrowing(rows: Rows, *, estimate: bool = False) -> Narrowing:
     if any(each.is_float and each is not DataType.bf16 for each in types):
         return Narrowing.MAY_FLUSH
     return Narrowing.ESTIMATE if estimate else Narrowing.FROM_BF16
+
+
+def times(weight: Value, value: Value) -> Value:
+    """A weight or a probability of 0 adds nothing, even with the logarithm -inf."""
+    return where(weight == 0.0, 0.0, weight * value)
+
+
+def skip_ignored_rows(rows: Rows, indices: Value) -> None:
+    """Those whose s32 index is negative."""
+    rows.limit(where(indices >= 0, indices.like(rows.length), 0))

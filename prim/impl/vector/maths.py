@@ -156,13 +156,28 @@ def expm1(x: Value) -> Value:
     return where(abs(x) < 0.35, _expm1_near_zero(x), exp(x) - 1.0)
 
 
+class Exponential(NamedTuple):
+    exp: Value
+    expm1: Value
+
+
+def exp_and_expm1(x: Value) -> Exponential:
+    """exp(x) and exp(x) - 1, each accurate, for x from -80 to 80."""
+    _, mantissa_bits, bias = _format(x)
+    reduced = _reduce(x, bias)
+    scale = (reduced.rounded.bits << mantissa_bits).view(x.element)
+    excess = _expm1_near_zero(reduced.remainder)
+    return Exponential(muladd(excess, scale, scale), muladd(excess, scale, scale - 1.0))
+
+
+def exp_beyond_linear(x: Value) -> Value:
+    """exp(x) - 1 - x, for x from -0.5 to 0.5."""
+    return x * x * polynomial(x, _TAYLOR[1:8] if x.element == F32 else _TAYLOR[1:])
+
+
 def tanh(x: Value) -> Value:
     """The hyperbolic tangent of any x."""
-    # With e = exp(-2|x|) - 1, which _reduce gives without cancellation, it is -e / (e + 2).
-    _, mantissa_bits, bias = _format(x)
-    reduced = _reduce(maximum(-80.0, abs(x) * -2.0), bias)
-    scale = (reduced.rounded.bits << mantissa_bits).view(x.element)
-    e = muladd(_expm1_near_zero(reduced.remainder), scale, scale - 1.0)
+    e = exp_and_expm1(maximum(-80.0, abs(x) * -2.0)).expm1
     return with_sign_of(x, e / (e + 2.0))
 
 
@@ -193,6 +208,14 @@ def log(x: Value) -> Value:
     result = _assemble_log(biased, mantissa - 1.0, where(subnormal, x.like(-64.0), 0.0))
     special = where(x == 0.0, -math.inf, where(x == math.inf, x, math.nan))
     return where((x > 0.0) & (x < math.inf), result, special)
+
+
+def log_of_both(x: Value, less_one: Value) -> Value:
+    """The logarithm of a positive normal x, accurate near 1 if `less_one` is accurately x - 1."""
+    _, mantissa_bits, bias = _format(x)
+    biased = _biased_exponent(x)
+    mantissa = (x.bits - ((biased - bias) << mantissa_bits)).view(x.element)
+    return _assemble_log(biased, where(biased == bias, less_one, mantissa - 1.0))
 
 
 def log1p_nonnegative(x: Value) -> Value:

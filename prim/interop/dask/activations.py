@@ -6,7 +6,7 @@ nothing cancels. A softmax over those gives each chunk's share of the row.
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
@@ -14,7 +14,8 @@ import numpy as np
 import prim
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
-from prim.functions.arguments import floats
+from prim.desc.row_options import TEMPERATURE
+from prim.functions.arguments import floats, is_per_row, per_row
 from prim.functions.axes import Axis, axes_of
 from prim.interop.dask.blocks import blockwise, lazy, one_per_block, sample
 
@@ -23,7 +24,7 @@ def softmax(
     x: Any,
     axis: Axis = -1,
     *,
-    temperature: float = 1.0,
+    temperature: Any = 1.0,
     mask: Any = None,
     causal: bool = False,
     masked_rows: str = "nan",
@@ -37,7 +38,7 @@ def log_softmax(
     x: Any,
     axis: Axis = -1,
     *,
-    temperature: float = 1.0,
+    temperature: Any = 1.0,
     mask: Any = None,
     causal: bool = False,
     masked_rows: str = "nan",
@@ -47,16 +48,23 @@ def log_softmax(
     return _normalise(prim.log_softmax, x, axis, temperature, mask, causal, masked_rows, dtype)
 
 
-def logsumexp(x: Any, axis: Axis = -1, *, keepdims: bool = False) -> Any:
-    """As `prim.logsumexp`."""
+def logsumexp(
+    x: Any, axis: Axis = -1, *, keepdims: bool = False, temperature: float = 1.0, mask: Any = None
+) -> Any:
+    """As `prim.logsumexp`, as a lazy array."""
     x = lazy("x", x)
-    real = prim.logsumexp(sample(x), axis, keepdims=keepdims).dtype
+    mask = None if mask is None else _spread(lazy("mask", mask), x)
+    masking: dict[str, Any] = {"mask": None if mask is None else sample(mask)}
+    real = prim.logsumexp(
+        sample(x), axis, keepdims=keepdims, temperature=temperature, **masking
+    ).dtype
     axes = axes_of(axis, x.ndim)
+    x, temperature = _masked(x, mask, checks.real("temperature", temperature), real)
     if _is_split(x, axes):
-        merge = functools.partial(_merged_logsumexp, real=real)
-        parts = _statistics(x, axes, 1.0, real)
+        merge = functools.partial(_merged_logsumexp, real=real, temperature=temperature)
+        parts = _statistics(x, axes, temperature, real)
     else:
-        merge = functools.partial(prim.logsumexp, keepdims=True)
+        merge = functools.partial(prim.logsumexp, keepdims=True, temperature=temperature)
         parts = x
     result = blockwise(merge, parts, axis=axes, result=real, chunks=one_per_block(parts, axes))
     return result if keepdims else result.squeeze(axes)
@@ -70,37 +78,31 @@ def _normalise(
     function: Any,
     x: Any,
     axis: Axis,
-    temperature: float,
+    temperature: Any,
     mask: Any,
     causal: bool,
     masked_rows: str,
     dtype: Any,
 ) -> Any:
     x = lazy("x", x)
-    temperature = checks.real("temperature", temperature)
     mask = None if mask is None else _spread(lazy("mask", mask), x)
-    options: dict[str, Any] = {"temperature": temperature, "masked_rows": masked_rows}
+    options: dict[str, Any] = {"masked_rows": masked_rows}
+    if not is_per_row(temperature):
+        options["temperature"] = checks.real("temperature", temperature)
     masking = {"mask": None if mask is None else sample(mask), "causal": causal}
     result = function(sample(x), axis, dtype=dtype, **options, **masking).dtype
     wide = np.float64 in (result, floats("x", sample(x)).dtype)
     axes = axes_of(axis, x.ndim)
     real = np.dtype(np.float64 if wide else np.float32)
-    if mask is not None and mask.dtype == bool:
-        x = blockwise(_kept, x, mask, result=real, real=real)
-    elif mask is not None:
-        # The sum is scaled down by a power of two, so that it cannot overflow.
-        shrink = math.ldexp(1.0, min(math.frexp(temperature)[1] - 2, -1))
-        x = blockwise(
-            _added, x, mask, result=real, real=real, scales=(shrink / temperature, shrink)
-        )
-        options["temperature"] = shrink
     if causal:
-        rows, cols = (1, *x.shape)[-2:]
-        visible = da.arange(cols, chunks=x.chunks[-1:])
-        if x.ndim > 1:
-            visible = visible - da.arange(rows, chunks=x.chunks[-2:-1])[:, None]
-        visible = _spread(visible <= cols - rows, x)
+        visible = _visible(x)
         x = blockwise(_kept, x, visible, result=real, real=real)
+        if mask is not None:  # what is hidden has no effect, even a NaN in the mask
+            mask = da.where(visible, mask, np.zeros((), mask.dtype))
+    if is_per_row(temperature):
+        whole = functools.partial(function, axis=axes, dtype=result, **options)
+        return _with_row_temperature(whole, x, axes, temperature, mask, result)
+    x, options["temperature"] = _masked(x, mask, options["temperature"], real)
     if not _is_split(x, axes):
         whole = functools.partial(function, axis=axes, dtype=result, **options)
         return blockwise(whole, x, result=result)
@@ -111,6 +113,53 @@ def _normalise(
     return blockwise(
         scale, x, shares, result=result, chunks=x.chunks, temperature=options["temperature"]
     )
+
+
+def _visible(x: Any) -> Any:
+    """What a causal mask keeps."""
+    rows, cols = (1, *x.shape)[-2:]
+    lead = da.arange(cols, chunks=x.chunks[-1:])
+    if x.ndim > 1:
+        lead = lead - da.arange(rows, chunks=x.chunks[-2:-1])[:, None]
+    return _spread(lead <= cols - rows, x)
+
+
+class _Logits(NamedTuple):
+    """z = x / temperature."""
+
+    x: Any
+    temperature: float
+
+
+def _masked(x: Any, mask: Any, temperature: float, real: np.dtype) -> _Logits:
+    if mask is None:
+        return _Logits(x, temperature)
+    if mask.dtype == bool:
+        return _Logits(blockwise(_kept, x, mask, result=real, real=real), temperature)
+    # The sum is scaled down by a power of two, so that it cannot overflow.
+    shrink = math.ldexp(1.0, min(math.frexp(temperature)[1] - 2, -1))
+    scales = shrink / temperature, shrink
+    return _Logits(blockwise(_added, x, mask, result=real, real=real, scales=scales), shrink)
+
+
+def _with_row_temperature(
+    function: Any, x: Any, axes: tuple[int, ...], temperature: Any, mask: Any, result: np.dtype
+) -> Any:
+    """It joins the chunks of each row."""
+    temperatures = lazy("temperature", temperature)
+    row_dims = tuple(size for dim, size in enumerate(x.shape) if dim not in axes)
+    per_row(TEMPERATURE, np.broadcast_to(sample(temperatures), temperatures.shape), row_dims)
+    x = x.rechunk(dict.fromkeys(axes, -1))
+    temperatures = da.expand_dims(temperatures, axes).rechunk(one_per_block(x, axes))
+    masks = [] if mask is None else [mask.rechunk(x.chunks)]
+    on_block = functools.partial(_at_row_temperatures, function=function, axes=axes)
+    return blockwise(on_block, x, temperatures, *masks, result=result, chunks=x.chunks)
+
+
+def _at_row_temperatures(
+    x: np.ndarray, temperatures: np.ndarray, mask: Any = None, *, function: Any, axes: Any
+) -> np.ndarray:
+    return function(x, temperature=temperatures.squeeze(axes)[()], mask=mask)
 
 
 def _spread(mask: Any, x: Any) -> Any:
@@ -161,11 +210,13 @@ def _shares(
     return using(_log_masses(statistics, axis, temperature)[1], axis, **options)
 
 
-def _merged_logsumexp(statistics: np.ndarray, axis: Any, real: np.dtype) -> np.ndarray:
-    top, masses = _log_masses(statistics, axis, 1.0)
-    return np.where(np.isinf(top), top, top + prim.logsumexp(masses, axis, keepdims=True)).astype(
-        real
-    )
+@np.errstate(over="ignore")
+def _merged_logsumexp(
+    statistics: np.ndarray, axis: Any, real: np.dtype, temperature: float
+) -> np.ndarray:
+    top, masses = _log_masses(statistics, axis, temperature)
+    finite = top / temperature + prim.logsumexp(masses, axis, keepdims=True)
+    return np.where(np.isinf(top), top, finite).astype(real)
 
 
 @np.errstate(over="ignore")

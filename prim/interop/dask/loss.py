@@ -13,9 +13,10 @@ from prim.desc.labels import (
     class_axis,
     warn_if_nothing_to_ignore,
 )
+from prim.desc.loss import soft_capped
 from prim.functions.arguments import floats
 from prim.functions.loss import LossOptions
-from prim.interop.dask.activations import log_softmax
+from prim.interop.dask.activations import log_softmax, logsumexp
 from prim.interop.dask.blocks import blockwise, lazy, one_per_block, sample
 
 
@@ -28,6 +29,9 @@ def cross_entropy(
     reduction: str = "mean",
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    z_loss: float = 0.0,
 ) -> Any:
     """As `prim.cross_entropy`. A label out of range raises when the result is computed."""
     logits = lazy("logits", logits)
@@ -41,8 +45,8 @@ def cross_entropy(
     weights = None if weight is None else floats("weight", weight).astype(np.float64)
     if weights is not None and weights.shape != (classes,):
         raise InvalidArguments(f"weight: expected dims {(classes,)}, got {weights.shape}")
-    reduction, ignore_index, label_smoothing = LossOptions.checked(
-        reduction, ignore_index, label_smoothing
+    reduction, ignore_index, label_smoothing, softcap, temperature, z_loss = LossOptions.checked(
+        reduction, ignore_index, label_smoothing, softcap, temperature, z_loss
     )
     if is_soft:
         warn_if_nothing_to_ignore(ignore_index, stacklevel=2)
@@ -59,22 +63,38 @@ def cross_entropy(
         labels = labels[..., None].rechunk((*logits.chunks[:-1], 1))
         labels = blockwise(_checked, labels, result=np.int64, classes=classes, ignored=ignore_index)
     options |= {"weight": weights, "chunks": one_per_block(logits, (logits.ndim - 1,))}
+    capped = (
+        blockwise(_capped, logits, result=real, softcap=softcap, real=real) if softcap else logits
+    )
     if logits.numblocks[-1] == 1:
+        options |= {"softcap": softcap, "temperature": temperature}
         terms = blockwise(_whole_rows, logits, labels, result=np.float64, **options)
     else:
-        log_p = log_softmax(logits, dtype=real)
+        log_p = log_softmax(capped, temperature=temperature, dtype=real)
         terms = blockwise(_partial_rows, log_p, labels, result=np.float64, **options)
-    if reduction == "none":
-        return terms.sum(-1).astype(real)
-    if reduction == "sum":
-        return terms.sum().astype(real)
-    divisor = np.prod(rows)
-    if not is_soft:
-        shares = blockwise(
+    counted = da.ones(rows, dtype=bool) if is_soft else labels[..., 0] != ignore_index
+    row_weights = counted
+    if weights is not None and not is_soft:
+        row_weights = blockwise(
             _row_weights, labels, result=np.float64, weight=weights, ignored=ignore_index
         )
-        divisor = shares.sum()
-    return blockwise(_mean, terms.sum(), divisor, result=real, real=real)
+    loss = _reduced(terms.sum(-1), reduction, row_weights)
+    if z_loss:
+        squares = logsumexp(capped, temperature=temperature).astype(np.float64) ** 2
+        loss = loss + _reduced(da.where(counted, z_loss * squares, 0), reduction, counted)
+    return loss.astype(real)
+
+
+def _reduced(losses: Any, reduction: str, row_weights: Any) -> Any:
+    if reduction == "none":
+        return losses
+    if reduction == "sum":
+        return losses.sum()
+    return blockwise(_mean, losses.sum(), row_weights.sum(), result=np.float64)
+
+
+def _capped(logits: np.ndarray, softcap: float, real: np.dtype) -> np.ndarray:
+    return soft_capped(logits.astype(np.float64), softcap).astype(real)
 
 
 def _checked(labels: np.ndarray, classes: int, ignored: int, block_info: Any = None) -> np.ndarray:
@@ -110,9 +130,9 @@ def _partial_rows(
     return np.where(labels == ignore_index, 0, losses) if is_index else losses
 
 
-def _row_weights(labels: np.ndarray, weight: np.ndarray | None, ignored: int) -> np.ndarray:
-    return (labels != ignored) * (1.0 if weight is None else weight.take(labels, mode="clip"))
+def _row_weights(labels: np.ndarray, weight: np.ndarray, ignored: int) -> np.ndarray:
+    return (labels != ignored) * weight.take(labels, mode="clip")
 
 
-def _mean(total: Any, divisor: Any, real: np.dtype) -> np.ndarray:
-    return np.asarray(total / divisor if divisor else 0, real)
+def _mean(total: Any, divisor: Any) -> np.ndarray:
+    return np.asarray(total / divisor if divisor else 0.0)

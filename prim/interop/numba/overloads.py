@@ -13,8 +13,9 @@ from numba.np.numpy_support import as_dtype
 
 from prim.desc.errors import InvalidArguments
 from prim.desc.locks import import_late
+from prim.functions.logsumexp import logsumexp
 from prim.functions.loss import cross_entropy
-from prim.functions.softmax import log_softmax, logsumexp, softmax
+from prim.functions.softmax import log_softmax, softmax
 
 _IGNORE_INDEX = -100
 

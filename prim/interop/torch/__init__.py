@@ -1,4 +1,4 @@
-"""torch.nn.functional's softmax, log_softmax and cross_entropy on prim, with autograd."""
+"""prim's softmaxes and losses for PyTorch, with autograd."""
 
 try:
     import torch  # noqa: F401
@@ -8,7 +8,17 @@ except ImportError as error:
     ) from error
 
 from prim.interop.torch.activations import log_softmax, softmax
+from prim.interop.torch.distributions import divergence, entropy, logsumexp
 from prim.interop.torch.linear import linear_cross_entropy
 from prim.interop.torch.losses import causal_lm_loss, cross_entropy
 
-__all__ = ["causal_lm_loss", "cross_entropy", "linear_cross_entropy", "log_softmax", "softmax"]
+__all__ = [
+    "causal_lm_loss",
+    "cross_entropy",
+    "divergence",
+    "entropy",
+    "linear_cross_entropy",
+    "log_softmax",
+    "logsumexp",
+    "softmax",
+]

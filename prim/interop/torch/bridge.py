@@ -18,10 +18,8 @@ from prim.engine.runner import capacity
 from prim.engine.threads import within_pool
 from prim.engine.torch_data import from_torch, not_on_cpu
 from prim.functions import engines
-from prim.functions.plans import Ran
+from prim.functions.plans import Numbers, Ran
 
-UNSCALED = (1.0,)
-"""The one number of each op here: a temperature, or a loss weight."""
 _HUGE_PAGE = 2 << 20
 # A launch reads an address from where an ndarray keeps it. A ctypes object keeps it there too.
 _pointing_to = ctypes.c_char.from_address
@@ -105,26 +103,27 @@ class Launch:
                 return
             self._addresses.append(_pointing_to(address))
             dims = [*tensor.shape]
-            if dims and (dim == -1 or dim == len(dims) - 1):
+            if tensor is inputs[0] and dims and (dim == -1 or dim == len(dims) - 1):
                 self._length = dims[-1]
-                dims[-1] = capacity(self._length)
+            if self._length and dims and dims[-1] == self._length:
+                dims[-1] = -capacity(self._length)  # negative, unlike an exact extent
             self._key += *dims, tensor.dtype
 
-    def run_as_before(self, *outputs: Tensor) -> bool:
+    def run_as_before(self, numbers: Numbers, *outputs: Tensor) -> bool:
         """False, with nothing done, if the call must go through `vet_and_run`."""
         plan = cache.plans.get(self._key)
         if plan is None:
             return False
         for tensor in outputs:
             self._addresses.append(_pointing_to(tensor.data_ptr()))
-        return plan.run(self._addresses, self._length, UNSCALED)
+        return plan.run(self._addresses, self._length, numbers)
 
     def vet_and_run(self, run: Callable[..., Ran | None], *arguments: Any) -> None:
         """`run(*arguments)` makes the call through NumPy views."""
         generation = cache.generation
         with engines.using(self._choice.engine):
             ran = run(*arguments)
-        if self._key and ran and _ran_on(ran, self._inputs):
+        if self._key and ran and ran.length == self._length and _ran_on(ran, self._inputs):
             cache.remember_plan(self._key, ran.plan, generation, len(self._inputs))
 
 
@@ -137,3 +136,9 @@ def _ran_on(ran: Ran, inputs: Sequence[Tensor]) -> bool:
 def no_gradients(record: Any) -> tuple[None, ...]:
     """What a backward pass returns for the arguments that are this record's fields."""
     return (None,) * len(record._fields)
+
+
+def gradients_for(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    """One for each argument of this call. PyTorch drops trailing ones that have their defaults."""
+    count = len(ctx.needs_input_grad)
+    return (*gradients, *[None] * count)[:count]

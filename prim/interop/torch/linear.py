@@ -47,6 +47,12 @@ class _Arguments(NamedTuple):
     label_smoothing: float
     chunk_size: int
     """0 for the default."""
+    softcap: float | None = None
+    temperature: float = 1.0
+    z_loss: float = 0.0
+
+    def loss_options(self) -> LossOptions:
+        return LossOptions.checked(*[getattr(self, name) for name in LossOptions._fields])
 
 
 def linear_cross_entropy(
@@ -60,15 +66,21 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     chunk_size: int | None = None,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    z_loss: float = 0.0,
 ) -> Tensor:
     """cross_entropy(input @ weight.T + bias, target), without ever holding all the logits.
 
     `input` is (..., features), `weight` (classes, features), and `target` (...) has class
-    indices. `chunk_size` rows go at a time: by default about 16 million logits.
+    indices. `chunk_size` rows go at a time: by default about 16 million logits. Ignored rows cost
+    nothing. The other keywords are `prim.cross_entropy`'s. Bad arguments raise InvalidArguments.
     """
     check_loss_tensors(input, target, class_weight, "class_weight")
     _check_shapes(input, weight, target, bias)
-    options = LossOptions.checked(reduction, ignore_index, label_smoothing)
+    options = LossOptions.checked(
+        reduction, ignore_index, label_smoothing, softcap, temperature, z_loss
+    )
     if chunk_size is not None and checks.integer("chunk_size", chunk_size) < 1:
         raise InvalidArguments(f"chunk_size: expected 1 or more, got {chunk_size}")
     layer: list[Any] = [input.reshape(target.numel(), input.shape[-1]), weight, bias]
@@ -83,10 +95,8 @@ def linear_cross_entropy(
     reduces = options.reduction != "none"
     at_once = torch.is_grad_enabled() and reduces and rows.dtype != torch.float16
     wanted = [at_once and tensor is not None and tensor.requires_grad for tensor in layer]
-    labels = target.reshape(-1)
-    loss, *_ = _op(
-        rows, weight, bias, labels, class_weight, None, wanted, *options, chunk_size or 0
-    )
+    tensors = rows, weight, bias, target.reshape(-1), class_weight
+    loss, *_ = _op(*tensors, None, wanted, chunk_size=chunk_size or 0, **options._asdict())
     return loss if reduces else loss.reshape(target.shape)
 
 
@@ -117,50 +127,54 @@ def _new_gradients(arguments: _Arguments) -> _Layer[Tensor]:
 
 
 class _Chunks:
-    """Works through the rows with one buffer, in which the logits become their gradient."""
+    """Works through the counted rows with one buffer, in which logits become their gradient."""
 
     def __init__(self, arguments: _Arguments) -> None:
         self._arguments = arguments
         self._wanted = _Layer(*arguments.wanted)
         input = arguments.input
-        rows = len(input)
         classes = len(arguments.weight)
-        self._labels = array("target", arguments.target)
-        self._class_weights = array("class_weight", arguments.class_weight)
-        check_labels(self._labels, classes, arguments.ignore_index)
-        if self._class_weights is not None and self._class_weights.shape != (classes,):
-            raise InvalidArguments(
-                f"class_weight: expected ({classes},), got {self._class_weights.shape}"
-            )
-        self._options = LossOptions.checked(
-            "none", arguments.ignore_index, arguments.label_smoothing
-        )
-        self._factor = self._mean_factor() if arguments.reduction == "mean" else 1.0
+        labels = array("target", arguments.target)
+        check_labels(labels, classes, arguments.ignore_index)
+        self._counted = torch.from_numpy(np.flatnonzero(labels != arguments.ignore_index))
+        self._labels = labels[self._counted.numpy()]
+        count = len(self._labels)
+        self._class_weights = self._scaled_class_weights()
+        self._options = arguments.loss_options()._replace(reduction="none")
+        self._factor = 1 / max(count, 1) if arguments.reduction == "mean" else 1.0
         self._size = arguments.chunk_size or max(_CHUNK_ELEMENTS // max(classes, 1), _FEWEST_ROWS)
-        self._buffer = bridge.with_huge_pages(input.new_empty(min(rows, self._size), classes))
-        self._losses = input.new_empty(rows, dtype=loss_type(input))
+        self._buffer = bridge.with_huge_pages(input.new_empty(min(count, self._size), classes))
+        self._losses = input.new_zeros(len(input), dtype=loss_type(input))
         gradients = _new_gradients(arguments)
-        sum_type = self._losses.dtype if rows > _MOST_16_BIT_SUMS * self._size else input.dtype
-        self._gradients = gradients._replace(
+        sum_type = self._losses.dtype if count > _MOST_16_BIT_SUMS * self._size else input.dtype
+        self._gradients = _Layer(
+            input=gradients.input.zero_(),
             weight=bridge.with_huge_pages(gradients.weight.to(sum_type)).zero_(),
             bias=gradients.bias.to(self._losses.dtype).zero_(),
         )
 
-    def _mean_factor(self) -> float:
-        counted = self._labels[self._labels != self._arguments.ignore_index]
-        divisor = float(len(counted))
-        if self._class_weights is not None:
-            divisor = float(self._class_weights[counted].astype(np.float64).sum())
-        return 1 / divisor if divisor else 0.0
+    def _scaled_class_weights(self) -> np.ndarray | None:
+        """For a mean they average 1 over the labels, so that it divides by the count, as z-loss."""
+        weights = array("class_weight", self._arguments.class_weight)
+        classes = len(self._arguments.weight)
+        if weights is not None and weights.shape != (classes,):
+            raise InvalidArguments(f"class_weight: expected ({classes},), got {weights.shape}")
+        if weights is None or self._arguments.reduction != "mean":
+            return weights
+        weights = weights.astype(np.float64)
+        total = weights[self._labels].sum()
+        return weights * (len(self._labels) / total if total else 0.0)
 
     def results(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         input = self._arguments.input
         with bridge.torch_threads(), torch.autocast("cpu", enabled=False), torch.no_grad():
-            for start in range(0, len(input), self._size):
-                rows = slice(start, start + self._size)
-                logits = self._logits(input[rows])
-                self._take_loss(logits, rows)
-                self._add_gradients(logits, rows)
+            for start in range(0, len(self._labels), self._size):
+                chunk = slice(start, start + self._size)
+                rows = self._counted[chunk]
+                features = input[rows]
+                logits = self._logits(features)
+                self._take_loss(logits, self._labels[chunk], rows)
+                self._add_gradients(logits, features, rows)
         loss = self._losses
         if self._arguments.reduction != "none":
             loss = (loss.sum(dtype=torch.float64) * self._factor).to(loss.dtype)
@@ -174,26 +188,26 @@ class _Chunks:
             return torch.mm(features, weight.T, out=logits)
         return torch.addmm(self._arguments.bias, features, weight.T, out=logits)
 
-    def _take_loss(self, logits: Tensor, rows: slice) -> None:
+    def _take_loss(self, logits: Tensor, labels: np.ndarray, rows: Tensor) -> None:
         """If any gradient is wanted, that of the logits replaces them."""
         values = array("logits", logits)
-        losses = array("losses", self._losses[rows])
         incoming = self._arguments.incoming
-        loss = Loss(values, self._labels[rows], self._class_weights, 1, self._options)
+        loss = Loss(values, labels, self._class_weights, 1, self._options)
+        losses = loss.new_result()
         if incoming is None and any(self._wanted):
             loss.forward_with_gradient(losses, values, self._factor)
-            return
-        workspace = loss.new_workspace()
-        loss.forward(losses, workspace)
+        else:
+            workspace = loss.new_workspace()
+            loss.forward(losses, workspace)
         if incoming is not None:
             row_factors = incoming.expand(len(self._losses))[rows] * self._factor
             loss.backward(workspace, array("grad", row_factors), values)
+        self._losses[rows] = torch.from_numpy(losses)
 
-    def _add_gradients(self, of_logits: Tensor, rows: slice) -> None:
-        features = self._arguments.input[rows]
+    def _add_gradients(self, of_logits: Tensor, features: Tensor, rows: Tensor) -> None:
         gradients = self._gradients
         if self._wanted.input:
-            torch.mm(of_logits, self._arguments.weight, out=gradients.input[rows])
+            gradients.input[rows] = of_logits @ self._arguments.weight
         if self._wanted.weight and gradients.weight.dtype == of_logits.dtype:
             gradients.weight.addmm_(of_logits.T, features)
         elif self._wanted.weight:
@@ -215,6 +229,9 @@ def _op(
     ignore_index: int,
     label_smoothing: float,
     chunk_size: int,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    z_loss: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The loss, and the gradients of input, weight and bias."""
     return _Chunks(_Arguments(**locals())).results()
@@ -234,8 +251,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.mark_non_differentiable(*gradients)
     ctx.set_materialize_grads(False)  # or each unused output would get a tensor of zeros
     ctx.computed = arguments.wanted
-    ctx.options = arguments.reduction, arguments.ignore_index, arguments.label_smoothing
-    ctx.chunk_size = arguments.chunk_size
+    ctx.options = arguments.loss_options()._asdict() | {"chunk_size": arguments.chunk_size}
     ctx.layer = _Layer(arguments.input, arguments.weight, arguments.bias)
     if any(ctx.computed):
         ctx.save_for_backward(*gradients)
@@ -261,16 +277,15 @@ def _differentiate(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | Non
         pairs = zip(ctx.saved_tensors, wanted, strict=True)
         gradients = [saved * grad if is_wanted else saved for saved, is_wanted in pairs]
     else:
-        gradients = _op(*ctx.saved_tensors, grad, wanted, *ctx.options, ctx.chunk_size)[1:]
+        gradients = _op(*ctx.saved_tensors, grad, wanted, **ctx.options)[1:]
     if not torch.is_grad_enabled():
         ctx.layer = None  # as autograd frees what was saved
     elif ctx.layer is None:
         raise Unimplemented(_NO_SECOND_DERIVATIVE)
     else:
         gradients = [_Final.apply(each, grad, *ctx.layer) for each in gradients]
-    results: list[Tensor | None] = list(bridge.no_gradients(_Arguments))
-    results[:3] = [each if w else None for each, w in zip(gradients, wanted, strict=True)]
-    return tuple(results)
+    pairs = zip(gradients, wanted, strict=True)
+    return bridge.gradients_for(ctx, *[each if is_wanted else None for each, is_wanted in pairs])
 
 
 _op.register_autograd(_differentiate, setup_context=_save)

@@ -51,8 +51,8 @@ def _vetted(inputs: LossInputs, dim: int, options: LossOptions) -> Loss:
 
 def _forward(inputs: LossInputs, dim: int, options: LossOptions) -> LossOutputs:
     outputs = _new_outputs(inputs.input, dim, options.reduction)
-    launch = bridge.Launch((_forward, dim, options), inputs.given())
-    if not launch.run_as_before(*outputs):
+    launch = bridge.Launch((_forward, dim, options.planned()), inputs.given())
+    if not launch.run_as_before((1.0, options.temperature), *outputs):
         arrays = map(bridge.array, outputs._fields, outputs)
         launch.vet_and_run(_vetted(inputs, dim, options).forward, *arrays)
     return outputs
@@ -65,8 +65,9 @@ def _backward(
     grad = grad.contiguous()
     workspace = workspace.contiguous()
     gradient = bridge.with_huge_pages(torch.empty_like(input))
-    launch = bridge.Launch((_backward, dim, options), (input, workspace, *labels_and_weights, grad))
-    if not launch.run_as_before(gradient):
+    tensors = input, workspace, *labels_and_weights, grad
+    launch = bridge.Launch((_backward, dim, options.planned()), tensors)
+    if not launch.run_as_before((1.0, options.temperature), gradient):
         arrays = map(bridge.array, ("workspace", "grad", "gradient"), (workspace, grad, gradient))
         launch.vet_and_run(_vetted(inputs, dim, options).backward, *arrays)
     return gradient
@@ -105,7 +106,11 @@ def _target_gradient(grad: Tensor, inputs: LossInputs, dim: int, options: LossOp
     if weight is not None:
         grad = grad * weight.reshape(-1, *[1] * (input.dim() - dim - 1))
     factor = grad * (options.label_smoothing - 1)
-    log_p = log_softmax(input, dim, dtype=bridge.loss_type(input))
+    real = bridge.loss_type(input)
+    if options.softcap:
+        capped = torch.tanh(input.to(real) / options.softcap) * options.softcap
+        input = capped.masked_fill(input.isneginf(), -torch.inf)
+    log_p = log_softmax(input, dim, dtype=real, temperature=options.temperature)
     # A class that adds nothing to the loss must not put an infinity into the gradient.
     adds_nothing = log_p.isneginf() & ((target == 0) | (factor == 0))
     return (log_p.masked_fill(adds_nothing, 0) * factor).to(target.dtype)
@@ -143,8 +148,13 @@ def _forward_op(
     reduction: str,
     ignore_index: int,
     label_smoothing: float,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    z_loss: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    options = LossOptions.checked(reduction, ignore_index, label_smoothing)
+    options = LossOptions.checked(
+        reduction, ignore_index, label_smoothing, softcap, temperature, z_loss
+    )
     loss, workspace = _forward(LossInputs(input, target, weight), dim, options)
     return loss, workspace
 
@@ -160,8 +170,13 @@ def _backward_op(
     reduction: str,
     ignore_index: int,
     label_smoothing: float,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    z_loss: float = 0.0,
 ) -> Tensor:
-    options = LossOptions.checked(reduction, ignore_index, label_smoothing)
+    options = LossOptions.checked(
+        reduction, ignore_index, label_smoothing, softcap, temperature, z_loss
+    )
     return _backward(grad, workspace, LossInputs(input, target, weight), dim, options)
 
 
@@ -185,7 +200,7 @@ def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor
 
 
 def _differentiate_op(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_gradients(ctx, grad), None, *bridge.no_gradients(LossOptions)
+    return bridge.gradients_for(ctx, *_gradients(ctx, grad))
 
 
 _forward_op.register_autograd(_differentiate_op, setup_context=_save_for_op)

@@ -1,4 +1,4 @@
-"""logsumexp."""
+"""logsumexp, plain and with weights."""
 
 import math
 
@@ -6,23 +6,56 @@ from prim.impl.rows.base import Rows, Step
 from prim.impl.rows.kernel import row_kernel
 from prim.impl.rows.layout import Passes
 from prim.impl.rows.reductions import SUM
+from prim.impl.simd.logits import Logits, Masking
 from prim.impl.simd.normaliser import Normaliser
-from prim.impl.vector.maths import exp_nonpositive, log1p_nonnegative
-from prim.impl.vector.value import minimum, where
+from prim.impl.vector.maths import log, log1p, log1p_nonnegative
+from prim.impl.vector.value import Value, maximum, minimum, where
 
 
 @row_kernel(lambda _: Passes(reductions=(1, 1, 2), writes=False))
-def logsumexp(rows: Rows, _: None) -> None:
-    top = rows.max(lambda at: at.load("src"))
-    total = rows.sum(lambda at: exp_nonpositive(at.load("src") - at[top]))
+def plain(rows: Rows, masking: Masking) -> None:
+    logits = Logits(rows, masking)
+    top = rows.max(logits)
+    total = rows.sum(lambda at: logits.exponential(at, logits(at) - at[top]))
     # Few rows need more: an infinite maximum, or a result so small that the total's 1 drowns it.
+    largest = logits.as_z(top)
     is_infinite = abs(top) == math.inf
-    needs_care = is_infinite | ((total < 1.5) & (abs(top) < 1.0))
+    needs_care = is_infinite | ((total < 1.5) & (abs(largest) < 1.0))
     finite_top = where(is_infinite, 0.0, top)
 
     def terms(at: Step) -> Normaliser:
-        distance = minimum(0.0, at.load("src") - at[finite_top])  # positive only beside +inf
-        return Normaliser.terms(distance, exp_nonpositive(distance))
+        distance = minimum(0.0, logits(at) - at[finite_top])  # positive only beside +inf
+        return Normaliser.terms(distance, logits.exponential(at, distance))
 
     careful = Normaliser(*rows.reduce(terms, [SUM, SUM], only=needs_care))
-    rows.store("dst", top + log1p_nonnegative(where(needs_care, careful.excess(), total - 1.0)))
+    rows.store("dst", largest + log1p_nonnegative(where(needs_care, careful.excess(), total - 1.0)))
+
+
+@row_kernel(lambda _: Passes(reductions=(1, 2), writes=False))
+def weighted(rows: Rows, masking: Masking) -> None:
+    """The maxima are summed apart, so that the others survive when those cancel."""
+    logits = Logits(rows, masking)
+
+    def counted(at: Step) -> Value:
+        return where(at.load("weight") == 0.0, -math.inf, logits(at))
+
+    top = rows.max(counted)
+    # Infinite terms of both signs must meet as NaN, and a row of -inf must sum to 0.
+    top_term = where(abs(top) == math.inf, maximum(top, 0.0), 1.0)
+
+    def terms(at: Step) -> list[Value]:
+        z = counted(at)
+        is_top = z == at[top]
+        term = at.load("weight") * where(is_top, at[top_term], logits.exponential(at, z - at[top]))
+        return [where(is_top, term, 0.0), where(is_top, 0.0, term)]
+
+    leading, rest = rows.reduce(terms, [SUM, SUM])
+    total = leading + rest
+    is_led = abs(rest) < abs(leading) * 0.5
+    log_size = log(abs(where(is_led, leading, total))) + log1p(where(is_led, rest / leading, 0.0))
+    result = logits.as_z(top) + log_size
+    if "sign" in rows.tensors:
+        rows.store("sign", where(total > 0.0, 1.0, where(total < 0.0, -1.0, abs(total))))
+        rows.store("dst", result)
+    else:
+        rows.store("dst", where(total < 0.0, math.nan, result))

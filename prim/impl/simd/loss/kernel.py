@@ -6,15 +6,17 @@ from prim.impl.rows.base import Patch, Rows, Step, Term
 from prim.impl.rows.kernel import row_kernel
 from prim.impl.rows.layout import Passes
 from prim.impl.rows.reductions import SUM
-from prim.impl.simd.loss.targets import Label, TargetOptions, Targets, skip_ignored_rows, times
-from prim.impl.simd.normaliser import Normaliser, half_distance, narrowing
+from prim.impl.simd.loss.recipe import Recipe, RecipeOptions
+from prim.impl.simd.loss.targets import Label, TargetOptions, Targets
+from prim.impl.simd.normaliser import Normaliser, half_distance, narrowing, skip_ignored_rows, times
 from prim.impl.vector.maths import exp_nonpositive, expm1_nonpositive
 from prim.impl.vector.value import Value, muladd, where
 
 
 class ForwardOptions(NamedTuple):
     targets: TargetOptions
-    halves_losses: bool
+    recipe: RecipeOptions
+    is_reduced: bool
     """A mean may be in range when one of its terms is not, so `total` takes them halved."""
     writes_probabilities: bool
     writes_gradient: bool
@@ -54,26 +56,35 @@ class Probabilities(NamedTuple):
 
     numerator: Term
     inverse_total: Value
+    capped: Term | None = None
+    """With a softcap, the capped logits."""
 
 
 @row_kernel(_forward_passes)
 def forward(rows: Rows, options: ForwardOptions) -> None:
     targets = Targets(rows, options.targets, "src")
+    recipe = Recipe(rows, options.recipe)
     label = targets.label
     if label and options.skips_ignored_rows:
-        skip_ignored_rows(rows, label)
-    top = rows.max(lambda at: at.load("src"))
+        skip_ignored_rows(rows, label.indices)
+    top = recipe.capped(rows.max(lambda at: at.load("src")))
     half_top = top * 0.5
 
     def uncached(at: Step) -> Value:
-        return exp_nonpositive(at.load("src") - at[top])
+        return recipe.exponential(recipe.distance(logits(at), at[top]))
 
-    writes = options.writes_gradient or options.writes_probabilities
-    exponential = rows.cached(uncached) if writes else uncached
+    # One value is kept for the last pass: the one that costs most to compute again.
+    logits: Term = recipe.logits
+    exponential: Term = uncached
+    if options.writes_gradient or options.writes_probabilities:
+        if options.recipe.is_capped:
+            logits = rows.cached(recipe.logits)
+        else:
+            exponential = rows.cached(uncached)
 
     def terms(at: Step) -> list[Value]:
-        x = at.load("src")
-        found = list(Normaliser.terms(x - at[top], exponential(at)))
+        x = logits(at)
+        found = list(Normaliser.terms(recipe.distance(x, at[top]), exponential(at)))
         if options.targets.is_spread:
             found.append(times(targets.spread(at), half_distance(x, at[half_top])))
         if label is None:
@@ -83,27 +94,33 @@ def forward(rows: Rows, options: ForwardOptions) -> None:
     sums = rows.reduce(terms, [SUM] * options.sums)
     normaliser = Normaliser(*sums[:2])
     log_total = normaliser.log()
+    logsumexp = muladd(top, recipe.sharpness, log_total)
     mass = label.mass if label else sums[3]
     half_loss = mass * log_total * 0.5
     if options.targets.is_spread:
-        half_loss -= sums[2]
+        half_loss -= sums[2] * recipe.sharpness
     if label:
-        half_loss -= times(label.own, half_distance(label.data, half_top))
+        at_label = recipe.capped(label.data)
+        half_loss -= times(label.own, half_distance(at_label, half_top) * recipe.sharpness)
 
     def store(name: str, per_row: Value) -> None:
         rows.store(name, where(label.is_counted, per_row, 0.0) if label else per_row)
 
-    store("losses", half_loss if options.halves_losses else half_loss * 2.0)
+    penalty = logsumexp * recipe.z_loss * logsumexp if options.recipe.has_z_loss else rows.full(0.0)
+    store("losses", half_loss if options.is_reduced else muladd(half_loss, 2.0, penalty))
+    if options.is_reduced and options.recipe.has_z_loss:
+        store("penalties", penalty)
     if options.writes_workspace:
         store("row_max", top)
         store("log_total", log_total)
 
-    p = Probabilities(exponential, 1.0 / normaliser.total)
+    capped = logits if options.recipe.is_capped else None
+    p = Probabilities(exponential, 1.0 / normaliser.total, capped)
     if options.writes_gradient:
-        gradient = _Gradient(rows, targets, p, mass, incoming=rows.full(1.0))
+        gradient = _Gradient(rows, targets, recipe, p, mass, logsumexp, incoming=rows.full(1.0))
         if label:
-            distance = label.data - top
-            p_here = exp_nonpositive(distance) * p.inverse_total
+            distance = recipe.distance(at_label, top)
+            p_here = recipe.exponential(distance) * p.inverse_total
             at_top = -normaliser.excess() * p.inverse_total
             gradient.set_label(label, p_here, where(distance == 0.0, at_top, p_here - 1.0))
         gradient.write(with_probabilities=options.writes_probabilities)
@@ -113,6 +130,7 @@ def forward(rows: Rows, options: ForwardOptions) -> None:
 
 class BackwardOptions(NamedTuple):
     targets: TargetOptions
+    recipe: RecipeOptions
     has_logits: bool
     """Whether it starts from the logits and the workspace, rather than from probabilities."""
     has_diff_loss: bool
@@ -131,44 +149,69 @@ def _backward_passes(options: BackwardOptions) -> Passes:
 @row_kernel(_backward_passes)
 def backward(rows: Rows, options: BackwardOptions) -> None:
     targets = Targets(rows, options.targets, "src" if options.has_logits else "dst")
+    recipe = Recipe(rows, options.recipe)
     label = targets.label
     if label:
-        skip_ignored_rows(rows, label)
+        skip_ignored_rows(rows, label.indices)
     mass = label.mass if label else rows.sum(targets.spread)
     incoming = rows.load("diff_loss") if options.has_diff_loss else rows.full(1.0)
-    if options.has_logits:
-        top = rows.load("row_max")
-        log_total = rows.load("log_total")
-        inverse_total = exp_nonpositive(-log_total)
-        p = Probabilities(lambda at: exp_nonpositive(at.load("src") - at[top]), inverse_total)
-    else:
+    if not options.has_logits:
         p = Probabilities(lambda at: at.load("dst"), rows.full(1.0))
-    gradient = _Gradient(rows, targets, p, mass, incoming)
-    if label and options.has_logits:
-        log_p = label.data - top - log_total
+        gradient = _Gradient(rows, targets, recipe, p, mass, rows.full(0.0), incoming)
+        if label:
+            gradient.set_label(label, label.data, label.data - 1.0)
+        gradient.write()
+        return
+
+    top = rows.load("row_max")
+    log_total = rows.load("log_total")
+    p = Probabilities(
+        numerator=lambda at: recipe.exponential(recipe.distance(recipe.logits(at), at[top])),
+        inverse_total=exp_nonpositive(-log_total),
+        capped=recipe.logits if options.recipe.is_capped else None,
+    )
+    logsumexp = muladd(top, recipe.sharpness, log_total)
+    gradient = _Gradient(rows, targets, recipe, p, mass, logsumexp, incoming)
+    if label:
+        log_p = recipe.distance(recipe.capped(label.data), top) * recipe.sharpness - log_total
         gradient.set_label(label, exp_nonpositive(log_p), expm1_nonpositive(log_p))
-    elif label:
-        gradient.set_label(label, label.data, label.data - 1.0)
     gradient.write()
 
 
 class _Gradient:
-    """diff_src = (p * mass - targets) * factor."""
+    """The gradient of the capped logits is (p * mass - targets) * factor + p * pull."""
 
     def __init__(
-        self, rows: Rows, targets: Targets, p: Probabilities, mass: Value, incoming: Value
+        self,
+        rows: Rows,
+        targets: Targets,
+        recipe: Recipe,
+        p: Probabilities,
+        mass: Value,
+        logsumexp: Value,
+        incoming: Value,
     ) -> None:
         self._rows = rows
         self._targets = targets
+        self._recipe = recipe
         self._p = p
-        self._factor = incoming * (targets.factor * rows.number("loss_weight"))
+        weight = rows.number("loss_weight") * recipe.sharpness
+        self._factor = incoming * (targets.factor * weight)
         self._scale = mass * p.inverse_total * self._factor
+        self._pull = None
+        if recipe.options.has_z_loss:
+            self._pull = incoming * logsumexp * (targets.row_factor * weight * recipe.z_loss * 2.0)
+            self._scale = muladd(self._pull, p.inverse_total, self._scale)
         self._patch: Patch | None = None
 
     def set_label(self, label: Label, p: Value, p_less_one: Value) -> None:
         """The label's element has a formula of its own, which keeps a tiny gradient exact."""
         own = label.own * p_less_one + (p * label.spread_total - label.spread_here)
-        self._patch = Patch("diff_src", label.indices, own * self._factor)
+        gradient = own * self._factor
+        if self._pull is not None:
+            gradient = muladd(p, self._pull, gradient)
+        gradient = self._recipe.through_cap(gradient, self._recipe.capped(label.data))
+        self._patch = Patch("diff_src", label.indices, gradient)
 
     def write(self, with_probabilities: bool = False) -> None:
         targets = self._targets
@@ -179,6 +222,8 @@ class _Gradient:
             gradient = numerator * at[self._scale]
             if targets.options.is_spread:
                 gradient = muladd(targets.spread(at), at[negated], gradient)
+            if self._p.capped:
+                gradient = self._recipe.through_cap(gradient, self._p.capped(at))
             if with_probabilities:
                 at.store("dst", numerator * at[self._p.inverse_total])
                 if targets.label:  # the ignored rows were not skipped

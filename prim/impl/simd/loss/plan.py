@@ -1,9 +1,8 @@
-"""Plans for the softmax loss: check the labels, walk the rows, add their losses up."""
+"""Plans for the softmax loss."""
 
-import math
 from typing import Any, TypeVar
 
-from prim.desc.data_type import DataType, arithmetic_type
+from prim.desc.data_type import DataType
 from prim.desc.loss import (
     LossPrimitiveDesc,
     SoftmaxLossBackward,
@@ -13,48 +12,61 @@ from prim.desc.loss import (
 )
 from prim.desc.memory_desc import MemoryDesc
 from prim.engine.registry import register
-from prim.impl.jit.launch_plan import Stage
-from prim.impl.rows.geometry import Operand, Planes, boxes, operand, require_plain, row_operand
+from prim.impl.rows.geometry import Operand, require_plain
 from prim.impl.rows.layout import Role
-from prim.impl.rows.plan import plan_rows
-from prim.impl.rows.problem import RowProblem
-from prim.impl.simd.base import FLOAT_TYPES, LAYOUTS, WIDE_INTEGER_TYPES, Simd, require_s32
+from prim.impl.simd.base import (
+    FLOAT_TYPES,
+    LAYOUTS,
+    WIDE_INTEGER_TYPES,
+    require_moderate,
+    require_s32,
+)
+from prim.impl.simd.loss_plan import SimdLoss
 
 _SUPPORTS = LAYOUTS | {
     *(*FLOAT_TYPES, *WIDE_INTEGER_TYPES, DataType.u8),
     *("dst", "weight", "reduction", "ignore_index", "label_smoothing", "loss_weight"),
+    *("softcap", "temperature", "z_loss"),
 }
 LossPD = TypeVar("LossPD", bound=LossPrimitiveDesc[Any])
 
 
-class _SimdLoss(Simd[LossPD]):
+class _SoftmaxLoss(SimdLoss[LossPD]):
     def start_plan(self, data_name: str) -> None:
         """Set up the operands and values that both directions need; check class indices."""
+        super().start_plan(data_name)
         op = self.pd.op_desc
-        data = self.arguments[data_name]
-        self.dims = data.dims
-        self.real = arithmetic_type(data.data_type)
-        self.count = math.prod(self.pd.row_dims)
+        classes = self.pd.axis_size
         self.launch.add_numbers("loss_weight", op.loss_weight)
+        self.add_temperature(op.temperature)
+        if op.softcap:
+            require_moderate("the softcap", op.softcap)
         self.launch.values.update(
-            count=self.count,
             kept_share=1 - op.label_smoothing,
-            class_share=op.label_smoothing / self.pd.axis_size,
-            factor=1 / self.count if op.reduction == "mean" else 1.0,
+            class_share=op.label_smoothing / classes,
+            softcap=op.softcap or 0.0,
+            z_loss=op.z_loss,
         )
         self.targets = self.beside("targets").TargetOptions(
             has_indices=self.pd.has_class_indices,
             smoothed=self.pd.has_class_indices and op.label_smoothing > 0,
             weighted=op.weight is not None,
         )
-        self.operands = [self.operand(data_name, self.dims)]
+        self.recipe = self.beside("recipe").RecipeOptions(bool(op.softcap), bool(op.z_loss))
         if op.weight:
             self.operands.append(self._class_weights(op.weight))
-        if self.pd.has_class_indices:
-            self.operands.append(self.scratch_rows("indices", DataType.s32))
-            self._plan_labels()
-        else:
+        if not self.pd.has_class_indices:
             self.operands.append(self.operand("labels", self.dims))
+            return
+        require_s32("the number of classes", classes)
+        self.plan_labels(
+            "labels",
+            op.labels.data_type,
+            op.weight and op.weight.data_type,
+            classes=classes,
+            ignore_index=op.ignore_index,
+            smoothed_classes=classes if op.label_smoothing else 0,
+        )
 
     def _class_weights(self, md: MemoryDesc) -> Operand:
         (stride,) = require_plain("weight", md).strides
@@ -63,87 +75,39 @@ class _SimdLoss(Simd[LossPD]):
         strides = tuple(stride if dim == self.pd.axis else 0 for dim in range(len(self.dims)))
         return Operand("weight", md.data_type, slot, strides, Role.TABLE)
 
-    def _plan_labels(self) -> None:
-        op = self.pd.op_desc
-        row_dims = self.pd.row_dims
-        classes = self.pd.axis_size
-        require_s32("the number of classes", classes)
-        require_plain("labels", op.labels)
-        self.launch.values["summary"] = self.launch.reserve(16)
-        copies = operand("indices", MemoryDesc(row_dims, "s32"), self.launch.scratch_slot, row_dims)
-        operands = [self._in_scratch(copies), self.operand("labels", row_dims)]
-        (box,) = boxes(row_dims, operands)
-        planes = Planes.along_innermost(box)
-        values = planes.values(operands) | {
-            "planes": planes.planes,
-            "classes": classes,
-            "smoothed_classes": classes if op.label_smoothing else 0,
-            "ignore_index": op.ignore_index,
-            "is_mean": op.reduction == "mean",
-        }
-        options = self.beside("labels").LabelOptions(
-            label_type=op.labels.data_type,
-            is_strided=planes.axis.strides[1] != 1,
-            weight_type=op.weight and op.weight.data_type,
-        )
-        self.launch.stages.append(Stage(self.beside("labels").prepare, (options,), values))
-
-    def per_row(self, name: str) -> Operand:
-        return self.row_operand(name, len(self.dims), self.pd.axis)
-
-    def scratch_rows(self, name: str, data_type: DataType) -> Operand:
-        """A dense tensor of the rows' dims, in the scratchpad."""
-        md = MemoryDesc(self.pd.row_dims, data_type)
-        self.launch.values[name] = self.launch.reserve(md.nbytes)
-        slot = self.launch.scratch_slot
-        return self._in_scratch(row_operand(name, md, slot, len(self.dims), self.pd.axis))
-
-    def _in_scratch(self, tensor: Operand) -> Operand:
-        return tensor._replace(offset=self.launch.values[tensor.name] // tensor.data_type.itemsize)
-
     def workspace(self) -> list[Operand]:
         pairs = self.per_row("workspace")
         return [pairs._replace(name="row_max"), pairs._replace(name="log_total", offset=1)]
 
-    def plan_main(self, kernel: Any, options: Any) -> None:
-        problem = RowProblem(kernel, options, self.operands, self.real, may_shrink=False)
-        plan_rows(self.launch, problem, self.dims, self.pd.axis)
-
 
 @register
-class SimdLossForward(_SimdLoss[SoftmaxLossForwardPrimitiveDesc]):
+class SimdLossForward(_SoftmaxLoss[SoftmaxLossForwardPrimitiveDesc]):
     op = SoftmaxLossForward
     supports = _SUPPORTS | {"diff_src", "prop_kind"}
 
     def plan(self) -> None:
         self.start_plan("src")
         outputs = self.pd.outputs
-        reduces = self.pd.op_desc.reduction != "none"
         for name in ("dst", "diff_src"):
             if name in outputs:
                 self.operands.append(self.operand(name, self.dims, Role.OUT))
-        if reduces:
-            self.operands.append(self.scratch_rows("losses", self.real))
-        else:
-            self.operands.append(self.per_row("loss")._replace(name="losses"))
+        if self.reduces and self.recipe.has_z_loss:
+            self.add_scratch_rows("penalties", self.real)
         if "workspace" in outputs:
             self.operands += self.workspace()
         options = self.kernels.ForwardOptions(
             self.targets,
-            halves_losses=reduces,
+            self.recipe,
+            is_reduced=self.reduces,
             writes_probabilities="dst" in outputs,
             writes_gradient="diff_src" in outputs,
             writes_workspace="workspace" in outputs,
         )
-        self.plan_main(self.kernels.forward, options)
-        if reduces:
-            values = {"loss": self.launch.slots["loss"]}
-            total_options = self.real, self.pd.has_class_indices
-            self.launch.stages.append(Stage(self.beside("labels").total, total_options, values))
+        self.plan_with_total(self.kernels.forward, options)
 
 
 @register
-class SimdLossBackward(_SimdLoss[SoftmaxLossBackwardPrimitiveDesc]):
+class SimdLossBackward(_SoftmaxLoss[SoftmaxLossBackwardPrimitiveDesc]):
     op = SoftmaxLossBackward
     supports = _SUPPORTS | {"src", "diff_loss"}
 
@@ -156,6 +120,9 @@ class SimdLossBackward(_SimdLoss[SoftmaxLossBackwardPrimitiveDesc]):
         if op.diff_loss:
             self.operands.append(self.per_row("diff_loss"))
         options = self.kernels.BackwardOptions(
-            self.targets, has_logits=op.src is not None, has_diff_loss=op.diff_loss is not None
+            self.targets,
+            self.recipe,
+            has_logits=op.src is not None,
+            has_diff_loss=op.diff_loss is not None,
         )
         self.plan_main(self.kernels.backward, options)

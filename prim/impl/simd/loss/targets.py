@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from prim.desc.data_type import DataType
 from prim.impl.rows.base import Rows, Step
-from prim.impl.simd.loss.labels import FACTOR, TOTAL_WEIGHT, summary
-from prim.impl.vector.value import Value, muladd, where
+from prim.impl.simd.loss_stages import ROW_FACTOR, TOTAL_WEIGHT, reduction_factor, summary
+from prim.impl.vector.value import Value, muladd
 
 
 class TargetOptions(NamedTuple):
@@ -53,8 +53,10 @@ class Targets:
         self._kept_share = rows.frame.real("kept_share")
         self._class_share = rows.frame.real("class_share")
         self.label = self._label(rows, data) if options.has_indices else None
-        self.factor = summary(rows.frame)[FACTOR] if self.label else rows.frame.real("factor")
-        """What the reduction multiplies each row's loss by."""
+        self.factor = reduction_factor(rows.frame, options.has_indices)
+        """What the reduction multiplies each row's cross entropy by."""
+        self.row_factor = reduction_factor(rows.frame, options.has_indices, ROW_FACTOR)
+        """The same for a term that has no class weight."""
 
     def _label(self, rows: Rows, data: str) -> Label:
         index = rows.load("indices", DataType.s32)
@@ -73,12 +75,3 @@ class Targets:
         if self.label is None:
             share = muladd(at.load("labels"), self._kept_share, share)
         return share * at.load("weight") if self.options.weighted else share
-
-
-def skip_ignored_rows(rows: Rows, label: Label) -> None:
-    rows.limit(where(label.is_counted, label.indices.like(rows.length), 0))
-
-
-def times(target: Value, log_value: Value) -> Value:
-    """A target of 0 adds nothing, even to a logit of -inf."""
-    return where(target == 0.0, 0.0, target * log_value)

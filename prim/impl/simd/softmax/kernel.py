@@ -3,11 +3,12 @@
 import math
 from typing import NamedTuple
 
+from prim.desc.data_type import DataType
 from prim.impl.rows.base import Rows, Step, Term
 from prim.impl.rows.kernel import row_kernel
 from prim.impl.rows.layout import WIDE, Passes
 from prim.impl.rows.reductions import SUM
-from prim.impl.simd.logits import Logits, Masking
+from prim.impl.simd.logits import Logits, Masking, limit_to_diagonal
 from prim.impl.simd.normaliser import Normaliser, half_distance, narrowing
 from prim.impl.simd.softmax import post_ops
 from prim.impl.vector.convert import Narrowing
@@ -79,20 +80,29 @@ def _log_probabilities(
 
 class BackwardOptions(NamedTuple):
     is_log: bool
+    masking: Masking
 
 
 def _backward_passes(options: BackwardOptions) -> Passes:
-    if options.is_log:
-        return Passes(reductions=(1,))
-    return Passes(reductions=(1,), cost=0.5, strip=WIDE)
+    passes = Passes(reductions=(1,), limits=options.masking.causal)
+    return passes if options.is_log else passes._replace(cost=0.5, strip=WIDE)
 
 
 @row_kernel(_backward_passes)
 def backward(rows: Rows, options: BackwardOptions) -> None:
     """It works on half the gradient, so that no difference of two floats overflows."""
+    if options.masking.causal:
+        limit_to_diagonal(rows)
+
+    def unless_dropped(at: Step, x: Value) -> Value:
+        if options.masking.mask is DataType.bool:
+            x = where(at.is_true("mask"), x, 0.0)
+        elif options.masking.mask:
+            x = where(at.load("mask") == -math.inf, 0.0, x)
+        return at.visible(x, 0.0)
 
     def term(at: Step) -> Value:
-        return at.load("diff_dst") * (0.5 if options.is_log else at.load("dst"))
+        return unless_dropped(at, at.load("diff_dst") * (0.5 if options.is_log else at.load("dst")))
 
     half_correction = rows.sum(term) * (-1.0 if options.is_log else -0.5)
     scale = 2.0 / rows.number("temperature")
@@ -104,6 +114,6 @@ def backward(rows: Rows, options: BackwardOptions) -> None:
             half = muladd(exp(y), at[half_correction], gradient * 0.5)
         else:
             half = y * muladd(gradient, 0.5, at[half_correction])
-        at.store("diff_src", half * scale, narrowing(rows))
+        at.store("diff_src", unless_dropped(at, half * scale), narrowing(rows))
 
     rows.each(write)

@@ -127,7 +127,7 @@ def _diagonal(dims: tuple[int, ...]) -> Operand:
 @register
 class SimdSoftmaxBackward(Simd[SoftmaxBackwardPrimitiveDesc]):
     op = SoftmaxBackward
-    supports = LAYOUTS | FLOAT_TYPES | {"algorithm", "temperature"}
+    supports = LAYOUTS | FLOAT_TYPES | {DataType.bool, "algorithm", "temperature", "mask", "causal"}
 
     def plan(self) -> None:
         op = self.pd.op_desc
@@ -138,7 +138,14 @@ class SimdSoftmaxBackward(Simd[SoftmaxBackwardPrimitiveDesc]):
             self.operand("diff_dst", dims),
             self.operand("diff_src", dims, Role.OUT),
         ]
-        options = self.kernels.BackwardOptions(is_log=op.algorithm == "log_softmax")
         real = arithmetic_type(*(each.data_type for each in operands))
+        if op.mask:
+            operands.append(self.operand("mask", dims))
+        if op.causal:
+            operands.append(_diagonal(dims))
+        options = self.kernels.BackwardOptions(
+            is_log=op.algorithm == "log_softmax",
+            masking=self.kernels.Masking(op.mask and op.mask.data_type, op.causal),
+        )
         problem = RowProblem(self.kernels.backward, options, operands, real)
         plan_rows(self.launch, problem, dims, op.axis)

@@ -3,22 +3,13 @@
 from typing import Any
 
 import numpy as np
-
-try:
-    import torch
-    from transformers import LogitsProcessor
-except ImportError as error:
-    raise ImportError(
-        "prim.interop.transformers needs PyTorch and Transformers: pip install torch transformers "
-        "(prim-dnn's extra 'transformers')"
-    ) from error
+import torch
+from transformers import LogitsProcessor
 
 from prim.desc.sampling import SAMPLE_OPTIONS
 from prim.functions.arguments import is_per_row
 from prim.functions.sampling import sample
 from prim.interop.torch.bridge import torch_threads
-
-__all__ = ["Sampler"]
 
 
 class Sampler(LogitsProcessor):

@@ -1,4 +1,4 @@
-"""The serial stages round the loss: checking the labels before, adding the rows up after."""
+"""The serial stages round a loss: checking the labels before, adding the rows up after."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from prim.impl.vector.pointer import Pointer, VectorType
 from prim.impl.vector.sweep import sweep
 from prim.impl.vector.value import Value, as_value, where
 
-FACTOR, TOTAL_WEIGHT = range(2)
+FACTOR, ROW_FACTOR, TOTAL_WEIGHT = range(3)
 _F64 = VectorType(DataType.f64, 0)
 
 
@@ -24,7 +24,7 @@ def _scratch(frame: Frame, name: str, data_type: DataType, vector: VectorType) -
 
 
 def summary(frame: Frame) -> Pointer:
-    """What `prepare` found: the reduction's factor, and the sum of the class weights."""
+    """What `prepare` found: the reduction's factor with and without class weights; their sum."""
     return _scratch(frame, "summary", DataType.f64, _F64)
 
 
@@ -60,13 +60,23 @@ def prepare(frame: Frame, options: LabelOptions) -> None:
                 counts.value += counted.to(vector.element)
                 copied.store(index, where(counted, label, -1).to(I32), count)
     divisor = sum_lanes(counts.value).lane(0).to(F64)
+    summary(frame)[ROW_FACTOR] = _factor_for(frame, divisor)
     total_weight = classes.to(F64)
     if options.weight_type:
         copies = _scratch(frame, "indices", DataType.s32, _F64.of(DataType.s64))
         divisor, total_weight = _sum_weights(frame, options.weight_type, copies)
-    mean = where(divisor == 0.0, 0.0, 1.0 / divisor)
-    summary(frame)[FACTOR] = where(frame.integer("is_mean") != 0, mean, 1.0)
+    summary(frame)[FACTOR] = _factor_for(frame, divisor)
     summary(frame)[TOTAL_WEIGHT] = total_weight
+
+
+def _factor_for(frame: Frame, divisor: Value) -> Value:
+    mean = where(divisor == 0.0, 0.0, 1.0 / divisor)
+    return where(frame.integer("is_mean") != 0, mean, 1.0)
+
+
+def reduction_factor(frame: Frame, has_summary: bool, which: int = FACTOR) -> Value:
+    """What each row's loss is multiplied by. Without labels to count, the planner knows it."""
+    return summary(frame)[which] if has_summary else frame.real("factor")
 
 
 def _sum_weights(frame: Frame, weight_type: DataType, indices: Pointer) -> tuple[Value, Value]:
@@ -84,13 +94,21 @@ def _sum_weights(frame: Frame, weight_type: DataType, indices: Pointer) -> tuple
 
 
 @Kernel
-def total(frame: Frame, real: DataType, has_summary: bool) -> None:
-    """The loss: the rows' halved losses times twice the factor, added in f64 in one order."""
+def total(frame: Frame, real: DataType, has_summary: bool, has_penalties: bool) -> None:
+    """The loss, from the rows' halved losses and any penalties, which no class weight divides."""
+    factor = reduction_factor(frame, has_summary)
+    loss = _scaled_sum(frame, "losses", real, factor) * 2.0
+    if has_penalties:
+        row_factor = reduction_factor(frame, has_summary, ROW_FACTOR)
+        loss += _scaled_sum(frame, "penalties", real, row_factor)
+    frame.array(frame.integer("loss"), real, _F64)[0] = loss
+
+
+def _scaled_sum(frame: Frame, name: str, real: DataType, factor: Value) -> Value:
+    """Added in f64, in one order."""
     vector = frame.vector(real).of(DataType.f64)
-    losses = _scratch(frame, "losses", real, vector)
+    terms = _scratch(frame, name, real, vector)
     partial = Var(vector.full(0.0))
-    factor = summary(frame)[FACTOR] if has_summary else frame.real("factor")
     for index, count in sweep(vector, frame.integer("count")):
-        partial.value += losses.load(index, count) * factor
-    loss = where(factor == 0.0, as_value(0.0), sum_lanes(partial.value).lane(0) * 2.0)
-    frame.array(frame.integer("loss"), real, vector)[0] = loss
+        partial.value += terms.load(index, count) * factor
+    return where(factor == 0.0, as_value(0.0), sum_lanes(partial.value).lane(0))

@@ -1,0 +1,1 @@
+"""The divergences of two softmaxes, and their gradients."""

@@ -1,0 +1,1 @@
+"""The entropy of a softmax, and its gradient."""

@@ -1,0 +1,45 @@
+"""The entropy. With d = z - max(z), it is log(sum(exp(d))) less the mean of d: neither cancels."""
+
+from typing import NamedTuple
+
+from prim.impl.rows.base import Rows, Step
+from prim.impl.rows.kernel import row_kernel
+from prim.impl.rows.layout import Passes
+from prim.impl.rows.reductions import SUM
+from prim.impl.simd.normaliser import Normaliser, narrowing, times
+from prim.impl.vector.maths import exp_nonpositive
+from prim.impl.vector.value import Value
+
+
+class Options(NamedTuple):
+    writes_gradient: bool
+
+
+def _passes(options: Options) -> Passes:
+    return Passes(reductions=(1, 3), writes=options.writes_gradient, strip=2)
+
+
+@row_kernel(_passes)
+def entropy(rows: Rows, options: Options) -> None:
+    sharpness = 1.0 / rows.number("temperature")
+    top = rows.max(lambda at: at.load("src"))
+
+    def terms(at: Step) -> list[Value]:
+        distance = at.load("src") - at[top]
+        exponential = exp_nonpositive(distance, sharpness)
+        return [*Normaliser.terms(distance, exponential), times(exponential, distance * sharpness)]
+
+    total, below_top, weighted_distance = rows.reduce(terms, [SUM] * 3)
+    mean = weighted_distance / total
+    rows.store("dst", Normaliser(total, below_top).log() - mean)
+    if not options.writes_gradient:
+        return
+    incoming = rows.load("diff_dst") if "diff_dst" in rows.tensors else rows.full(1.0)
+    scale = incoming * sharpness / total
+
+    def write(at: Step) -> None:
+        distance = at.load("src") - at[top]
+        gradient = times(exp_nonpositive(distance, sharpness), at[mean] - distance * sharpness)
+        at.store("diff_src", gradient * at[scale], narrowing(rows))
+
+    rows.each(write)

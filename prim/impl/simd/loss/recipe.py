@@ -1,0 +1,46 @@
+"""What a training recipe adds to the plain loss: a softcap, a temperature and z-loss."""
+
+import math
+from typing import NamedTuple
+
+from prim.impl.rows.base import Rows, Step
+from prim.impl.vector.maths import exp_nonpositive, tanh
+from prim.impl.vector.value import Value, maximum, minimum, muladd, where
+
+
+class RecipeOptions(NamedTuple):
+    is_capped: bool
+    has_z_loss: bool
+
+
+class Recipe:
+    """z = capped(x) * sharpness. The sharpness is applied once the maximum is gone."""
+
+    def __init__(self, rows: Rows, options: RecipeOptions) -> None:
+        self.options = options
+        self.sharpness = 1.0 / rows.number("temperature")
+        self.z_loss = rows.frame.real("z_loss")
+        self._cap = rows.frame.real("softcap")
+        self._inverse_cap = 1.0 / self._cap
+
+    def capped(self, x: Value) -> Value:
+        if not self.options.is_capped:
+            return x
+        return where(x == -math.inf, x, tanh(x * self._inverse_cap) * self._cap)
+
+    def logits(self, at: Step) -> Value:
+        return self.capped(at.load("src"))
+
+    def distance(self, capped: Value, top: Value) -> Value:
+        """A rounded tanh is not quite monotonic, so a value may lie above the capped maximum."""
+        return minimum(0.0, capped - top) if self.options.is_capped else capped - top
+
+    def exponential(self, distance: Value) -> Value:
+        return exp_nonpositive(distance, self.sharpness)
+
+    def through_cap(self, gradient: Value, capped: Value) -> Value:
+        """From the gradient of a capped value, that of the logit."""
+        if not self.options.is_capped:
+            return gradient
+        ratio = capped * self._inverse_cap
+        return gradient * maximum(0.0, muladd(-ratio, ratio, 1.0))

@@ -1,0 +1,15 @@
+"""Sampling and a fused training loss for Hugging Face Transformers."""
+
+try:
+    import torch  # noqa: F401
+    import transformers  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        "prim.interop.transformers needs PyTorch and Transformers: pip install torch transformers "
+        "(prim-dnn's extra 'transformers')"
+    ) from error
+
+from prim.interop.transformers.fused_loss import fuse_loss
+from prim.interop.transformers.sampler import Sampler
+
+__all__ = ["Sampler", "fuse_loss"]
