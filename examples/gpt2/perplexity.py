@@ -8,10 +8,14 @@ from pathlib import Path
 import torch
 from common import TEXT, in_new_process, load, peak_megabytes, tokens
 
+from prim.interop.torch import causal_lm_loss
+
 
 @torch.no_grad()
 def score(loss: str, text: str) -> str:
-    model = load(loss)
+    model = load()
+    if loss == "prim":
+        model.loss_function = causal_lm_loss
     windows = [w for w in tokens(text).split(model.config.n_positions, 1) if w.shape[1] > 1]
     if not windows:
         raise SystemExit("the text needs at least two tokens")
