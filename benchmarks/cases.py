@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from benchmarks import problems, recipes
 from benchmarks.problem import Problem, Shape
+from benchmarks.quantization import quantization
 from benchmarks.row_functions import rowwise
 
 
@@ -40,6 +41,11 @@ _TYPICAL = _cases((8192, 64), (96, 1000), (64, 50257))
 _VOCABULARIES = _cases((256, 1000), (128, 151936))
 _HIDDEN_STATES = (128, 768), (2048, 768), (512, 4096)
 _IMAGES = (1, 64, 56, 56), (32, 64, 56, 56), (8, 256, 14, 14), (8, 3, 224, 224)
+_QUANTIZED = [
+    *_cases((128, 768), (4096, 4096)),
+    *_cases((512, 768), (4096, 4096), axis=0),
+    *_cases((512, 768), (8, 64, 56, 56), axis=1),
+]
 _SUMS = [
     *_cases((2**16,), count=2),
     *_cases((2**16,), (2**24,), count=4),
@@ -66,6 +72,12 @@ GROUPS = [
     Group("kl", functools.partial(recipes.divergence, kind="kl"), _VOCABULARIES),
     Group("js", functools.partial(recipes.divergence, kind="js"), _VOCABULARIES),
     Group("logsumexp", problems.logsumexp, _TYPICAL),
+    Group(
+        "scipy_b",
+        problems.weighted_logsumexp,
+        _cases((1000, 1000)) + _cases((1000, 1000), axis=0),
+        ("f64",),
+    ),
     Group("f64", _softmax(), _TYPICAL, ("f64",)),
     Group("sum", problems.scaled_sum, _SUMS),
     Group(
@@ -74,6 +86,8 @@ GROUPS = [
         _cases((2**16,), (2**24,)),
         ("f32>bf16", "bf16>f32", "f32>f16", "f16>f32"),
     ),
+    Group("quantize", quantization, _QUANTIZED, ("f32>s8", "f32>u8")),
+    Group("dequantize", quantization, _QUANTIZED, ("s8>f32", "u8>f32")),
     Group(
         "transpose",
         problems.transpose,

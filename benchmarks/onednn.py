@@ -7,13 +7,15 @@ from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_void_p
 
 import numpy as np
 
-_TYPES = {"float16": 1, "bfloat16": 2, "float32": 3}
+_TYPES = {"float16": 1, "bfloat16": 2, "float32": 3, "int32": 4, "int8": 5, "uint8": 6}
 _ALGORITHMS = {"softmax": 0x30000, "log_softmax": 0x30001}
 _SRC = 1
 _DST = 17
 _DIFF_SRC = 129
 _DIFF_DST = 145
 _FIRST_SOURCE = 1024
+_SCALES = 4096
+_ZERO_POINTS = 8192
 _TRAINING = 64
 
 
@@ -92,3 +94,23 @@ class OneDnn:
         return self._bind(
             self._create("reorder_primitive_desc", *arguments), {_SRC: src, _DST: dst}
         )
+
+    def quantizing_reorder(
+        self,
+        src: np.ndarray,
+        dst: np.ndarray,
+        scale: np.ndarray,
+        zero_point: np.ndarray | None,
+        axis: int | None,
+    ) -> Callable[[], object]:
+        """The scale and the zero point belong to whichever tensor has integers."""
+        side = _DST if dst.dtype.kind in "iu" else _SRC
+        mask = 0 if axis is None else 1 << axis % src.ndim
+        attr = self._create("primitive_attr")
+        arrays = {_SRC: src, _DST: dst, _SCALES | side: scale}
+        self._library.dnnl_primitive_attr_set_scales_mask(attr, side, mask)
+        if zero_point is not None:
+            self._library.dnnl_primitive_attr_set_zero_points_mask(attr, side, mask)
+            arrays[_ZERO_POINTS | side] = zero_point
+        arguments = self._md(src), self._engine, self._md(dst), self._engine, attr
+        return self._bind(self._create("reorder_primitive_desc", *arguments), arrays)

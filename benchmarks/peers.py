@@ -29,7 +29,7 @@ PEERS = {
     "PyTorch": Peer("torch", "pip install torch"),
     "torch.compile": Peer("torch", "pip install torch"),
     "SciPy": Peer("scipy", "pip install scipy"),
-    "oneDNN": Peer("", "micromamba create -y -p .onednn -c conda-forge onednn"),
+    "oneDNN": Peer("", "micromamba create -y -p ./.onednn -c conda-forge onednn"),
     "ONNX Runtime": Peer("onnxruntime", "pip install onnxruntime onnx"),
     "XLA": Peer("jax", "pip install jax"),
 }

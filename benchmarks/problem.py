@@ -13,8 +13,8 @@ from benchmarks import peers
 Shape = tuple[int, ...]
 Run = Callable[[], Any]
 
-_TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-12}
-_PEER_SLACK = 8  # PyTorch rounds its intermediate results to bf16
+_TOLERANCES = {1: 1e-3, 2: 2e-2, 4: 1e-4, 8: 1e-12}
+_PEER_SLACK = 8  # PyTorch rounds intermediate results to bf16, and oneDNN does not divide
 
 
 class Problem:
@@ -52,7 +52,7 @@ class Problem:
     def check(self) -> None:
         """Raise if a contender's result is wrong."""
         for name, run in self.contenders.items():
-            self.out[...] = np.nan
+            self.out[...] = 0 if self.out.dtype.kind in "iu" else np.nan
             result = run()
             if hasattr(result, "detach"):
                 result = result.detach().double()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import prim
+import prim.interop.scipy
 from benchmarks.peers import jitted_gradient, onnx_node, tensor
 from benchmarks.problem import Problem, Run, Shape, empty, exact_log_softmax, filled, normal
 
@@ -71,6 +72,17 @@ def logsumexp(data_type: str, shape: Shape, axis: int = -1) -> Problem:
     problem.add_compilers(
         in_torch, lambda jax, x: jax.nn.logsumexp(_widened(x), axis, keepdims=True)
     )
+    return problem
+
+
+def weighted_logsumexp(data_type: str, shape: Shape, axis: int = -1) -> Problem:
+    """`prim.interop.scipy` beside SciPy, with a weight for each element."""
+    a = normal(shape, data_type)
+    b = np.abs(normal(shape, data_type, 1))
+    expected = np.log((b * np.exp(a.astype(np.float64))).sum(axis))
+    problem = Problem(expected, empty(expected.shape, data_type), a, b)
+    problem.add_function(lambda: prim.interop.scipy.logsumexp(a, axis, b))
+    problem.add("SciPy", lambda _: functools.partial(_scipy("logsumexp", a, axis), b))
     return problem
 
 

@@ -22,6 +22,7 @@ class Table(NamedTuple):
 TABLES = {
     "calls": Table(on_one_thread=True),
     "relatives": Table(on_one_thread=True),
+    "cliffs": Table(on_one_thread=True),
     "in_njit": Table(on_one_thread=True),
     "small_tensors": Table(on_one_thread=True, needs=("PyTorch",)),
     "sampling": Table(on_one_thread=True, needs=("PyTorch",)),

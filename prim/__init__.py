@@ -2,7 +2,7 @@
 
 import prim.impl  # noqa: F401  Registers the built-in implementations.
 from prim.caches import clear_caches
-from prim.desc.attr import Attr, Binary, Eltwise
+from prim.desc.attr import Accumulate, Attr, Binary, Eltwise, Select
 from prim.desc.axis_desc import AxisPrimitiveDesc
 from prim.desc.data_type import DataType
 from prim.desc.divergence import Divergence
@@ -29,6 +29,7 @@ from prim.functions.elementwise import convert, scaled_sum
 from prim.functions.engines import using
 from prim.functions.logsumexp import logsumexp
 from prim.functions.loss import cross_entropy, cross_entropy_with_grad
+from prim.functions.quantization import dequantize, quantize
 from prim.functions.rowwise import rowwise
 from prim.functions.sampling import filter_logits, sample
 from prim.functions.softmax import log_softmax, softmax, softmax_backward
@@ -39,6 +40,7 @@ del register_late
 __version__ = "0.1.0"
 
 __all__ = [
+    "Accumulate",
     "Attr",
     "AxisPrimitiveDesc",
     "Binary",
@@ -61,6 +63,7 @@ __all__ = [
     "PrimitiveDesc",
     "Reorder",
     "Sample",
+    "Select",
     "SoftmaxBackward",
     "SoftmaxForward",
     "SoftmaxLossBackward",
@@ -72,6 +75,7 @@ __all__ = [
     "convert",
     "cross_entropy",
     "cross_entropy_with_grad",
+    "dequantize",
     "divergence",
     "divergence_with_grad",
     "entropy",
@@ -79,6 +83,7 @@ __all__ = [
     "implementations",
     "log_softmax",
     "logsumexp",
+    "quantize",
     "register",
     "rowwise",
     "sample",

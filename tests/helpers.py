@@ -12,6 +12,7 @@ from prim.desc.primitive_desc import settlement_of
 
 ROOT = Path(__file__).parent.parent
 DTYPES = {"f32": np.float32, "bf16": ml_dtypes.bfloat16, "f16": np.float16, "f64": np.float64}
+FP8 = {"f8_e4m3": ml_dtypes.float8_e4m3fn, "f8_e5m2": ml_dtypes.float8_e5m2}
 INF, NAN = np.inf, np.nan
 
 

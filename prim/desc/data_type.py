@@ -19,7 +19,7 @@ class DataType(enum.StrEnum):
     """The bytes in one element."""
     is_float: builtins.bool
     storage: np.dtype
-    """The dtype of `Memory.raw()`: uint16 for the 16-bit floats."""
+    """The dtype of `Memory.raw()`: an unsigned integer for the floats narrower than f32."""
 
     f32 = "f32", "float32", 4
     bf16 = "bf16", "bfloat16", 2
@@ -30,6 +30,8 @@ class DataType(enum.StrEnum):
     s32 = "s32", "int32", 4
     s64 = "s64", "int64", 8
     bool = "bool", "bool", 1
+    f8_e4m3 = "f8_e4m3", "float8_e4m3fn", 1
+    f8_e5m2 = "f8_e5m2", "float8_e5m2", 1
 
     def __new__(cls, name: Any, numpy_name: str = "", itemsize: int = 0) -> "DataType":
         member = str.__new__(cls, name)
@@ -37,7 +39,8 @@ class DataType(enum.StrEnum):
         member.numpy_name = numpy_name
         member.itemsize = itemsize
         member.is_float = "float" in numpy_name
-        member.storage = np.dtype("uint16" if itemsize == 2 else numpy_name)
+        is_narrow_float = member.is_float and itemsize < 4
+        member.storage = np.dtype(f"u{itemsize}" if is_narrow_float else numpy_name)
         return member
 
     __hash__ = str.__hash__
@@ -51,19 +54,24 @@ class DataType(enum.StrEnum):
 
     @property
     def numpy(self) -> np.dtype:
-        """The NumPy dtype. For bf16 this imports ml_dtypes, which is slow."""
+        """The NumPy dtype. For bf16 and fp8 this imports ml_dtypes, which is slow."""
         return _numpy_dtype(self.numpy_name)
 
 
 @functools.cache
 def _numpy_dtype(name: str) -> np.dtype:
-    if name != "bfloat16":
+    if name not in ML_DTYPES:
         return np.dtype(name)
-    return np.dtype(import_late("ml_dtypes").bfloat16)
+    return np.dtype(getattr(import_late("ml_dtypes"), name))
 
 
 ALL_TYPES = tuple(DataType)
 FLOATS = (DataType.f32, DataType.bf16, DataType.f16, DataType.f64)
+FP8 = (DataType.f8_e4m3, DataType.f8_e5m2)
+INTEGERS = (DataType.s8, DataType.u8, DataType.s32, DataType.s64)
+ML_DTYPES = {each.numpy_name: each for each in (DataType.bf16, *FP8)}
+"""The types that NumPy lacks, by their names in ml_dtypes and PyTorch."""
+LARGEST_FP8 = {DataType.f8_e4m3: 448.0, DataType.f8_e5m2: 57344.0}
 _BY_NAME = {name: member for member in DataType for name in (member.value, member.numpy_name)}
 _BY_DTYPE: dict[np.dtype, DataType] = {}
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from prim.desc.attr import Attr, Binary, Eltwise
+from prim.desc.attr import Accumulate, Attr, Binary, Eltwise, Select
 from prim.desc.memory_desc import MemoryDesc
 from prim.desc.op_desc import changed_fields
 from prim.desc.settlement import Settlement, flatten
@@ -40,8 +40,10 @@ def _tensor(name: str, md: MemoryDesc, was_any: bool) -> str:
 def _brief(value: Any) -> str:
     if isinstance(value, tuple):
         return "+".join(map(_brief, value))
-    if isinstance(value, Binary):
+    if isinstance(value, Binary | Select):
         return f"binary_{value.algorithm}:{value.md.data_type}"
+    if isinstance(value, Accumulate):
+        return f"sum:{value.scale:g}"
     if isinstance(value, Eltwise):
         return f"eltwise_{value.algorithm}:{value.alpha:g}:{value.beta:g}"
     return str(value).replace(",", ";")

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
-from prim.desc.attr import DEFAULT_ATTR, Attr
+from prim.desc.attr import DEFAULT_ATTR, Accumulate, Attr, Select
 from prim.desc.data_type import DataType
 from prim.desc.errors import InvalidArguments, Unimplemented
 from prim.desc.info import info_line
@@ -42,8 +42,8 @@ class PrimitiveDesc(Generic[Op]):
         self._op_desc = op_desc
         self._attr = attr
         self._engine = engine
-        if (attr.post_ops or attr.runtime_scales) and not self.takes_post_ops:
-            raise Unimplemented(f"attr: {self.kind} takes no post_ops or runtime_scales")
+        if attr is not DEFAULT_ATTR:
+            self._check_attr(attr)
         inputs, outputs = self.declare()
         self._settlement = Settlement(
             op_desc,
@@ -58,6 +58,15 @@ class PrimitiveDesc(Generic[Op]):
     def declare(self) -> tuple[Declared, Declared]:
         """The inputs and the outputs, each in order and with concrete layouts. None is absent."""
         raise NotImplementedError(f"{type(self).__name__} must override declare()")
+
+    def _check_attr(self, attr: Attr) -> None:
+        if (attr.post_ops or attr.runtime_scales) and not self.takes_post_ops:
+            raise Unimplemented(f"attr: {self.kind} takes no post_ops or runtime_scales")
+        accumulates = any(isinstance(post_op, Accumulate) for post_op in attr.post_ops)
+        if accumulates or attr.runtime_zero_points or attr.vary_along or attr.saturate:
+            raise Unimplemented(
+                "attr: only a reorder takes Accumulate, zero points, vary_along and saturate"
+            )
 
     def _never_in_place(self) -> frozenset[str]:
         return frozenset()
@@ -207,6 +216,8 @@ def needed_support(pd: PrimitiveDesc[Any]) -> set[str]:
     needs = set(pd.op_desc.options())
     if pd.attr is not DEFAULT_ATTR:
         needs.update(changed_fields(pd.attr))
+        if any(isinstance(post_op, Select) for post_op in pd.attr.post_ops):
+            needs.add("select")
     for name, argument in pd._settlement.arguments.items():
         # The type of a tensor that the op derives, such as the loss, is not the user's choice.
         if hasattr(pd.op_desc, name) or name == "post_op_src":

@@ -1,11 +1,15 @@
-"""The copy between layouts and data types."""
+"""The copy between layouts and data types, which may quantise."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
+import numpy as np
 
-from prim.desc.data_type import ALL_TYPES
+from prim.desc.attr import Accumulate, Attr, runtime_values
+from prim.desc.data_type import ALL_TYPES, INTEGERS
 from prim.desc.draws import Draws
+from prim.desc.errors import InvalidArguments, Unimplemented
 from prim.desc.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc
 from prim.desc.primitive_desc import Declared, PrimitiveDesc
@@ -14,16 +18,48 @@ from prim.desc.tensors import tensor, writable
 
 
 class ReorderPrimitiveDesc(PrimitiveDesc["Reorder"]):
+    takes_post_ops = True
     src_md: MemoryDesc
     dst_md: MemoryDesc
 
+    def _check_attr(self, attr: Attr) -> None:
+        if [type(post_op) for post_op in attr.post_ops] not in ([], [Accumulate]):
+            raise Unimplemented("attr: a reorder takes no post_ops but one Accumulate")
+        for name in attr.runtime_zero_points:
+            data_type = getattr(self._op_desc, name).data_type
+            if data_type not in INTEGERS:
+                raise InvalidArguments(
+                    f"runtime_zero_points: expected an integer {name}, got {data_type}"
+                )
+
     def declare(self) -> tuple[Declared, Declared]:
-        return {"src": self._op_desc.src}, {"dst": self._op_desc.dst}
+        op = self._op_desc
+        values = {each.name: each.md for each in runtime_values(self._attr, op.src.dims)}
+        return {"src": op.src, **values}, {"dst": op.dst}
+
+    def _never_in_place(self) -> frozenset[str]:
+        names = [each.name for each in runtime_values(self._attr, self._op_desc.src.dims)]
+        return frozenset(names if self.accumulation is None else [*names, "src"])
+
+    @property
+    def accumulation(self) -> float | None:
+        """The scale of the Accumulate post-op; None if dst is not read."""
+        scales = [each.scale for each in self._attr.post_ops if isinstance(each, Accumulate)]
+        return scales[0] if scales and scales[0] != 0 else None
+
+
+def has_arithmetic(attr: Attr) -> bool:
+    """Whether a reorder does more than convert."""
+    return bool(attr.runtime_scales or attr.runtime_zero_points or attr.post_ops or attr.saturate)
 
 
 @attrs.frozen(repr=False, cache_hash=True)
 class Reorder(OpDesc[ReorderPrimitiveDesc]):
-    """dst = src, in dst's layout and data type."""
+    """dst = src, in dst's layout and data type.
+
+    With attributes: (src_scale * (src - src_zero_point) + beta * dst) / dst_scale, rounded if dst
+    is an integer, plus dst_zero_point. Beta is the scale of an `Accumulate` post-op.
+    """
 
     kind = "reorder"
     pd_class = ReorderPrimitiveDesc
@@ -43,7 +79,35 @@ class _Samples(Samples, op=Reorder):
     def draw(self, op: Any, draws: Draws) -> Problem:
         others = Draws(draws.supports, -draws.seed, draws.dims, draws.axis)  # the two should differ
         desc = Reorder(draws.tensor("src", ALL_TYPES), others.tensor("dst", ALL_TYPES))
-        return Problem(desc, draws.attr())
+        if not draws.pick("attributes", (False, True)):
+            return Problem(desc, draws.attr())
+        fields = draws.options(
+            runtime_scales=[["src"], ["dst"], ["src", "dst"]],
+            post_ops=[[Accumulate(0.3)]],
+            saturate=[True],
+        )
+        if "runtime_zero_points" in draws.supports:
+            integers = [
+                name for name in ("src", "dst") if getattr(desc, name).data_type in INTEGERS
+            ]
+            fields["runtime_zero_points"] = [n for n in integers if draws.pick(n, (True, False))]
+        if "vary_along" in draws.supports:
+            axes = range(len(draws.dims))
+            fields["vary_along"] = {
+                each.name: [
+                    axis for axis in axes if draws.pick(f"{each.name} {axis}", (False, True))
+                ]
+                for each in runtime_values(Attr(**fields), draws.dims)
+            }
+        return Problem(desc, draws.attr(**fields))
+
+    def read_outputs(self, pd: Any) -> tuple[str, ...]:
+        return () if pd.accumulation is None else ("dst",)
+
+    def input_values(
+        self, pd: Any, name: str, rng: np.random.Generator, earlier: Mapping[str, np.ndarray]
+    ) -> np.ndarray | None:
+        return rng.uniform(0.05, 2, pd.arg_md(name).dims) if name.endswith("_scale") else None
 
     def from_command(self, request: Request) -> Reorder:
         return Reorder(request.src, PrimitiveDesc.follow(request.dst(), request.src))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from prim.desc.data_type import DataType
+from prim.desc.data_type import ML_DTYPES, DataType
 from prim.desc.float_mode import default_float_mode
 
 
@@ -11,9 +11,9 @@ def cast(values: np.ndarray, to: DataType) -> np.ndarray:
     if values.dtype == to.numpy:
         return values
     with np.errstate(all="ignore"), default_float_mode():
-        if values.dtype.name == "bfloat16":
+        if values.dtype.name in ML_DTYPES:
             values = values.astype(np.float32)
-        if to is DataType.bf16:
+        if to.numpy_name in ML_DTYPES:
             return _to_odd_float32(values).astype(to.numpy)
         if to.is_float or to is DataType.bool or values.dtype.kind == "b":
             return values.astype(to.numpy)

@@ -79,6 +79,10 @@ class Samples:
             return rng.uniform(0.5, 2, pd.arg_md(name).dims)
         return None
 
+    def read_outputs(self, pd: Any) -> tuple[str, ...]:
+        """The outputs whose earlier values count, and so are filled as the inputs are."""
+        return ()
+
     def special_values(self, pd: Any, name: str) -> tuple[float, ...]:
         """What to scatter over a float input, to check the op at its edges."""
         if name not in ("src", "mask"):

@@ -7,9 +7,9 @@ import attrs
 import numpy as np
 
 from prim.desc import checks
-from prim.desc.attr import Binary, Eltwise
+from prim.desc.attr import Binary, Eltwise, PostOp, Select, operands_of, runtime_values
 from prim.desc.axis_desc import AxisPrimitiveDesc, checked_prop_kind
-from prim.desc.data_type import FLOATS, DataType
+from prim.desc.data_type import FLOATS, FP8, DataType
 from prim.desc.draws import Draws
 from prim.desc.errors import InvalidArguments
 from prim.desc.memory_desc import MemoryDesc
@@ -29,8 +29,7 @@ from prim.desc.strides import without_axis
 from prim.desc.tensors import check_broadcast, output, tensor, writable
 
 ALGORITHMS = ("softmax", "log_softmax")
-FORWARD_TYPES = (*FLOATS, DataType.s8, DataType.u8)
-_SCALE = MemoryDesc((), DataType.f32)
+FORWARD_TYPES = (*FLOATS, DataType.s8, DataType.u8, *FP8)
 
 
 def checked_algorithm(value: Any) -> str:
@@ -51,6 +50,8 @@ def checked_causal(value: Any) -> bool:
 
 def check_mask(mask: Any, data: MemoryDesc) -> None:
     data_type = tensor("mask", mask).data_type
+    if data_type in FP8:
+        raise InvalidArguments(f"mask: expected a float type of 16 bits or more, got {data_type}")
     if data_type not in (*FLOATS, DataType.bool):
         raise InvalidArguments(
             f"mask: expected bool (True keeps) or a float type (added), got the integer "
@@ -80,9 +81,8 @@ class SoftmaxForwardPrimitiveDesc(AxisPrimitiveDesc["SoftmaxForward"]):
             "mask": op.mask,
             "row_temperature": op.row_temperature,
         }
-        for name in self._attr.runtime_scales:
-            inputs[f"{name}_scale"] = _SCALE
-        operands = tuple(each.md for each in self._attr.post_ops if isinstance(each, Binary))
+        inputs |= {scale.name: scale.md for scale in runtime_values(self._attr, op.src.dims)}
+        operands = tuple(md for each in self._attr.post_ops for md in operands_of(each))
         for index, md in enumerate(operands):
             name = f"post_op_src[{index}]"
             if md.ndims != op.src.ndims:
@@ -209,11 +209,14 @@ def draw_mask(draws: Draws) -> MemoryDesc | None:
     return draws.broadcast("mask", [DataType.bool] if is_bool else FLOATS)
 
 
-def _draw_post_op(draws: Draws, number: int) -> Eltwise | Binary:
+def _draw_post_op(draws: Draws, number: int) -> PostOp:
     """One that neither jumps nor magnifies an error, so that a tolerance can judge it."""
     if draws.pick(f"post-op {number}", (True, False)):
         smooth = ("linear", "relu", "clip", "abs", "logistic", "elu", "hardsigmoid", "tanh")
         return Eltwise(draws.pick(f"eltwise {number}", smooth), 0.25, 0.75)
+    if draws.uses("select"):
+        condition = draws.broadcast(f"condition {number}", [DataType.bool, *FLOATS])
+        return Select(draws.broadcast(f"operand {number}", FLOATS), condition)
     algorithm = draws.pick(f"binary {number}", ("add", "sub", "mul", "div", "min", "max"))
     return Binary(algorithm, draws.broadcast(f"operand {number}", FLOATS))
 
@@ -248,7 +251,10 @@ class _ForwardSamples(Samples, op=SoftmaxForward):
     ) -> np.ndarray | None:
         if name in ("src", "mask"):
             return None
-        return rng.uniform(0.5, 2, dict(flatten(pd.inputs))[name].dims)  # a factor of some kind
+        md = dict(flatten(pd.inputs))[name]
+        if md.data_type is DataType.bool:
+            return None
+        return rng.uniform(0.5, 2, md.dims)  # a factor of some kind
 
     def for_reference(self, desc: Any) -> OpDesc[Any]:
         return with_unrounded_dst(desc, desc.src)

@@ -14,6 +14,7 @@ Blocks = tuple[tuple[int, int], ...]
 _SPELLINGS = (
     *("x", "nc", "ncw", "nchw", "ncdhw", "tn", "tnc"),
     *("oi", "oiw", "oihw", "oidhw", "goiw", "goihw", "goidhw"),
+    *("ldnc", "ldio", "ldgo", "ldigo"),
 )
 _TAG = re.compile(r"([a-zA-Z]*)((?:[0-9]{1,18}[a-z])*)")
 _BLOCK = re.compile(r"([0-9]+)([a-z])")

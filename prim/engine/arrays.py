@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from prim.desc.data_type import ML_DTYPES
 from prim.desc.errors import InvalidArguments
 from prim.engine import dlpack
 from prim.engine.torch_data import TorchData, mark_written
@@ -38,8 +39,10 @@ def real_array(name: str, value: Any) -> np.ndarray:
         except (RuntimeError, TypeError, ValueError) as error:
             raise InvalidArguments(f"{name}: cannot be read as an array: {error}") from error
     dtype = array.dtype
-    if dtype.kind not in "fiub" and dtype.name != "bfloat16":
-        raise InvalidArguments(f"{name}: expected real numbers, got dtype {dtype}")
+    if dtype.kind not in "fiub" and dtype.name not in ML_DTYPES:
+        raise InvalidArguments(
+            f"{name}: expected real numbers of a type that prim has, got dtype {dtype}"
+        )
     return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
 
 

@@ -1,4 +1,4 @@
-"""NumPy views of other libraries' CPU tensors, bf16 included."""
+"""NumPy views of other libraries' CPU tensors, bf16 and fp8 included."""
 
 import ctypes
 import sys
@@ -12,7 +12,8 @@ from prim.engine.torch_data import from_torch, is_torch_tensor, not_on_cpu
 
 _HOST_DEVICES = (1, 3, 11)  # the CPU, and memory pinned for CUDA and ROCm
 _UINT = 1
-_BFLOAT = 4
+_FOREIGN_TYPES = {(4, 16): DataType.bf16, (10, 8): DataType.f8_e4m3, (12, 8): DataType.f8_e5m2}
+"""Those that NumPy refuses, by DLPack's type code and bits."""
 _DTYPE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
@@ -24,12 +25,12 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 class _Export:
-    """Passes a tensor on to NumPy, which refuses bf16, with that type renamed to uint16."""
+    """Passes a tensor on to NumPy, with a type that it refuses renamed to an unsigned integer."""
 
     def __init__(self, tensor: Any, must_share: bool) -> None:
         self._tensor = tensor
         self._must_share = must_share
-        self._is_bfloat16 = False
+        self._foreign: DataType | None = None
 
     def __dlpack__(self, **options: Any) -> Any:
         if self._must_share and options:  # NumPy passes none to a producer that takes none
@@ -38,14 +39,14 @@ class _Export:
         name = _capsule_name(capsule)
         address = _capsule_pointer(capsule, name) + _DTYPE_OFFSETS[name]
         code_and_bits = (ctypes.c_uint8 * 2).from_address(address)
-        if tuple(code_and_bits) == (_BFLOAT, 16):
+        self._foreign = _FOREIGN_TYPES.get((code_and_bits[0], code_and_bits[1]))
+        if self._foreign:
             code_and_bits[0] = _UINT
-            self._is_bfloat16 = True
         return capsule
 
     def array(self) -> np.ndarray:
         array = np.from_dlpack(self)  # type: ignore[arg-type]
-        return array.view(DataType.bf16.numpy) if self._is_bfloat16 else array
+        return array.view(self._foreign.numpy) if self._foreign else array
 
 
 def from_tensor(name: str, tensor: Any, *, must_share: bool) -> np.ndarray:

@@ -20,7 +20,7 @@ ENTRY_POINT_GROUP = "prim.implementations"
 
 ImplType = TypeVar("ImplType", bound=type[Implementation[Any]])
 _SHORT_NAMES = {data_type.numpy_name: data_type.value for data_type in DataType}
-_COMMON_WORDS = (*DataType, "strided", "blocked", *attrs.fields_dict(Attr))
+_COMMON_WORDS = (*DataType, "strided", "blocked", "select", *attrs.fields_dict(Attr))
 
 
 class Entry(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from prim.desc.data_type import DataType
+from prim.desc.data_type import ML_DTYPES
 from prim.desc.errors import InvalidArguments
 
 
@@ -57,17 +57,18 @@ def from_torch(name: str, tensor: Any) -> np.ndarray:
     if not tensor.is_cpu:
         raise not_on_cpu(name, tensor.device)
     dtype_name = str(tensor.dtype).removeprefix("torch.")
+    foreign = ML_DTYPES.get(dtype_name)
     try:
-        array = _view(tensor, np.dtype("uint16" if dtype_name == "bfloat16" else dtype_name))
+        array = _view(tensor, foreign.storage if foreign else np.dtype(dtype_name))
     except (RuntimeError, TypeError) as error:
         raise InvalidArguments(
             f"{name}: cannot read this {dtype_name} tensor as a dense array: {error}"
         ) from error
-    return array.view(DataType.bf16.numpy) if dtype_name == "bfloat16" else array
+    return array.view(foreign.numpy) if foreign else array
 
 
 def _view(tensor: Any, dtype: np.dtype) -> np.ndarray:
-    if dtype.isbuiltin != 1:  # ml_dtypes teaches NumPy the names of the 8-bit floats
+    if dtype.isbuiltin != 1:  # ml_dtypes teaches NumPy the names of more types
         raise TypeError("prim has no such data type")
     if tensor.is_neg():
         raise TypeError("its negation is pending; call resolve_neg()")

@@ -95,7 +95,7 @@ def axes_of(axis: Any, ndims: int) -> tuple[int, ...]:
     """The axes counted from the front. A scalar has none, but may be said to have axis 0 or -1."""
     if axis is None:
         return tuple(range(ndims))
-    listed = axis if isinstance(axis, tuple | list) else [axis]
+    listed = axis if isinstance(axis, (tuple, list)) else [axis]
     axes = tuple(checks.axis(each, ndims or 1) for each in listed)
     if len(set(axes)) < len(axes):
         raise InvalidArguments(f"axis: expected distinct axes, got {axis}")

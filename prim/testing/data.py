@@ -30,7 +30,8 @@ def input_values(pd: Any, rng: np.random.Generator, special: bool = False) -> di
     """Values for each input, by flattened name. `special` adds infinities and NaN to the data."""
     samples = samples_of(type(pd.op_desc))
     values: dict[str, np.ndarray] = {}
-    for name, md in flatten(pd.inputs):
+    read_outputs = {name: pd.outputs[name] for name in samples.read_outputs(pd)}
+    for name, md in flatten({**pd.inputs, **read_outputs}):
         drawn = samples.input_values(pd, name, rng, values)
         if drawn is None:
             drawn = _like_logits(md, rng)

@@ -1,6 +1,6 @@
 """How close to the reference a result must be."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,9 +8,21 @@ from prim.desc.data_type import DataType
 from prim.desc.samples import samples_of
 from prim.desc.settlement import flatten
 
-_LAST_PLACE = {DataType.f64: 0.0, DataType.f32: 0.0, DataType.bf16: 2.0**-7, DataType.f16: 2.0**-10}
-# What may vanish below the normal range: f16 must round there, the others may flush.
-_TINY = {DataType.f64: 1e-300, DataType.f32: 1e-36, DataType.bf16: 1e-36, DataType.f16: 2.0**-24}
+
+class _Precision(NamedTuple):
+    last_place: float
+    tiny: float
+    """What may vanish below the normal range, by flushing or by rounding."""
+
+
+_PRECISIONS = {
+    DataType.f64: _Precision(0.0, 1e-300),
+    DataType.f32: _Precision(0.0, 1e-36),
+    DataType.bf16: _Precision(2.0**-7, 1e-36),
+    DataType.f16: _Precision(2.0**-10, 2.0**-24),
+    DataType.f8_e4m3: _Precision(2.0**-3, 2.0**-9),
+    DataType.f8_e5m2: _Precision(2.0**-2, 2.0**-16),
+}
 
 
 def _allowance(pd: Any, name: str, data_type: DataType, expected: np.ndarray) -> Any:
@@ -22,8 +34,9 @@ def _allowance(pd: Any, name: str, data_type: DataType, expected: np.ndarray) ->
     _, leading = next(flatten(pd.inputs))
     is_double = leading.data_type is DataType.f64
     arithmetic = tolerance.roundings * (1e-12 if is_double and data_type is DataType.f64 else 2e-5)
-    relative = _LAST_PLACE[data_type] + arithmetic
-    tiny = max(_TINY[data_type], _TINY[DataType.f64 if is_double else DataType.f32])
+    relative = _PRECISIONS[data_type].last_place + arithmetic
+    real = DataType.f64 if is_double else DataType.f32
+    tiny = max(_PRECISIONS[data_type].tiny, _PRECISIONS[real].tiny)
     return relative * np.abs(expected) + arithmetic * tolerance.cancelling + tiny
 
 

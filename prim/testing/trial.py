@@ -83,8 +83,8 @@ class Trial:
         self._tensors = {name: _Guarded(md, allocate) for name, md in flatten(mds)}
         if alias:
             self._tensors[alias.output] = self._tensors[alias.input]
-        for name, _ in flatten(pd.inputs):
-            self._tensors[name].fill(values[name])
+        for name, given in values.items():
+            self._tensors[name].fill(given)
         arguments = map_arguments(lambda name, _: self._tensors[name].memory, mds)
         scratch = self._tensors["scratchpad"] = _Guarded(
             MemoryDesc((pd.scratch_bytes,), "u8"), allocate

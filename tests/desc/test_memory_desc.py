@@ -24,6 +24,7 @@ def test_blocked_tag():
 
 
 ALIASES = """x=a nc=ab tn=ab oi=ab cn=ba nt=ba io=ba ncw=abc tnc=abc nwc=acb ntc=bac nchw=abcd
+ldnc=abcd ldio=abcd ldoi=abdc ldgo=abcd ldigo=abcde ldgoi=abdec ldgOI32o4i=abdEC32e4c
 oihw=abcd nhwc=acdb chwn=bcda hwio=cdba ncdhw=abcde ndhwc=acdeb nCw16c=aBc16b nChw8c=aBcd8b
 nChw16c=aBcd16b nCdhw16c=aBcde16b NChw16n16c=ABcd16a16b"""
 

@@ -117,6 +117,8 @@ class Copier(Exporter):
 def test_a_producer_that_copies_can_only_be_read(is_polite):
     x = logits(5)
     assert_close(prim.softmax(Copier(x, is_polite)), oracle.softmax(x))
+    if not is_polite and not np.from_dlpack(x).flags.writeable:
+        pytest.skip("this NumPy imports every DLPack tensor as read-only")
     for call in (lambda t: prim.softmax(x, out=t), prim.Memory.wrap):
         with pytest.raises(InvalidArguments, match="copy=False"):
             call(Copier(x, is_polite))

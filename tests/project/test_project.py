@@ -24,7 +24,9 @@ def test_classifier_learns():
     ]
 
 
-@pytest.mark.parametrize("example", ["norms", pytest.param("hmm", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    "example", ["norms", "sinkhorn", pytest.param("hmm", marks=pytest.mark.thorough)]
+)
 def test_the_examples_that_compare_with_numpy(example):
     output = run(ROOT / f"examples/{example}.py").stdout
     differences = [float(each) for each in re.findall(r"difference (\S+)", output)]

@@ -12,7 +12,7 @@ from prim.engine.implementation import PD, Implementation
 # The types are spelt out, so that a new one is declined until `rounding.cast` handles it.
 TYPES_AND_LAYOUTS = frozenset(
     {
-        *("f32", "bf16", "f16", "f64", "s8", "u8", "s32", "s64", "bool"),
+        *("f32", "bf16", "f16", "f64", "f8_e4m3", "f8_e5m2", "s8", "u8", "s32", "s64", "bool"),
         *("strided", "blocked", "scratchpad"),
     }
 )

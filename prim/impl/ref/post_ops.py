@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from prim.desc.attr import Binary, Eltwise
+from prim.desc.attr import Binary, Eltwise, PostOp, Select
 
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
@@ -57,8 +57,12 @@ _BINARY: dict[str, np.ufunc] = {
 }
 
 
-def apply(post_op: Eltwise | Binary, x: np.ndarray, operands: Iterator[np.ndarray]) -> np.ndarray:
-    """Apply one post-op; a binary one takes the next of `operands`."""
+def apply(post_op: PostOp, x: np.ndarray, operands: Iterator[np.ndarray]) -> np.ndarray:
+    """Apply one post-op, which takes what it needs from `operands`."""
+    if isinstance(post_op, Select):
+        other = next(operands)
+        return np.where(next(operands) != 0, x, other)
     if isinstance(post_op, Binary):
         return _BINARY[post_op.algorithm](x, next(operands)).astype(np.float64)
+    assert isinstance(post_op, Eltwise)
     return _ELTWISE[post_op.algorithm](x, post_op.alpha, post_op.beta)

@@ -25,7 +25,7 @@ class RefSoftmaxForward(Reference[SoftmaxForwardPrimitiveDesc]):
     op = SoftmaxForward
     supports = TYPES_AND_LAYOUTS | {
         *("algorithm", "prop_kind", "temperature", "mask", "causal", "masked_rows"),
-        *("row_temperature", "runtime_scales", "post_ops"),
+        *("row_temperature", "runtime_scales", "post_ops", "select"),
     }
 
     def compute(self, ctx: ExecContext) -> None:

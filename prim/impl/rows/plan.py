@@ -27,12 +27,19 @@ def plan_rows(launch: LaunchPlan, problem: RowProblem, dims: Sequence[int], axis
     steps = tuple([each.index_offset(axis, 1) for each in operands])
     along_axis = Loop(dims[axis], steps if dims[axis] > 1 else (1,) * len(operands))
     segments = _segments(operands, axis, along_axis)
-    lanes = vector_lanes(launch.tier, problem.real)
     for box in boxes(dims, operands, axis):
-        if _runs_along(problem, box, along_axis, segments is not None, lanes):
-            plan_along(launch, problem, box, along_axis, segments)
-        else:
-            plan_across(launch, problem, box, along_axis, segments)
+        plan_box(launch, problem, box, along_axis, segments)
+
+
+def plan_box(
+    launch: LaunchPlan, problem: RowProblem, box: Box, axis: Loop, segments: Loop | None = None
+) -> None:
+    """As `plan_rows`, for the rows of one box."""
+    lanes = vector_lanes(launch.tier, problem.real)
+    if _runs_along(problem, box, axis, segments is not None, lanes):
+        plan_along(launch, problem, box, axis, segments)
+    else:
+        plan_across(launch, problem, box, axis, segments)
 
 
 def _segments(operands: Sequence[Operand], axis: int, along_axis: Loop) -> Loop | None:

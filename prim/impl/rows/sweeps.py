@@ -64,7 +64,7 @@ class HeldStep:
             body(at)
             for store in at.pending:
                 with builder().goto_block(before):
-                    held = Var(at.full(0.0))
+                    held = Var(store.value.zeros())
                 held.value = store.value
                 self._values.append(held)
 

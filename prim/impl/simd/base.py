@@ -19,7 +19,7 @@ from prim.impl.rows.layout import Role
 LAYOUTS = frozenset({"strided", "blocked", "scratchpad"})
 # The types are spelt out, so that a new one is declined until the vector layer converts it.
 FLOAT_TYPES = frozenset({DataType.f32, DataType.bf16, DataType.f16, DataType.f64})
-BYTE_TYPES = frozenset({DataType.s8, DataType.u8})
+BYTE_TYPES = frozenset({DataType.s8, DataType.u8, DataType.f8_e4m3, DataType.f8_e5m2})
 WIDE_INTEGER_TYPES = frozenset({DataType.s32, DataType.s64})
 
 _MODERATE = 1e-9, 1e9  # exp folds up to the fourth power of a temperature into f32 constants

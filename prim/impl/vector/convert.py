@@ -3,14 +3,24 @@
 import enum
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
-from prim.desc.data_type import DataType
-from prim.impl.vector import x86
+from prim.desc.data_type import INTEGERS, DataType
+from prim.impl.vector import small_floats, x86
 from prim.impl.vector.control import Var, when
 from prim.impl.vector.emitter import F32, F64, I16, I32, has
 from prim.impl.vector.lanes import any_lane
-from prim.impl.vector.value import Value, is_nan, maximum, minimum, opaque, where
+from prim.impl.vector.value import (
+    Value,
+    intrinsic,
+    is_nan,
+    maximum,
+    minimum,
+    opaque,
+    where,
+    with_sign_of,
+)
 
 _SIGN = 0x80000000
 _MAGNITUDE = 0x7FFFFFFF
@@ -31,7 +41,7 @@ class Narrowing(enum.Enum):
 
 
 def storage(data_type: DataType) -> Any:
-    """The LLVM type in memory: 16-bit floats are integers."""
+    """The LLVM type in memory: floats narrower than f32 are integers."""
     if data_type in (DataType.f32, DataType.f64):
         return F32 if data_type is DataType.f32 else F64
     return ir.IntType(8 * data_type.itemsize)
@@ -45,8 +55,8 @@ def rounder(element: Any) -> float:
 def widen(stored: Value, data_type: DataType, element: Any) -> Value:
     if data_type is DataType.bf16:
         stored = _from_bfloat16(stored)
-    elif data_type is DataType.f16:
-        stored = _from_half(stored)
+    elif data_type in small_floats.FORMATS:
+        stored = _from_small_float(stored, data_type)
     elif data_type is DataType.bool and element in (F32, F64):
         stored = stored != 0
     elif data_type in (DataType.s8, DataType.u8, DataType.bool):
@@ -55,19 +65,65 @@ def widen(stored: Value, data_type: DataType, element: Any) -> Value:
 
 
 def narrow(x: Value, data_type: DataType, narrowing: Narrowing = Narrowing.EXACT) -> Value:
-    """Round once to nearest even. Integers saturate, and NaN gives 0."""
-    if data_type in (DataType.bf16, DataType.f16):
+    """Round once to nearest even. From floats, integers saturate, and NaN gives 0."""
+    if data_type.is_float and data_type.itemsize < 4:
         x = _to_odd_float(x) if x.element == F64 else x.to(F32)
-        return _to_half(x) if data_type is DataType.f16 else _to_bfloat16(x, narrowing)
+        if data_type is DataType.bf16:
+            return _to_bfloat16(x, narrowing)
+        return _to_small_float(x, data_type)
     if data_type is DataType.bool:
         x = x != 0
     elif not data_type.is_float and x.element in (F32, F64):
-        if data_type.itemsize > 1:
-            raise TypeError(f"storing floats as {data_type} is not supported")
-        low = -128 if data_type is DataType.s8 else 0
-        clamped = minimum(maximum(where(is_nan(x), 0.0, x), low), low + 255)
-        x = (clamped + rounder(x.element)).bits
+        x = _to_integer(where(is_nan(x), 0.0, x), data_type)
     return x.to(storage(data_type))
+
+
+def recast(stored: Value, source: DataType, target: DataType, element: Any) -> Value:
+    """Stored elements as those of another type, rounded once. Floats pass through `element`."""
+    if source is target:
+        return stored
+    if source not in (DataType.s32, DataType.s64):
+        return narrow(widen(stored, source, element), target)
+    if target in INTEGERS:
+        return saturated(stored, target)
+    if target.is_float and target.itemsize < 4:
+        return narrow(_to_odd_double(stored), target)
+    return narrow(stored, target)
+
+
+def saturated(x: Value, data_type: DataType) -> Value:
+    """Signed integers as another integer type."""
+    limits = np.iinfo(data_type.numpy)
+    if limits.bits < x.element.width:
+        x = minimum(maximum(x, limits.min), limits.max)
+    return x.to(storage(data_type))
+
+
+def round_even(x: Value) -> Value:
+    """The nearest integer; ties go to the even one."""
+    if has("avx"):
+        return intrinsic("roundeven", x)
+    whole = rounder(x.element) / 1.5
+    return with_sign_of(x, where(abs(x) < whole, abs(x) + whole - whole, abs(x)))
+
+
+def _to_integer(x: Value, data_type: DataType) -> Value:
+    """Integer lanes that are in the type's range."""
+    limits = np.iinfo(data_type.numpy)
+    if limits.max < rounder(x.element) / 4:
+        return (minimum(maximum(x, limits.min), limits.max) + rounder(x.element)).bits
+    too_big = x >= limits.max + 1  # the maximum itself has no float
+    inside = where(too_big, 0.0, maximum(round_even(x), limits.min))
+    return where(too_big, limits.max, inside.to(storage(data_type)))
+
+
+def _to_odd_double(x: Value) -> Value:
+    """Integers as f64. Past 2^53 their low bits are folded into one, for a second rounding."""
+    if x.element.width < 64:
+        return x.to(F64)
+    low = x & 0x7FF
+    sticky = (x - low) | where(low != 0, x.like(0x800), 0)
+    return where((x > 2**53) | (x < -(2**53)), sticky, x).to(F64)
 
 
 def _to_odd_float(x: Value) -> Value:
@@ -114,22 +170,13 @@ def _to_bfloat16(x: Value, narrowing: Narrowing) -> Value:
     return result.value
 
 
-def _from_half(stored: Value) -> Value:
-    if has("f16c"):
+def _from_small_float(stored: Value, data_type: DataType) -> Value:
+    if data_type is DataType.f16 and has("f16c"):
         return stored.view(ir.HalfType()).to(F32)
-    bits = stored.to(I32, signed=False)
-    magnitude = bits & 0x7FFF
-    rebias = where(magnitude >= 0x7C00, bits.like(224 << 23), 112 << 23)
-    subnormal = (magnitude.to(F32) * 2.0**-24).bits
-    unsigned = where(magnitude < 0x400, subnormal, (magnitude << 13) + rebias)
-    return (unsigned | ((bits & 0x8000) << 16)).view(F32)
+    return small_floats.decode(stored, data_type)
 
 
-def _to_half(x: Value) -> Value:
-    if has("f16c"):
+def _to_small_float(x: Value, data_type: DataType) -> Value:
+    if data_type is DataType.f16 and has("f16c"):
         return x.to(ir.HalfType()).view(I16)
-    magnitude = x.bits & _MAGNITUDE
-    normal = (magnitude - (112 << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13
-    subnormal = (abs(x) + 0.5).bits & 0x7FF  # 0.5 has the spacing of f16's subnormals
-    finite = where(magnitude < (113 << 23), subnormal, minimum(normal, 0x7C00))
-    return (where(is_nan(x), 0x7E00, finite) | ((x.bits & _SIGN) >> 16)).to(I16)
+    return small_floats.encode(x, data_type).to(storage(data_type))

@@ -1,4 +1,4 @@
-"""exp, log and their kin, powers and rounding, on f32 and f64 vectors or scalars."""
+"""exp, log and their kin, and powers, on f32 and f64 vectors or scalars."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import numpy as np
 
 from prim.desc.data_type import DataType
 from prim.impl.vector import x86
-from prim.impl.vector.convert import rounder
+from prim.impl.vector.convert import round_even, rounder
 from prim.impl.vector.emitter import F32, F64, I32, has
 from prim.impl.vector.lanes import lookup_in_memory
 from prim.impl.vector.value import (
@@ -41,6 +41,24 @@ _SHORT_POLYNOMIALS = {
     DataType.f16: (0.9999668, 0.5000302, 0.16787592, 0.041513685),  # 3e-6: 0.6%
 }
 _TAYLOR = tuple(1 / math.factorial(power) for power in range(1, 14))  # 4e-18
+
+# A Chebyshev fit of erfc(x) exp(x^2) (x + 3) in t = (x - 3) / (x + 3), up to where erfc vanishes.
+_ERFC_VANISHES = {32: 11.0, 64: 28.0}
+_ERFC_POLYNOMIALS = {
+    32: (  # 6e-9
+        *(1.07400691, -0.88339447, 0.590228481, -0.310466335, 0.119526904, -0.0268387951),
+        *(-0.00121794866, 0.00308217092, -0.00049362845, -0.000331862821),
+    ),
+    64: (  # 5e-16
+        *(1.07400690708834, -0.8833944531698888, 0.5902283571040221, -0.31046726190012897),
+        *(0.11952776129110156, -0.02682723463493338, -0.0012124166988570111, 0.003034062107886669),
+        *(-0.000548309000434746, -0.00027677836834731406, 0.00010755762571815219),
+        *(3.039920110229639e-05, -1.745738060594436e-05, -4.748180000254407e-06),
+        *(2.7375096111748635e-06, 9.892443412020995e-07, -3.725772167533675e-07),
+        *(-2.1325832591082194e-07, 2.185760446862804e-08, 3.0820404580012624e-08),
+        5.042826892250592e-09,
+    ),
+}
 
 
 def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
@@ -265,7 +283,9 @@ def _general_power(x: Value, y: Value) -> Value:
     return where(y == 0.0, 1.0, where(is_undefined, math.nan, result))
 
 
-def round_even(x: Value) -> Value:
-    """The nearest integer; ties go to the even one."""
-    whole = 2.0 ** _format(x).mantissa_bits
-    return with_sign_of(x, where(abs(x) < whole, abs(x) + whole - whole, abs(x)))
+def erfc_nonnegative(x: Value) -> Value:
+    """1 - erf(x) for x >= 0, accurate however small it gets."""
+    x = minimum(_ERFC_VANISHES[_format(x).width], x)
+    inverse = 1.0 / (x + 3.0)
+    series = polynomial((x - 3.0) * inverse, _ERFC_POLYNOMIALS[_format(x).width])
+    return series * inverse * exp_nonpositive(-x * x)

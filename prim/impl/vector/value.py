@@ -72,6 +72,10 @@ class Value:
         """`other` in this value's type and shape."""
         return lanewise(lambda _, y: y, self, other)
 
+    def zeros(self) -> "Value":
+        """A constant of this value's type and shape."""
+        return Value(*(_constant(part.type, 0) for part in self.parts))
+
     def to(self, element: Any, *, signed: bool = True) -> "Value":
         """Convert each lane as C would."""
         return Value(*(_convert(part, element, signed) for part in self.parts))

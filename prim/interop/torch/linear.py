@@ -96,8 +96,13 @@ def linear_cross_entropy(
     at_once = torch.is_grad_enabled() and reduces and rows.dtype != torch.float16
     wanted = [at_once and tensor is not None and tensor.requires_grad for tensor in layer]
     tensors = rows, weight, bias, target.reshape(-1), class_weight
-    loss, *_ = _op(*tensors, None, wanted, chunk_size=chunk_size or 0, **options._asdict())
+    loss, *_ = _op(*tensors, None, wanted, *_in_op_order(options, chunk_size or 0))
     return loss if reduces else loss.reshape(target.shape)
+
+
+def _in_op_order(options: LossOptions, chunk_size: int) -> tuple[Any, ...]:
+    reduction, ignore_index, label_smoothing, *recipe = options
+    return reduction, ignore_index, label_smoothing, chunk_size, *recipe
 
 
 def _check_shapes(input: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None) -> None:
@@ -251,7 +256,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.mark_non_differentiable(*gradients)
     ctx.set_materialize_grads(False)  # or each unused output would get a tensor of zeros
     ctx.computed = arguments.wanted
-    ctx.options = arguments.loss_options()._asdict() | {"chunk_size": arguments.chunk_size}
+    ctx.options = _in_op_order(arguments.loss_options(), arguments.chunk_size)
     ctx.layer = _Layer(arguments.input, arguments.weight, arguments.bias)
     if any(ctx.computed):
         ctx.save_for_backward(*gradients)
@@ -277,7 +282,7 @@ def _differentiate(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | Non
         pairs = zip(ctx.saved_tensors, wanted, strict=True)
         gradients = [saved * grad if is_wanted else saved for saved, is_wanted in pairs]
     else:
-        gradients = _op(*ctx.saved_tensors, grad, wanted, **ctx.options)[1:]
+        gradients = _op(*ctx.saved_tensors, grad, wanted, *ctx.options)[1:]
     if not torch.is_grad_enabled():
         ctx.layer = None  # as autograd frees what was saved
     elif ctx.layer is None:

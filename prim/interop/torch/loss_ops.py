@@ -17,7 +17,7 @@ class LossInputs(NamedTuple):
     weight: Tensor | None = None
 
     def given(self) -> tuple[Any, ...]:
-        return self[:2] if self.weight is None else self
+        return (self.input, self.target) if self.weight is None else self
 
 
 class LossOutputs(NamedTuple):

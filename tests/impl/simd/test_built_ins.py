@@ -43,7 +43,7 @@ def test_against_the_reference_at_length(cls, engine):
     assert check_implementation(cls, engine=engine, variants=60, seed=1).accepted > 1000
 
 
-DOCUMENTED_REFUSALS = "no vector form|more precision|partial block|is blocked but|level of blocks"
+DOCUMENTED_REFUSALS = "partial block|is blocked but|level of blocks"
 
 
 @st.composite

@@ -1,8 +1,10 @@
 import itertools
 
+import ml_dtypes
 import numpy as np
+import oracle
 import pytest
-from helpers import DTYPES, INF, NAN, execute, logits
+from helpers import DTYPES, FP8, INF, NAN, assert_close, execute, logits, wide
 from numpy.testing import assert_array_equal
 
 import prim
@@ -55,14 +57,61 @@ def test_integer_stores(backend):
     assert prim.convert(x, "u8").tolist() == [0, 2, 2, 0, 0, 128, 255, 0, 255, 0, 0]
 
 
-def test_wide_integers():
+def test_wide_integers(backend):
     assert prim.convert([2.5, 1e30, -1e30, NAN], "s64").tolist() == [2, 2**63 - 1, -(2**63), 0]
     assert prim.convert([2**40, -(2**40), 5], "s32").tolist() == [2**31 - 1, -(2**31), 5]
     assert float(prim.convert(np.int64(2**60 + 2**52 + 1), "bf16")) == 2.0**60 + 2.0**53
 
 
-def test_every_pair_of_types():
-    values = np.array([0, 1, 1, 0, 100])
+def test_floats_at_the_ends_of_the_wide_integers(backend):
+    for data_type, target in itertools.product(("f32", "f64"), (np.int32, np.int64)):
+        limits = np.iinfo(target)
+        ends = np.array([limits.min, limits.max, 2**23 + 0.5, -2.5], DTYPES[data_type])
+        x = np.concatenate([ends, np.nextafter(ends, 0), np.nextafter(ends, ends * 2), logits(40)])
+        x = x.astype(ends.dtype)
+        expected = [min(max(round(float(each)), limits.min), limits.max) for each in x]
+        assert prim.convert(x, target).tolist() == expected
+
+
+def fp8_boundaries(data_type):
+    """Every value of the type, every point between two, and the f32 neighbours of both."""
+    values = np.arange(128, dtype=np.uint8).view(FP8[data_type]).astype(np.float32)
+    values = values[np.isfinite(values)]
+    values = np.append(values, 2 * values[-1] - values[-2])
+    points = np.concatenate([values, (values[1:] + values[:-1]) / 2, np.float32([1e-45, 3e38])])
+    near = [points, np.nextafter(points, np.float32(INF)), np.nextafter(points, np.float32(0))]
+    positive = np.concatenate([*near, np.float32([INF, NAN])])
+    return np.concatenate([positive, -positive])
+
+
+@pytest.mark.parametrize("data_type", FP8)
+@np.errstate(all="ignore")
+def test_fp8_equals_ml_dtypes(backend, data_type):
+    every = np.arange(256, dtype=np.uint8).view(FP8[data_type])
+    assert prim.convert(every, "f32").tobytes() == every.astype(np.float32).tobytes()
+    for target in ("bf16", "f16", "f64"):
+        assert_converts_like_numpy(every, target)
+    every_16_bits = [np.arange(2**16, dtype=np.uint16).view(DTYPES[t]) for t in ("bf16", "f16")]
+    others = [every.view(dtype) for name, dtype in FP8.items() if name != data_type]
+    for x in (fp8_boundaries(data_type), *every_16_bits, *others):
+        expected = x.astype(np.float32).astype(FP8[data_type])
+        assert_array_equal(prim.convert(x, data_type).view(np.uint8), expected.view(np.uint8))
+    tie = 1 + float(ml_dtypes.finfo(FP8[data_type]).eps) / 2
+    assert prim.convert([tie + 1e-12, tie], data_type).tolist() == [2 * tie - 1, 1]
+
+
+@pytest.mark.parametrize("data_type", FP8)
+def test_fp8_in_softmax(backend, data_type):
+    x = logits((5, 77)).astype(FP8[data_type])
+    assert_close(prim.softmax(x, dtype="f32"), oracle.softmax(x))
+    found = prim.softmax(x)
+    assert found.dtype == x.dtype
+    assert_array_equal(wide(found), wide(oracle.softmax(x).astype(x.dtype)))
+
+
+@pytest.mark.thorough
+def test_every_pair_of_types(best):
+    values = np.array([0, 1, 1, 0, 96])
     for source, target in itertools.product(prim.DataType, repeat=2):
         x = values.astype(source.numpy)
         expected = x.astype(np.float64).astype(target.numpy)

@@ -6,7 +6,7 @@ import numpy as np
 import oracle
 import pytest
 import scipy.special
-from helpers import INF, NAN, assert_close, execute, logits, run_code, wide
+from helpers import DTYPES, INF, NAN, assert_close, execute, logits, run_code, wide
 from numpy.testing import assert_allclose, assert_array_equal
 
 import prim
@@ -72,7 +72,7 @@ def test_a_decoding_loop_stops_compiling(tmp_path):
 
 A, B = 0.3, 0.8
 expit = scipy.special.expit
-FUSED = {
+ELTWISE = {
     "relu": lambda x: np.where(x > 0, x, A * x),
     "elu": lambda x: np.where(x > 0, x, A * np.expm1(x)),
     "linear": lambda x: A * x + B,
@@ -84,8 +84,6 @@ FUSED = {
     "hardswish": lambda x: x * np.clip(A * x + B, 0, 1),
     **{"round": np.round, "abs": abs, "square": np.square, "sqrt": np.sqrt},
     **{"exp": np.exp, "log": np.log},
-}
-UNFUSED = {
     "pow": lambda x: A * x**B,
     "soft_relu": lambda x: np.log1p(np.exp(A * x)) / A,
     "mish": lambda x: x * np.tanh(np.log1p(np.exp(x))),
@@ -111,14 +109,40 @@ def post_op_results(engine, values, post_op, *operands):
     return outputs["dst"].numpy()[0]
 
 
-@pytest.mark.parametrize("name", FUSED | UNFUSED)
+@pytest.mark.parametrize("data_type", ["f32", pytest.param("f64", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("name", ELTWISE)
 @np.errstate(all="ignore")
-def test_eltwise(only, name):
-    x = np.float32([*logits(60), 0, 0.5, 1.5, -2.5, 1e-20, NAN, 80, -80])
-    for impl in ["ref", "simd"][: 1 + (name in FUSED)]:
-        with only(impl):
-            got = post_op_results(prim.Engine(), x, Eltwise(name, A, B))
-        assert_close(got, (FUSED | UNFUSED)[name](wide(x)), cancelling=0.05)
+def test_eltwise(backend, name, data_type):
+    x = np.array([*logits(60), 0, 0.5, 1.5, -2.5, 1e-20, NAN, 80, -80], DTYPES[data_type])
+    got = post_op_results(backend, x, Eltwise(name, A, B))
+    assert_close(got, ELTWISE[name](wide(x)), cancelling=0.05)
+
+
+@pytest.mark.parametrize("exponent", [0, 2, -3, 0.5, -0.5, 7, 2.5])
+@np.errstate(all="ignore")
+def test_powers(best, exponent):
+    x = np.float32([*logits(60), 0, INF, NAN])
+    assert_close(post_op_results(best, x, Eltwise("pow", 3, exponent)), 3 * wide(x) ** exponent)
+
+
+def test_the_small_tails_keep_their_digits(best):
+    x = np.linspace(-12, -3, 50)
+    tails = {
+        "gelu_erf": x / 2 * scipy.special.erfc(-x / 2**0.5),
+        "soft_relu": np.log1p(np.exp(x)),
+        "mish": x * np.tanh(np.log1p(np.exp(x))),
+    }
+    for name, expected in tails.items():
+        np.testing.assert_allclose(post_op_results(best, x, Eltwise(name, 1)), expected, 1e-13)
+
+
+@pytest.mark.parametrize("condition_type", ["bool", "s8", "f32"])
+def test_select(best, condition_type):
+    x, other = logits(70), logits(70, seed=1)
+    condition = (np.arange(70) % 3 - 1).astype(prim.DataType(condition_type).numpy)
+    select = prim.Select(MemoryDesc((1, 70), "f32"), MemoryDesc((1, 70), condition_type))
+    got = post_op_results(best, x, select, other, condition)
+    assert_array_equal(got, np.where(condition != 0, x, other))
 
 
 @pytest.mark.parametrize("name", BINARY)

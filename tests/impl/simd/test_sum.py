@@ -1,6 +1,9 @@
+import itertools
+from fractions import Fraction
+
 import numpy as np
 import pytest
-from helpers import DTYPES, execute, logits, wide
+from helpers import DTYPES, FP8, execute, logits, wide
 from numpy.testing import assert_array_equal
 
 import prim
@@ -63,10 +66,32 @@ def test_integers_round_and_saturate(best):
     assert prim.scaled_sum(arrays, [1.5, 1]).tolist() == [127, -128, 2, 4]
 
 
-def test_wide_integers_are_exact():
+def test_wide_integers_are_exact(backend):
     assert prim.scaled_sum([np.int32([2**24 + 1, 2**31 - 1])] * 2).tolist() == [
         2**25 + 2,
         2**31 - 1,
     ]
-    if np.finfo(np.longdouble).nmant >= 63:
-        assert prim.scaled_sum([np.int64([2**60 + 1]), np.int64([2])]).tolist() == [2**60 + 3]
+    rng = np.random.default_rng(0)
+    edges = [2**63 - 1, -(2**63), 2**63 - 6, 2**53 + 1, 1, -1, 3, 0]
+    pairs = np.array(list(itertools.product(edges, edges))).T
+    random = rng.integers(-(2**63), 2**63, (2, 300)) >> rng.integers(0, 60, 300)
+    x, y = np.concatenate([pairs, random], 1)
+    for a, b in [(1, 1), (1, -1), (0.5, 0), (-1, 0)]:
+        exact = [round(int(i) * Fraction(a) + int(j) * b) for i, j in zip(x, y, strict=True)]
+        expected = [min(max(each, -(2**63)), 2**63 - 1) for each in exact]
+        assert prim.scaled_sum([x, y], [a, b]).tolist() == expected
+
+
+def test_s64_beside_other_types(backend):
+    big = np.int64([2**60 + 1, 5, -7, 2**60 + 2**36 + 1])
+    floats = np.float32([1.5, np.inf, np.nan, 0])
+    assert prim.scaled_sum([big, floats]).tolist() == [2**60 + 2, 2**63 - 1, 0, big[3]]
+    assert prim.scaled_sum([big], dtype="f32")[3] == 2.0**60 + 2.0**37
+    assert prim.scaled_sum([big], [0.1], dtype="s8").tolist() == [127, 1, -1, 127]
+
+
+@pytest.mark.parametrize("data_type", FP8)
+def test_fp8(backend, data_type):
+    arrays = [logits(301, seed=seed).astype(FP8[data_type]) for seed in range(3)]
+    expected = left_to_right(arrays, [2, -1, 0.3], "f32").astype(FP8[data_type])
+    assert prim.scaled_sum(arrays, [2, -1, 0.3]).tobytes() == expected.tobytes()

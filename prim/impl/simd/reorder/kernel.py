@@ -3,7 +3,7 @@
 from prim.desc.data_type import DataType
 from prim.impl.jit.frame import Frame
 from prim.impl.jit.kernel import Kernel
-from prim.impl.rows.base import Rows, Step
+from prim.impl.rows.base import Rows
 from prim.impl.rows.geometry import ROW_STRIDE, SLOT, STEP
 from prim.impl.rows.kernel import row_kernel
 from prim.impl.rows.layout import Passes
@@ -12,7 +12,7 @@ from prim.impl.rows.staging import Transposer
 from prim.impl.simd.stream import Result, Stream
 from prim.impl.simd.stream_plan import StreamLayout
 from prim.impl.vector.control import loop, spans, when
-from prim.impl.vector.convert import Narrowing, narrow
+from prim.impl.vector.convert import recast
 from prim.impl.vector.value import as_value, minimum
 
 BLOCK_SIDE = 64
@@ -27,9 +27,7 @@ def convert(frame: Frame, layout: StreamLayout) -> None:
 
     def start_row() -> Result:
         src = stream.row(1, src_type)
-        if src_type is layout.dst:
-            return lambda piece: piece.read(src)
-        return lambda piece: narrow(piece.load(src), layout.dst)
+        return lambda piece: recast(piece.read(src), src_type, layout.dst, stream.vector.element)
 
     stream.run(start_row)
 
@@ -37,14 +35,8 @@ def convert(frame: Frame, layout: StreamLayout) -> None:
 @row_kernel(lambda _: Passes(cost=0.5, strip=2), keeps_subnormals=True)
 def transpose(rows: Rows, _: None) -> None:
     """For tensors that are contiguous along different dimensions."""
-
-    def move(at: Step) -> None:
-        if rows.tensors["src"].data_type is rows.tensors["dst"].data_type:
-            at.write("dst", at.read("src"))
-        else:
-            at.store("dst", at.load("src"), Narrowing.EXACT)
-
-    rows.each(move)
+    types = rows.tensors["src"].data_type, rows.tensors["dst"].data_type
+    rows.each(lambda at: at.write("dst", recast(at.read("src"), *types, rows.vector.element)))
 
 
 @Kernel

@@ -1,15 +1,18 @@
 """The plan for a reorder."""
 
+from collections.abc import Sequence
+
+from prim.desc.attr import runtime_values
 from prim.desc.blocking import runs
-from prim.desc.data_type import DataType
-from prim.desc.errors import Unimplemented
-from prim.desc.reorder import Reorder, ReorderPrimitiveDesc
+from prim.desc.data_type import DataType, arithmetic_type
+from prim.desc.reorder import Reorder, ReorderPrimitiveDesc, has_arithmetic
 from prim.engine.registry import register
 from prim.impl.jit.lanes import vector_lanes
 from prim.impl.jit.launch_plan import Stage
 from prim.impl.jit.work import count_workers
 from prim.impl.rows.geometry import Box, Loop, Operand, Planes, boxes
 from prim.impl.rows.layout import Role
+from prim.impl.rows.plan import plan_box
 from prim.impl.rows.plan_across import plan_across
 from prim.impl.rows.problem import RowProblem
 from prim.impl.simd.base import BYTE_TYPES, FLOAT_TYPES, LAYOUTS, WIDE_INTEGER_TYPES, Simd
@@ -23,36 +26,61 @@ _PREFETCHED_BYTES = 4 << 20
 @register
 class SimdReorder(Simd[ReorderPrimitiveDesc]):
     op = Reorder
-    supports = LAYOUTS | FLOAT_TYPES | BYTE_TYPES | WIDE_INTEGER_TYPES | {DataType.bool}
+    supports = LAYOUTS | {
+        *(*FLOAT_TYPES, *BYTE_TYPES, *WIDE_INTEGER_TYPES, DataType.bool),
+        *("runtime_scales", "runtime_zero_points", "vary_along", "post_ops", "saturate"),
+    }
 
     def plan(self) -> None:
         dims = self.pd.dst_md.dims
-        src_type = self.pd.src_md.data_type
-        dst_type = self.pd.dst_md.data_type
-        if src_type is not dst_type and {src_type, dst_type} & WIDE_INTEGER_TYPES:
-            raise Unimplemented(f"{src_type} to {dst_type} needs more precision than a lane has")
-        real = DataType.f64 if 8 in (src_type.itemsize, dst_type.itemsize) else DataType.f32
         operands = [self.operand("dst", dims, Role.OUT), self.operand("src", dims)]
-        for box in boxes(dims, operands):
+        problem = (
+            self._quantizing(operands) if has_arithmetic(self.pd.attr) else self._plain(operands)
+        )
+        for box in boxes(dims, problem.operands):
             in_dst = next((loop for loop in box.loops if loop.strides[0] == 1), None)
             in_src = next((loop for loop in box.loops if loop.strides[1] == 1), None)
             if in_dst and in_src and in_dst != in_src:
-                self._plan_transpose(operands, box, real, in_dst, in_src)
+                self._plan_transpose(problem, box, in_dst, in_src)
+            elif has_arithmetic(self.pd.attr):
+                planes = Planes.along_innermost(box)
+                plan_box(self.launch, problem, Box(box.offsets, box.loops[1:]), planes.axis)
             else:
-                plan_stream(self.launch, self.kernels.convert, operands, box, real)
+                plan_stream(self.launch, self.kernels.convert, operands, box, problem.real)
 
-    def _plan_transpose(
-        self, operands: list[Operand], box: Box, real: DataType, rows: Loop, axis: Loop
-    ) -> None:
+    def _plain(self, operands: list[Operand]) -> RowProblem:
+        is_wide = any(each.data_type.itemsize == 8 for each in operands)
+        real = DataType.f64 if is_wide else DataType.f32
+        return RowProblem(self.kernels.transpose, None, operands, real, may_shrink=False)
+
+    def _quantizing(self, data: list[Operand]) -> RowProblem:
+        dims = self.pd.dst_md.dims
+        operands = data.copy()
+        for name, md, axes in runtime_values(self.pd.attr, dims):
+            along = dict(zip(axes, md.strides, strict=True))
+            strides = tuple(along.get(dim, 0) for dim in range(len(dims)))
+            operands.append(
+                Operand(name, md.data_type, self.launch.slots[name], strides, Role.TABLE)
+            )
+        if self.pd.accumulation is not None:
+            self.launch.values["accumulation"] = self.pd.accumulation
+            operands.append(self.operand("dst", dims)._replace(name="old"))
+        kernels = self.beside("quantizing")
+        options = kernels.Options(self.pd.attr.saturate)
+        real = arithmetic_type(*(each.data_type for each in data))
+        return RowProblem(kernels.quantize, options, operands, real, may_shrink=False)
+
+    def _plan_transpose(self, problem: RowProblem, box: Box, rows: Loop, axis: Loop) -> None:
         """The tensors are contiguous along different loops: dst along `rows`, src along `axis`."""
-        lanes = vector_lanes(self.launch.tier, real)
+        lanes = vector_lanes(self.launch.tier, problem.real)
         if rows.size < lanes:
             rows, axis = axis, rows
         others = [loop for loop in box.loops if loop not in (rows, axis)]
-        if rows.size >= lanes and self.pd.src_md.data_type is self.pd.dst_md.data_type:
-            self._plan_direct_transpose(operands, Planes(box.offsets, others, rows, axis), real)
+        keeps_type = self.pd.src_md.data_type is self.pd.dst_md.data_type
+        if rows.size >= lanes and keeps_type and not has_arithmetic(self.pd.attr):
+            planes = Planes(box.offsets, others, rows, axis)
+            self._plan_direct_transpose(problem.operands, planes, problem.real)
             return
-        problem = RowProblem(self.kernels.transpose, None, operands, real, may_shrink=False)
         tile_strides = tuple(_TILE_LENGTH * step for step in axis.strides)
         for run in runs([1, _TILE_LENGTH], 0, axis.size):
             *tiles, length = run.sizes
@@ -62,7 +90,7 @@ class SimdReorder(Simd[ReorderPrimitiveDesc]):
             plan_across(self.launch, problem, part, Loop(length, axis.strides))
 
     def _plan_direct_transpose(
-        self, operands: list[Operand], planes: Planes, real: DataType
+        self, operands: Sequence[Operand], planes: Planes, real: DataType
     ) -> None:
         side = self.kernels.BLOCK_SIDE
         block_length = min(planes.axis.size, side)

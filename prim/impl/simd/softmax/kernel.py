@@ -19,7 +19,7 @@ from prim.impl.vector.value import Value, muladd, where
 class ForwardOptions(NamedTuple):
     is_log: bool
     masking: Masking
-    post_steps: tuple[str, ...]
+    post_steps: tuple[post_ops.PostStep, ...]
 
 
 def _forward_passes(options: ForwardOptions) -> Passes:

@@ -4,9 +4,8 @@ from typing import Any
 
 import attrs
 
-from prim.desc.attr import Binary
+from prim.desc.attr import Eltwise, operands_of
 from prim.desc.data_type import DataType, arithmetic_type
-from prim.desc.errors import Unimplemented
 from prim.desc.memory_desc import MemoryDesc
 from prim.desc.row_options import TEMPERATURE
 from prim.desc.softmax import (
@@ -30,7 +29,7 @@ from prim.impl.simd.base import (
     require_s32,
 )
 
-_UNFUSED = ("pow", "soft_relu", "mish", "gelu_erf", "gelu_tanh", "tanh")
+_CHEAP_EXPONENTS = (-0.5, 0.5, *range(-4, 5))
 _LENGTH_OF_EACH_WALK = (2, 64, 1024)
 _seen_variants: set[tuple[Any, ...]] = set()
 
@@ -41,7 +40,7 @@ class SimdSoftmaxForward(Simd[SoftmaxForwardPrimitiveDesc]):
     supports = LAYOUTS | {
         *(*FLOAT_TYPES, *BYTE_TYPES, *WIDE_INTEGER_TYPES, DataType.bool),
         *("algorithm", "prop_kind", "temperature", "mask", "causal", "masked_rows"),
-        *("row_temperature", "runtime_scales", "post_ops"),
+        *("row_temperature", "runtime_scales", "post_ops", "select"),
     }
 
     def plan(self) -> None:
@@ -68,27 +67,29 @@ class SimdSoftmaxForward(Simd[SoftmaxForwardPrimitiveDesc]):
         problem = RowProblem(self.kernels.forward, options, operands, real)
         plan_rows(self.launch, problem, dims, op.axis)
 
-    def _plan_post_ops(self, operands: list[Operand]) -> tuple[str, ...]:
-        """Add the binary post-ops' operands, and name the steps."""
+    def _plan_post_ops(self, operands: list[Operand]) -> tuple[Any, ...]:
+        """Add the post-ops' operands and values, and give the steps."""
         attr = self.pd.attr
         slots = self.launch.slots
         values = self.launch.values
+        step = self.beside("post_ops").PostStep
         for name in attr.runtime_scales:
             values[f"{name}_scale"] = slots[f"{name}_scale"]
-        steps = ["src_scale"] if "src" in attr.runtime_scales else []
+        steps = [step("src_scale")] if "src" in attr.runtime_scales else []
         slot = slots.get("post_op_src", 0)
         for number, post_op in enumerate(attr.post_ops, len(steps)):
-            if isinstance(post_op, Binary):
-                operands.append(operand(f"operand{number}", post_op.md, slot, self.pd.dst_md.dims))
+            for role, md in zip(("operand", "condition"), operands_of(post_op), strict=False):
+                operands.append(operand(f"{role}{number}", md, slot, self.pd.dst_md.dims))
                 slot += 1
-            elif post_op.algorithm in _UNFUSED:
-                raise Unimplemented(f"the post-op {post_op.algorithm} has no vector form")
-            else:
+            exponent = None
+            if isinstance(post_op, Eltwise):
                 values[f"alpha{number}"] = post_op.alpha
                 values[f"beta{number}"] = post_op.beta
-            steps.append(post_op.algorithm)
+                if post_op.algorithm == "pow" and post_op.beta in _CHEAP_EXPONENTS:
+                    exponent = post_op.beta
+            steps.append(step(post_op.algorithm, exponent))
         if "dst" in attr.runtime_scales:
-            steps.append("dst_scale")
+            steps.append(step("dst_scale"))
         return tuple(steps)
 
     def build(self) -> NativeRunner:

@@ -1,11 +1,14 @@
 """The post-ops that fuse into a kernel's last pass."""
 
+import math
 import operator
 from collections.abc import Callable
+from typing import NamedTuple
 
 from prim.desc.data_type import DataType
 from prim.impl.rows.base import Rows, Step
 from prim.impl.vector import maths
+from prim.impl.vector.convert import round_even
 from prim.impl.vector.value import (
     Operand,
     Value,
@@ -19,6 +22,13 @@ from prim.impl.vector.value import (
 )
 
 
+class PostStep(NamedTuple):
+    name: str
+    """An algorithm, "src_scale" or "dst_scale"."""
+    exponent: float | None = None
+    """That of a power which is cheap enough to compile for."""
+
+
 def _clip(x: Value, low: Operand, high: Operand) -> Value:
     return minimum(high, maximum(low, x))
 
@@ -27,11 +37,32 @@ def _logistic(x: Value) -> Value:
     return 1.0 / (1.0 + maths.exp(-x))
 
 
+def _softplus(x: Value) -> Value:
+    return maximum(0.0, x) + maths.log1p_nonnegative(maths.exp_nonpositive(-abs(x)))
+
+
+def _mish(x: Value) -> Value:
+    """With e = exp(x), tanh(log(1 + e)) is n / (n + 2) for n = e (e + 2)."""
+    e = maths.exp(minimum(30.0, x))
+    n = e * (e + 2.0)
+    return x * (n / (n + 2.0))
+
+
+def _gelu_tanh(x: Value) -> Value:
+    slope = 2 * math.sqrt(2 / math.pi)
+    return x * _logistic(x * muladd(x * x, slope * 0.044715, slope))
+
+
+def _gelu_erf(x: Value) -> Value:
+    tail = maths.erfc_nonnegative(abs(x) * math.sqrt(0.5)) * 0.5
+    return x * where(x < 0.0, tail, 1.0 - tail)
+
+
 def _test(compare: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
     return lambda x, y: where(compare(x, y), x.like(1.0), 0.0)
 
 
-_ELTWISE: dict[str, Callable[[Value, Value, Value], Value]] = {
+_ELTWISE: dict[str, Callable[[Value, Value, Operand], Value]] = {
     "relu": lambda x, a, b: where(x > 0.0, x, x * a),
     "elu": lambda x, a, b: where(x > 0.0, x, maths.expm1_nonpositive(x) * a),
     "linear": muladd,
@@ -41,12 +72,18 @@ _ELTWISE: dict[str, Callable[[Value, Value, Value], Value]] = {
     "swish": lambda x, a, b: x * _logistic(x * a),
     "hardsigmoid": lambda x, a, b: _clip(muladd(x, a, b), 0.0, 1.0),
     "hardswish": lambda x, a, b: x * _clip(muladd(x, a, b), 0.0, 1.0),
-    "round": lambda x, a, b: maths.round_even(x),
+    "round": lambda x, a, b: round_even(x),
     "abs": lambda x, a, b: abs(x),
     "square": lambda x, a, b: x * x,
     "sqrt": lambda x, a, b: sqrt(x),
     "exp": lambda x, a, b: maths.exp(x),
     "log": lambda x, a, b: maths.log(x),
+    "tanh": lambda x, a, b: maths.tanh(x),
+    "pow": lambda x, a, b: maths.power(x, b) * a,
+    "soft_relu": lambda x, a, b: _softplus(x * a) / a,
+    "mish": lambda x, a, b: _mish(x),
+    "gelu_tanh": lambda x, a, b: _gelu_tanh(x),
+    "gelu_erf": lambda x, a, b: _gelu_erf(x),
 }
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "add": operator.add,
@@ -59,23 +96,25 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
 }
 
 
-def chain(rows: Rows, steps: tuple[str, ...]) -> Callable[[Step, Value], Value]:
-    """Apply `steps`: algorithm names, "src_scale" and "dst_scale"."""
+def chain(rows: Rows, steps: tuple[PostStep, ...]) -> Callable[[Step, Value], Value]:
     frame = rows.frame
     scales = {
-        name: frame.array(frame.integer(name), DataType.f32, rows.vector)[0]
-        for name in steps
-        if name.endswith("_scale")
+        step.name: frame.array(frame.integer(step.name), DataType.f32, rows.vector)[0]
+        for step in steps
+        if step.name.endswith("_scale")
     }
 
     def apply(at: Step, x: Value) -> Value:
-        for number, name in enumerate(steps):
+        for number, (name, exponent) in enumerate(steps):
             if name in scales:
                 x = x * scales[name] if name == "src_scale" else x / scales[name]
+            elif name == "select":
+                x = where(at.load(f"condition{number}") != 0.0, x, at.load(f"operand{number}"))
             elif name in _BINARY:
                 x = _BINARY[name](x, at.load(f"operand{number}"))
             else:
-                x = _ELTWISE[name](x, frame.real(f"alpha{number}"), frame.real(f"beta{number}"))
+                beta = frame.real(f"beta{number}") if exponent is None else exponent
+                x = _ELTWISE[name](x, frame.real(f"alpha{number}"), beta)
         return x
 
     return apply

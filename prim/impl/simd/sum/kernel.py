@@ -1,5 +1,7 @@
 """The scaled sum. The number of sources and their scales are data, so one kernel serves all."""
 
+from typing import Any, NamedTuple
+
 from prim.desc.data_type import DataType
 from prim.impl.jit.frame import Frame, number
 from prim.impl.jit.kernel import Kernel
@@ -8,9 +10,38 @@ from prim.impl.simd.stream import Piece, Stream
 from prim.impl.simd.stream_plan import TYPE_CODES, StreamLayout
 from prim.impl.vector.control import Var, loop, when
 from prim.impl.vector.convert import Narrowing, narrow
+from prim.impl.vector.double_double import Pair
 from prim.impl.vector.value import Operand, Value
 
 _PREFETCH_BYTES = 256  # many sources share the cache
+
+
+class _Floats(NamedTuple):
+    """A term or a total in the arithmetic type, with the interface of a `Pair`."""
+
+    value: Value
+
+    def times(self, factor: Value) -> "_Floats":
+        return _Floats(self.value * factor)
+
+    def plus(self, other: "_Floats") -> "_Floats":
+        # No FMA: separate roundings give the same bits on every tier, and memory sets the pace.
+        return _Floats(self.value + other.value)
+
+
+class _Variable:
+    """A `Var` for each part of a term."""
+
+    def __init__(self, first: Any) -> None:
+        self._kind = type(first)
+        self._parts = [Var(part) for part in first]
+
+    def get(self) -> Any:
+        return self._kind(*[part.value for part in self._parts])
+
+    def set(self, term: Any) -> None:
+        for part, value in zip(self._parts, term, strict=True):
+            part.value = value
 
 
 @Kernel
@@ -21,21 +52,28 @@ def scaled_sum(frame: Frame, layout: StreamLayout) -> None:
     for tensor in loop(1, tensors):
         scales[tensor] = number(frame, "scales", tensor - 1)
     rounding = Narrowing.FROM_BF16 if layout.sources == (DataType.bf16,) else Narrowing.MAY_FLUSH
+    needs_pairs = DataType.s64 in (*layout.sources, layout.dst)
 
-    def source(piece: Piece, tensor: Operand) -> Value:
+    def load(piece: Piece, tensor: Operand, data_type: DataType) -> Pair | _Floats:
+        row = stream.row(tensor, data_type)
+        return Pair.of(piece.read(row), data_type) if needs_pairs else _Floats(piece.load(row))
+
+    def term(piece: Piece, tensor: Operand) -> Any:
         if len(layout.sources) == 1:
-            return piece.load(stream.row(tensor, layout.sources[0]))
-        x = Var(stream.vector.full(0.0, piece.parts))
+            return load(piece, tensor, layout.sources[0]).times(scales[tensor])
+        zero = stream.vector.full(0.0, piece.parts)
+        x = _Variable(Pair(zero, zero) if needs_pairs else _Floats(zero))
         for data_type in layout.sources:
             with when(frame.table("types")[tensor] == TYPE_CODES[data_type]):
-                x.value = piece.load(stream.row(tensor, data_type))
-        return x.value
+                x.set(load(piece, tensor, data_type))
+        return x.get().times(scales[tensor])
 
     def result(piece: Piece) -> Value:
-        # No FMA: separate roundings give the same bits on every tier, and memory sets the pace.
-        total = Var(source(piece, 1) * scales[1])
+        total = _Variable(term(piece, 1))
         for tensor in loop(2, tensors):
-            total.value += source(piece, tensor) * scales[tensor]
-        return narrow(total.value, layout.dst, rounding)
+            total.set(total.get().plus(term(piece, tensor)))
+        if needs_pairs:
+            return total.get().stored_as(layout.dst)
+        return narrow(total.get().value, layout.dst, rounding)
 
     stream.run(lambda: result)

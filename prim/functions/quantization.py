@@ -1,0 +1,158 @@
+"""quantize and dequantize."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from prim.desc import checks
+from prim.desc.attr import Attr
+from prim.desc.data_type import FLOATS, FP8, DataType, data_type_of
+from prim.desc.errors import InvalidArguments
+from prim.desc.memory_desc import MemoryDesc
+from prim.desc.reorder import Reorder
+from prim.desc.rounding import cast
+from prim.desc.samples import Problem
+from prim.engine.arrays import real_array
+from prim.functions import shortcuts
+from prim.functions.arguments import Destination, floats, numbers
+from prim.functions.plans import Numbers, run
+from prim.functions.shortcuts import Vetted
+
+_ZERO_POINTS = {
+    DataType.s8: range(-128, 128),
+    DataType.u8: range(256),
+    DataType.s32: range(-(2**31), 2**31),
+    **dict.fromkeys(FP8, range(1)),
+}
+"""The quantised types, and the zero points that each may have."""
+
+
+def quantize(
+    x: Any, dtype: Any, scale: Any, zero_point: Any = 0, *, axis: int | None = None, out: Any = None
+) -> np.ndarray:
+    """saturate(round(x / scale) + zero_point) as `dtype`: ONNX's QuantizeLinear.
+
+    `dtype` is s8, u8, s32 or an fp8 type, which saturates too and has no zero point. With `axis`,
+    `scale` and `zero_point` may be vectors along it. Scales are taken as f32. The result is a new
+    array, or `out`. A scale that is not positive and finite raises InvalidArguments, as does a zero
+    point that does not fit in `dtype`.
+    """
+    data_type = _quantized_type("dtype", data_type_of(dtype, "dtype"))
+    return _reorder("dst", floats("x", x), data_type, data_type, scale, zero_point, axis, out)
+
+
+def dequantize(
+    x: Any,
+    scale: Any,
+    zero_point: Any = 0,
+    *,
+    axis: int | None = None,
+    dtype: Any = "f32",
+    out: Any = None,
+) -> np.ndarray:
+    """(x - zero_point) * scale as the float type `dtype`: ONNX's DequantizeLinear.
+
+    `x` is s8, u8, s32 or fp8. The other arguments and the errors are those of `quantize`.
+    """
+    source = numbers("x", x)
+    data_type = _quantized_type("x", data_type_of(source.dtype, "x"))
+    result_type = data_type_of(dtype, "dtype")
+    if result_type not in FLOATS:
+        raise InvalidArguments(f"dtype: expected one of {', '.join(FLOATS)}; got {result_type}")
+    return _reorder("src", source, data_type, result_type, scale, zero_point, axis, out)
+
+
+def _quantized_type(name: str, data_type: DataType) -> DataType:
+    if data_type not in _ZERO_POINTS:
+        raise InvalidArguments(
+            f"{name}: expected one of {', '.join(_ZERO_POINTS)}; got {data_type}"
+        )
+    return data_type
+
+
+class _Call(NamedTuple):
+    side: str
+    """The tensor that is quantised."""
+    axis: int | None
+
+    def describe(self, mds: Sequence[MemoryDesc], numbers: Numbers) -> Problem:
+        src, *values, dst = mds
+        named = dict(zip((f"{self.side}_scale", f"{self.side}_zero_point"), values, strict=False))
+        attr = Attr(
+            runtime_scales=[self.side],
+            runtime_zero_points=[self.side] if len(values) > 1 else [],
+            vary_along={name: self.axis for name, md in named.items() if md.dims},
+            saturate=dst.data_type in FP8,
+        )
+        return Problem(Reorder(src, dst), attr)
+
+
+def _reorder(
+    side: str,
+    x: np.ndarray,
+    quantized_type: DataType,
+    result_type: DataType,
+    scale: Any,
+    zero_point: Any,
+    axis: int | None,
+    out: Any,
+) -> np.ndarray:
+    call = _Call(side, None if axis is None else checks.axis(axis, x.ndim))
+    length = None if call.axis is None else x.shape[call.axis]
+    values = [_scales(scale, length)]
+    if type(zero_point) is not int or zero_point != 0:
+        zero_points = _zero_points(zero_point, length, quantized_type)
+        if quantized_type not in FP8:
+            values.append(zero_points)
+
+    def vet_and_run() -> Vetted:
+        destination = Destination(out, result_type, [x], never_in_place=values)
+        ran = run(call, (x, *values, destination.array))
+        return Vetted([destination.finish()], ran)
+
+    return shortcuts.run((_Call, call, result_type), (x, *values), out, (), None, vet_and_run)[0]
+
+
+def _number_or_vector(name: str, value: Any, length: int | None) -> np.ndarray:
+    array = real_array(name, value)
+    if array.dtype.kind == "b":
+        raise InvalidArguments(f"{name}: expected numbers, got bool")
+    if array.shape in ((), (1,)):
+        return array.reshape(())
+    if array.shape != (length,):
+        expected = "one number, or an axis" if length is None else f"one number or {length}"
+        raise InvalidArguments(f"{name}: expected {expected}, got the shape {array.shape}")
+    return array
+
+
+def _scales(value: Any, length: int | None) -> np.ndarray:
+    if type(value) is float and 1e-37 < value < 1e38:
+        return np.array(value, np.float32)
+    given = _number_or_vector("scale", value, length)
+    scales = np.asarray(cast(given, DataType.f32), order="C")
+    # As integers, the positive finite floats are a range, whatever the caller's float mode.
+    bits = scales.view(np.int32)
+    is_good = (bits > 0) & (bits < 0x7F800000)
+    _require("scale", is_good, "a positive number in the range of f32", given)
+    return scales
+
+
+def _zero_points(value: Any, length: int | None, data_type: DataType) -> np.ndarray:
+    allowed = _ZERO_POINTS[data_type]
+    if type(value) is int and value in allowed:
+        return np.array(value, np.int32)
+    given = _number_or_vector("zero_point", value, length)
+    if given.dtype != data_type.numpy or data_type in FP8:
+        wide = given.astype(np.float64)
+        is_good = (wide >= allowed.start) & (wide < allowed.stop) & (wide == np.rint(wide))
+        expected = "0" if data_type in FP8 else f"an integer from {allowed[0]} to {allowed[-1]}"
+        _require("zero_point", is_good, f"{expected} for {data_type}", given)
+    return given.astype(np.int32, order="C")
+
+
+def _require(name: str, is_good: np.ndarray, expected: str, values: np.ndarray) -> None:
+    if not is_good.all():
+        index = np.argmin(is_good)
+        place = f" at index {index}" if values.ndim else ""
+        raise InvalidArguments(f"{name}: expected {expected}, got {values.flat[index]}{place}")
