@@ -14,10 +14,9 @@ for name in [name for name in os.environ if name.startswith("PRIM_")]:
     if "PYTEST_XDIST_WORKER" not in os.environ:
         del os.environ[name]
 
-import emulation  # noqa: E402
-
 import prim  # noqa: E402
-from prim.engine.isa import TIERS  # noqa: E402
+from prim.engine.isa import available_tiers  # noqa: E402
+from prim.engine.tiers import TIERS  # noqa: E402
 
 hypothesis_settings.register_profile(
     "seeded",
@@ -28,12 +27,9 @@ hypothesis_settings.register_profile(
 )
 hypothesis_settings.load_profile("seeded")
 
-# The lower AVX-512 tier differs from this one only in its bf16 store, which avx2 covers.
-_EMULATED = "emulated avx512_core_bf16"
-_ALL_TIERS = [*TIERS, _EMULATED]
 _BEST_TIER_FIRST = [
-    tier if tier == emulation.NATIVE[-1] else pytest.param(tier, marks=pytest.mark.thorough)
-    for tier in _ALL_TIERS
+    tier if tier == available_tiers()[-1] else pytest.param(tier, marks=pytest.mark.thorough)
+    for tier in TIERS
 ]
 
 
@@ -43,13 +39,8 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
-def _engine_for(name, monkeypatch):
-    tier = name.removeprefix("emulated ")
-    if name == _EMULATED:
-        if tier not in emulation.EMULATED:
-            pytest.skip("nothing to emulate: this CPU has the tier, or lacks AVX2")
-        emulation.emulate(monkeypatch)
-    elif tier not in emulation.NATIVE:
+def _engine_for(tier):
+    if tier not in available_tiers():
         pytest.skip(f"this CPU lacks {tier}")
     engine = prim.Engine(max_isa=tier, threads=3)
     assert engine.isa == tier
@@ -75,23 +66,23 @@ def only():
     return _only
 
 
-@pytest.fixture(params=_ALL_TIERS)
-def any_engine(request, monkeypatch):
+@pytest.fixture(params=TIERS)
+def any_engine(request):
     """An engine for each tier, with every implementation."""
-    return _engine_for(request.param, monkeypatch)
+    return _engine_for(request.param)
 
 
 @pytest.fixture(params=_BEST_TIER_FIRST)
-def engine(request, monkeypatch):
+def engine(request):
     """As `any_engine`, but the tiers other than this CPU's best wait for `-m thorough`."""
-    return _engine_for(request.param, monkeypatch)
+    return _engine_for(request.param)
 
 
 @pytest.fixture(params=[*_BEST_TIER_FIRST, "ref"])
-def backend(request, monkeypatch):
+def backend(request):
     """Each tier's SIMD code alone, and then the reference alone; the functions use it too."""
     is_reference = request.param == "ref"
-    chosen = prim.Engine() if is_reference else _engine_for(request.param, monkeypatch)
+    chosen = prim.Engine() if is_reference else _engine_for(request.param)
     with _only("ref" if is_reference else "simd"), prim.using(chosen):
         yield chosen
 

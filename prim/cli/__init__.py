@@ -11,7 +11,7 @@ from prim import __version__
 from prim.cli import bench, info, problem
 from prim.desc.errors import PrimError
 from prim.engine.engine import Engine
-from prim.engine.isa import TIERS
+from prim.engine.tiers import TIERS
 
 
 class _Parser(argparse.ArgumentParser):

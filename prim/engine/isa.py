@@ -1,4 +1,4 @@
-"""Instruction-set tiers, and which of them this process may use."""
+"""Which tiers this process may use."""
 
 import functools
 import os
@@ -8,19 +8,12 @@ from typing import Any
 from prim.desc import checks
 from prim.desc.locks import setup_lock
 from prim.engine import environment
+from prim.engine.tiers import TIERS, Family
 
-IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_FAMILIES = {"x86_64": Family.X86, "amd64": Family.X86, "aarch64": Family.ARM, "arm64": Family.ARM}
+HOST_FAMILY = _FAMILIES.get(platform.machine().lower())
 
-_AVX2 = ("avx", "avx2", "fma", "f16c")
-_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
-TIER_FEATURES = {
-    "portable": (),
-    "avx2": _AVX2,
-    "avx512_core": _AVX512,
-    "avx512_core_bf16": (*_AVX512, "avx512bf16"),
-}
-TIERS = tuple(TIER_FEATURES)
-
+_NO_CAP = ("default", "all")
 # oneDNN's names for its own levels, each with the highest tier at or below it.
 _ONEDNN_LEVELS = {
     **dict.fromkeys(("sse41", "avx"), "portable"),
@@ -31,9 +24,8 @@ _ONEDNN_LEVELS = {
             *("avx512_core_fp16", "avx512_core_amx", "avx512_core_amx_fp16"),
             *("avx10_1_512", "avx10_1_512_amx", "avx10_1_512_amx_fp16"),
             *("avx10_2", "avx10_2_512", "avx10_2_amx_2", "avx10_2_512_amx_2", "avx10_2_ace"),
-            *("default", "all"),
         ),
-        TIERS[-1],
+        "avx512_core_bf16",
     ),
 }
 
@@ -53,6 +45,8 @@ def host() -> tuple[str, frozenset[str]]:
 
 def _target_features() -> frozenset[str]:
     """The host's features, less those that Numba's target settings take away."""
+    if HOST_FAMILY is Family.ARM:  # every 64-bit Arm CPU has it, even where LLVM cannot tell
+        return frozenset({"neon"})
     features = host()[1]
     if environment.text("NUMBA_ENABLE_AVX") == "0":
         return frozenset()
@@ -67,14 +61,20 @@ def _target_features() -> frozenset[str]:
 def available_tiers() -> tuple[str, ...]:
     """The tiers that both the CPU and Numba's target have, lowest first."""
     features = _target_features()
-    return tuple(tier for tier, needs in TIER_FEATURES.items() if features.issuperset(needs))
+    return tuple(name for name, tier in TIERS.items() if features.issuperset(tier.features))
 
 
 def best_tier(cap: Any = None) -> str:
-    """The highest available tier up to `cap`, or else up to PRIM_MAX_CPU_ISA."""
+    """The highest available tier up to `cap`, or else up to PRIM_MAX_CPU_ISA.
+
+    A cap from the other family leaves only the portable tier.
+    """
     name = "max_isa"
     if cap is None:
         name = "PRIM_MAX_CPU_ISA"
         cap = environment.text(name) or "default"
-    tier = checks.choice(name, _ONEDNN_LEVELS.get(str(cap).lower(), cap), TIERS)
-    return [each for each in available_tiers() if TIERS.index(each) <= TIERS.index(tier)][-1]
+    spelling = str(cap).lower()
+    if spelling in _NO_CAP:
+        return available_tiers()[-1]
+    allowed = set(TIERS[checks.choice(name, _ONEDNN_LEVELS.get(spelling, cap), TIERS)].features)
+    return [each for each in available_tiers() if allowed.issuperset(TIERS[each].features)][-1]

@@ -93,14 +93,14 @@ def test_verbose_lines(settings, caplog):
         prim.clear_caches()
         prim.softmax(x)
         prim.softmax(x)
-        prim.Engine().primitive_desc(DESC, prim.Attr(post_ops=[prim.Eltwise("mish")]))
+        prim.Engine().primitive_desc(prim.SoftmaxForward(DESC.src, temperature=1e-20))
     lines = [message.split(",") for message in caplog.messages]
     operations = ["create:cache_miss", "exec", "create:cache_hit", "exec"]
-    assert [line[2] for line in lines] == operations + ["create:dispatch"] * 2
+    assert [line[2] for line in lines] == operations + ["create:dispatch"]
     assert {len(line) for line in lines} == {12}
     assert lines[1][3:6] == ["cpu", "softmax", f"simd:{prim.Engine().isa}"]
     assert lines[1][-2] == "4x6" and float(lines[1][-1]) > 0
-    assert "mish has no vector form" in lines[-2][-1]
+    assert "the temperature is outside" in lines[-1][-1]
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,9 @@ def test_verbose_lines(settings, caplog):
     ],
 )
 def test_onednns_levels_give_the_tier_at_or_below(monkeypatch, level, tier):
-    monkeypatch.setattr(isa, "available_tiers", lambda: isa.TIERS)
+    monkeypatch.setattr(
+        isa, "available_tiers", lambda: ("portable", "avx2", "avx512_core", "avx512_core_bf16")
+    )
     monkeypatch.setenv("PRIM_MAX_CPU_ISA", level)
     assert prim.Engine().isa == tier
 

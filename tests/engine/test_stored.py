@@ -45,6 +45,7 @@ def stored():
 
 
 @pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.everywhere
 def test_descriptors_and_attributes(stored, name):
     assert stored[name] == EXPECTED[name]
     assert hash(stored[name]) == hash(EXPECTED[name])
@@ -52,6 +53,7 @@ def test_descriptors_and_attributes(stored, name):
         assert prim.Engine().primitive_desc(stored[name]).impl_name.startswith("simd")
 
 
+@pytest.mark.everywhere
 def test_memory(stored):
     assert stored["blocked"].md == MemoryDesc((3, 5), "bf16", "aB4b")
     assert_array_equal(stored["blocked"].numpy(), np.arange(15).reshape(3, 5))

@@ -48,11 +48,13 @@ def layer(request):
     return settings_for(request.param)
 
 
+@pytest.mark.everywhere
 def test_many_threads_create_and_execute_at_once(layer):
     script("many_threads", **layer)
 
 
 @needs_fork
+@pytest.mark.everywhere
 def test_forks_and_multiprocessing(layer, tmp_path):
     cold = {"PRIM_CACHE_DIR": tmp_path / "cache"} if "default" in layer.values() else {}
     script("forks", **layer, **cold)

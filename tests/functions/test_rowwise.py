@@ -113,6 +113,7 @@ def reductions(x):
 
 @pytest.mark.parametrize(("shape", "axis"), [((8, 5), 1), ((8, 1001), 1), ((9, 40), 0)])
 @np.errstate(all="ignore")
+@pytest.mark.everywhere
 def test_reductions_treat_special_values_as_numpy_does(simd, shape, axis):
     x = logits(shape)
     rows = np.moveaxis(x, axis, -1)

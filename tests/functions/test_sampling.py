@@ -70,6 +70,7 @@ def test_against_a_sort(backend, data_type):
             assert_rows(logits((4, length), data_type), **options)
 
 
+@pytest.mark.everywhere
 def test_rows_that_defeat_a_window_or_a_pivot(best):
     length = 30000
     noise = logits(length)

@@ -5,6 +5,7 @@ import ctypes
 import platform
 import struct
 import sys
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -64,13 +65,24 @@ def test_gradients_further_apart_than_the_largest_float(best, data_type):
     assert_allclose(got, [-0.8 * huge, 0.8 * huge], 1e-5)
 
 
+class ModeWord(NamedTuple):
+    """Where glibc's floating-point environment has the mode, and the bits to set there."""
+
+    offset: int
+    flushing_and_rounding_up: int
+
+
+MODE_WORDS = {"x86_64": ModeWord(28, 0x1F80 | 0x8040 | 0x4000), "aarch64": ModeWord(0, 5 << 22)}
+
+
 @contextlib.contextmanager
 def flushing_and_rounding_up():
-    """Sets x86-64's MXCSR, the last word of glibc's floating-point environment."""
     libm = ctypes.CDLL(None)
     saved = ctypes.create_string_buffer(32)
     libm.fegetenv(saved)
-    libm.fesetenv(saved.raw[:28] + struct.pack("I", 0x1F80 | 0x8040 | 0x4000))
+    changed = ctypes.create_string_buffer(saved.raw)
+    struct.pack_into("I", changed, *MODE_WORDS[platform.machine()])
+    libm.fesetenv(changed)
     try:
         yield
     finally:
@@ -78,8 +90,9 @@ def flushing_and_rounding_up():
 
 
 @pytest.mark.skipif(
-    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="sets MXCSR through glibc"
+    sys.platform != "linux" or platform.machine() not in MODE_WORDS, reason="needs glibc"
 )
+@pytest.mark.everywhere
 def test_the_callers_float_mode_changes_nothing(backend):
     tiny = np.arange(1, 65, dtype=np.float32) * np.float32(1e-40)
     x = np.linspace(-720, 0, 77)

@@ -63,6 +63,7 @@ def test_softmax(numba_only, data_type):
         assert_close(prim.softmax(x, temperature=2), oracle.softmax(wide(x) / 2))
 
 
+@pytest.mark.everywhere
 def test_the_numeric_rules(numba_only):
     x = np.float32([[20, 0, -INF], [NAN, 0, 1], [INF, 0, 1], [-INF] * 3, [3e38, -3e38, 0]])
     assert_array_equal(prim.softmax(x[1:]), [[NAN] * 3] * 3 + [[1, 0, 0]])

@@ -7,11 +7,10 @@ from typing import Any
 from llvmlite import ir
 
 from prim.desc.data_type import DataType, data_type_of
-from prim.engine.isa import IS_X86
 from prim.impl.jit.lanes import vector_lanes
-from prim.impl.vector import x86
+from prim.impl.vector import float_mode
 from prim.impl.vector.control import Var, loop
-from prim.impl.vector.emitter import F64, I64, POINTER, builder, current, emitting, has
+from prim.impl.vector.emitter import F64, I64, POINTER, builder, current, emitting
 from prim.impl.vector.pointer import Pointer, VectorType
 from prim.impl.vector.value import Operand, Value, as_value
 
@@ -68,8 +67,7 @@ class Frame:
 
     def flush_subnormals(self) -> None:
         """Let subnormal results become zero from here on, where that is faster."""
-        if has("avx"):
-            x86.swap_float_mode(as_value(x86.DEFAULT_FLOAT_MODE | x86.FLUSH_TO_ZERO))
+        float_mode.flush_results()
 
     def stop(self, *, failed: bool = False) -> None:
         """Leave the kernel, from inside `when`. After a failure no later stage runs."""
@@ -100,12 +98,9 @@ def kernel_frame(module: ir.Module, symbol: str, tier: str) -> Iterator[Frame]:
     with emitting(function, tier):
         frame = Frame()
         # Each thread has its own float mode, and results must not depend on which one runs.
-        callers_mode = None
-        if IS_X86:
-            callers_mode = x86.swap_float_mode(as_value(x86.DEFAULT_FLOAT_MODE))
+        callers_mode = float_mode.set_default()
         yield frame
         builder().branch(frame._exit)
         builder().position_at_end(frame._exit)
-        if callers_mode is not None:
-            x86.swap_float_mode(callers_mode)
+        float_mode.restore(callers_mode)
         builder().ret(frame._status.value.ir)

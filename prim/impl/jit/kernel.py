@@ -13,6 +13,7 @@ from prim.desc import checks
 from prim.desc.errors import InvalidArguments, Unimplemented
 from prim.desc.locks import setup_lock
 from prim.engine import cache, environment, isa
+from prim.engine.tiers import TIERS
 from prim.impl.jit import disk, sources, target
 from prim.impl.jit.frame import kernel_frame
 
@@ -56,9 +57,9 @@ class Kernel:
             return self._compiled[key]
 
     def assembly(self, tier: str, *options: Any) -> str:
-        """The assembly text, also for a tier that this CPU lacks."""
+        """The assembly text, also for a tier that this CPU lacks, of either family."""
         with setup_lock:
-            tier = checks.choice("tier", tier, isa.TIERS)
+            tier = checks.choice("tier", tier, TIERS)
             return target.assembly(self._trace("kernel", tier, options)[0], tier)
 
     def _trace(self, symbol: str, tier: str, options: tuple[Any, ...]) -> tuple[str, Any]:

@@ -8,11 +8,12 @@ import llvmlite
 from llvmlite import binding
 
 from prim.engine import isa
+from prim.engine.tiers import TIERS, Family
 
 
 def signature(tier: str) -> tuple[Any, ...]:
     """Everything about the machine, the compiler and the interpreter that the code depends on."""
-    machine = binding.get_process_triple(), isa.host()[0], tier, _features(tier)
+    machine = binding.get_process_triple(), isa.host()[0], tier, TIERS[tier].features
     compiler = llvmlite.__version__, binding.llvm_version_info
     return machine, compiler, interpreter()
 
@@ -22,17 +23,21 @@ def interpreter() -> tuple[Any, ...]:
     return sys.implementation.cache_tag, object.__basicsize__, tuple.__basicsize__
 
 
-def _features(tier: str) -> str:
-    return ",".join(f"+{feature}" for feature in isa.TIER_FEATURES[tier])
+def _is_foreign(tier: str) -> bool:
+    return TIERS[tier].family not in (None, isa.HOST_FAMILY)
 
 
-def _new_machine(features: str) -> Any:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
+def _new_machine(tier: str) -> Any:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    family = TIERS[tier].family or isa.HOST_FAMILY
+    triple = binding.get_process_triple()
+    if family and _is_foreign(tier):
+        triple = f"{family.value}-unknown-linux-gnu"
     # The baseline CPU plus the tier's features: a capped tier gets no higher instruction.
-    return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        cpu="x86-64" if isa.IS_X86 else "generic",
-        features=features,
+    return binding.Target.from_triple(triple).create_target_machine(
+        cpu="x86-64" if family is Family.X86 else "generic",
+        features=",".join(f"+{feature}" for feature in TIERS[tier].features),
         opt=2,
         reloc="pic",
         codemodel="small",
@@ -44,8 +49,9 @@ _machine = functools.cache(_new_machine)
 
 
 def _optimised(source: str, tier: str) -> Any:
-    machine = _machine(_features(tier))
-    attributes = f'nounwind "no-builtins" "tune-cpu"="{isa.host()[0]}"'
+    machine = _machine(tier)
+    tuning = "generic" if _is_foreign(tier) else isa.host()[0]
+    attributes = f'nounwind "no-builtins" "tune-cpu"="{tuning}"'
     source = source.replace(" nounwind\n", f" {attributes}\n")
     module = binding.parse_assembly(source, binding.create_context())
     module.triple = machine.triple
@@ -61,16 +67,18 @@ def _optimised(source: str, tier: str) -> Any:
 
 
 def object_code(source: str, tier: str) -> bytes:
-    return _machine(_features(tier)).emit_object(_optimised(source, tier))
+    return _machine(tier).emit_object(_optimised(source, tier))
 
 
 def assembly(source: str, tier: str) -> str:
-    return _machine(_features(tier)).emit_assembly(_optimised(source, tier))
+    return _machine(tier).emit_assembly(_optimised(source, tier))
 
 
 @functools.cache
 def _linker() -> Any:
-    return binding.create_mcjit_compiler(binding.parse_assembly(""), _new_machine(""), use_lmm=True)
+    return binding.create_mcjit_compiler(
+        binding.parse_assembly(""), _new_machine("portable"), use_lmm=True
+    )
 
 
 def load(code: bytes, symbol: str) -> int:

@@ -19,7 +19,9 @@ from prim.impl.rows.problem import KEPT_BYTES, RowProblem, add_stages, count_sli
 from prim.impl.rows.scratch import Region, lay_out
 
 _GROUP_BYTES = 16 << 10  # the rows that go through each pass together stay in L1
-_LIGHT_GROUP_BYTES = 4000  # with little arithmetic, reading and writing should alternate often
+_LIGHT_BYTES_PER_LANE = (
+    1 << 10
+)  # with little arithmetic, reading and writing should alternate often
 _PREFETCH_FROM = 1 << 16
 
 
@@ -37,8 +39,10 @@ def plan_along(
     slices = count_slices(launch, passes, count, blocks - 1, work)
     layout = _layout(problem, planes, is_long=blocks > 1, is_shared=slices > 1)
 
-    group_bytes = _GROUP_BYTES if passes.cost >= 1 else _LIGHT_GROUP_BYTES
-    largest = min(layout.width * lanes, group_bytes // row_bytes, count // (4 * launch.threads))
+    fitting = _GROUP_BYTES // row_bytes
+    if passes.cost < 1:
+        fitting = _LIGHT_BYTES_PER_LANE * lanes // (axis.size * _bytes_read(problem, rows))
+    largest = min(layout.width * lanes, fitting, count // (4 * launch.threads))
     group = max(largest, 1)
     tasks = planes.planes * -(-rows.size // group)
     workers = count * slices if slices > 1 else count_workers(launch.threads, tasks, work)
@@ -56,6 +60,14 @@ def plan_along(
     values["ahead"] = group if prefetches else 0
     stage = Stage(problem.kernel, (layout, problem.options), values, tasks, workers, work)
     add_stages(launch, stage, passes, slices)
+
+
+def _bytes_read(problem: RowProblem, rows: Loop) -> int:
+    """For each element, from the tensors that differ from row to row."""
+    pairs = zip(problem.operands, rows.strides, strict=True)
+    return (
+        sum(each.data_type.itemsize for each, stride in pairs if stride and each.role.is_read) or 1
+    )
 
 
 def _layout(problem: RowProblem, planes: Planes, is_long: bool, is_shared: bool) -> RowLayout:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from prim.impl.vector.control import Var
 from prim.impl.vector.emitter import F64
 from prim.impl.vector.lanes import Combine, concatenate, cut
-from prim.impl.vector.value import Value, either_is_nan, maximum, minimum
+from prim.impl.vector.value import Value, either_is_nan, quick_maximum, quick_minimum
 
 
 class Reduction(NamedTuple):
@@ -16,9 +16,9 @@ class Reduction(NamedTuple):
 
 
 SUM = Reduction(operator.add, 0.0)
-MAX = Reduction(maximum, -math.inf)
+MAX = Reduction(quick_maximum, -math.inf)
 """It may lose a NaN, as may MIN."""
-MIN = Reduction(minimum, math.inf)
+MIN = Reduction(quick_minimum, math.inf)
 ANY_NAN = Reduction(either_is_nan, 0.0)
 """NaN if any value is, else 0."""
 

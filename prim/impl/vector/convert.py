@@ -7,14 +7,16 @@ import numpy as np
 from llvmlite import ir
 
 from prim.desc.data_type import INTEGERS, DataType
+from prim.engine.tiers import Can
 from prim.impl.vector import small_floats, x86
 from prim.impl.vector.control import Var, when
-from prim.impl.vector.emitter import F32, F64, I16, I32, has
+from prim.impl.vector.emitter import F32, F64, I16, I32, can
 from prim.impl.vector.lanes import any_lane
 from prim.impl.vector.value import (
     Value,
     intrinsic,
     is_nan,
+    is_whole_vector,
     maximum,
     minimum,
     opaque,
@@ -74,7 +76,7 @@ def narrow(x: Value, data_type: DataType, narrowing: Narrowing = Narrowing.EXACT
     if data_type is DataType.bool:
         x = x != 0
     elif not data_type.is_float and x.element in (F32, F64):
-        x = _to_integer(where(is_nan(x), 0.0, x), data_type)
+        x = _to_integer(x, data_type)
     return x.to(storage(data_type))
 
 
@@ -101,7 +103,7 @@ def saturated(x: Value, data_type: DataType) -> Value:
 
 def round_even(x: Value) -> Value:
     """The nearest integer; ties go to the even one."""
-    if has("avx"):
+    if can(Can.ROUND_TO_INTEGER):
         return intrinsic("roundeven", x)
     whole = rounder(x.element) / 1.5
     return with_sign_of(x, where(abs(x) < whole, abs(x) + whole - whole, abs(x)))
@@ -110,6 +112,12 @@ def round_even(x: Value) -> Value:
 def _to_integer(x: Value, data_type: DataType) -> Value:
     """Integer lanes that are in the type's range."""
     limits = np.iinfo(data_type.numpy)
+    packs = limits.bits == 8 and len(x.parts) == 4 and x.element == F32 and is_whole_vector(x)
+    packs = packs and can(Can.PACK_BYTES)
+    if limits.min or not packs:  # else the lowest value, which NaN then gives, is 0
+        x = where(is_nan(x), 0.0, x)
+    if packs:
+        return x86.to_bytes(minimum(limits.max, x), signed=limits.min < 0)
     if limits.max < rounder(x.element) / 4:
         return (minimum(maximum(x, limits.min), limits.max) + rounder(x.element)).bits
     too_big = x >= limits.max + 1  # the maximum itself has no float
@@ -134,7 +142,7 @@ def _to_odd_float(x: Value) -> Value:
 
 
 def _from_bfloat16(stored: Value) -> Value:
-    if stored.lanes == 8 and has("avx2"):
+    if stored.lanes == 8 and can(Can.PERMUTE_WORDS):
         return opaque(x86.to_upper_halves(stored).view(F32))
     x = (stored.to(I32, signed=False) << 16).view(F32)
     # Seeing through to the integers, LLVM would turn a maximum into a compare and a blend.
@@ -153,7 +161,7 @@ def _to_bfloat16(x: Value, narrowing: Narrowing) -> Value:
 
     if not x.lanes:
         return exact()
-    if has("avx512bf16") and x.lanes == 16:
+    if can(Can.CONVERT_BF16) and x.lanes == 16:
         if narrowing is not Narrowing.EXACT:
             return x86.to_bfloat16(x)
         awkward = ((bits & _INFINITY) == 0) & ((bits & _MAGNITUDE) != 0)
@@ -171,12 +179,12 @@ def _to_bfloat16(x: Value, narrowing: Narrowing) -> Value:
 
 
 def _from_small_float(stored: Value, data_type: DataType) -> Value:
-    if data_type is DataType.f16 and has("f16c"):
+    if data_type is DataType.f16 and can(Can.CONVERT_F16):
         return stored.view(ir.HalfType()).to(F32)
     return small_floats.decode(stored, data_type)
 
 
 def _to_small_float(x: Value, data_type: DataType) -> Value:
-    if data_type is DataType.f16 and has("f16c"):
+    if data_type is DataType.f16 and can(Can.CONVERT_F16):
         return x.to(ir.HalfType()).view(I16)
     return small_floats.encode(x, data_type).to(storage(data_type))

@@ -4,8 +4,9 @@ import math
 from typing import NamedTuple
 
 from prim.desc.data_type import INTEGERS, DataType
+from prim.engine.tiers import Can
 from prim.impl.vector.convert import narrow, round_even, rounder, saturated, widen
-from prim.impl.vector.emitter import F64, I32, has
+from prim.impl.vector.emitter import F64, I32, can
 from prim.impl.vector.value import Value, is_nan, maximum, minimum, muladd, where
 
 
@@ -52,7 +53,7 @@ def _exact_sum(x: Value, y: Value) -> Pair:
 
 
 def _product_error(x: Value, y: Value, product: Value) -> Value:
-    if has("fma"):
+    if can(Can.FUSE_MULTIPLY_ADD):
         return muladd(x, y, -product)
     a = _halves(x)
     b = _halves(y)

@@ -8,7 +8,7 @@ from typing import Any
 from llvmlite import ir
 
 from prim.desc.float_mode import default_float_mode
-from prim.engine.isa import TIER_FEATURES
+from prim.engine.tiers import TIERS, Can
 
 F32 = ir.FloatType()
 F64 = ir.DoubleType()
@@ -21,7 +21,6 @@ class Emitter:
     def __init__(self, builder: ir.IRBuilder, entry: ir.IRBuilder, tier: str) -> None:
         self.function = builder.function
         self.tier = tier
-        self.features = frozenset(TIER_FEATURES[tier])
         self.builder = builder
         self._entry = entry
 
@@ -87,9 +86,9 @@ def builder() -> Any:
     return current().builder
 
 
-def has(feature: str) -> bool:
-    """Whether the tier being compiled has this x86 feature."""
-    return feature in current().features
+def can(capability: Can) -> bool:
+    """Whether the tier being compiled has it."""
+    return capability in TIERS[current().tier].can
 
 
 def width(element: ir.Type) -> int:

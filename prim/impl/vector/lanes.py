@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from llvmlite import ir
 
 from prim.impl.vector.emitter import I32, I64, builder
-from prim.impl.vector.value import Value, maximum
+from prim.impl.vector.value import Value, quick_maximum
 
 Combine = Callable[[Value, Value], Value]
 T = TypeVar("T")
@@ -77,7 +77,7 @@ def sum_lanes(x: Value) -> Value:
 
 def max_lanes(x: Value) -> Value:
     """The largest lane, in every lane. A NaN may be lost."""
-    return across(maximum, x)
+    return across(quick_maximum, x)
 
 
 def any_lane(condition: Value) -> Value:

@@ -7,16 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 from prim.desc.data_type import DataType
+from prim.engine.tiers import Can
 from prim.impl.vector import x86
 from prim.impl.vector.convert import round_even, rounder
-from prim.impl.vector.emitter import F32, F64, I32, has
+from prim.impl.vector.emitter import F32, F64, I32, can
 from prim.impl.vector.lanes import lookup_in_memory
 from prim.impl.vector.value import (
     Operand,
     Value,
+    is_whole_vector,
     maximum,
     minimum,
     muladd,
+    quick_maximum,
     sqrt,
     where,
     with_sign_of,
@@ -41,6 +44,7 @@ _SHORT_POLYNOMIALS = {
     DataType.f16: (0.9999668, 0.5000302, 0.16787592, 0.041513685),  # 3e-6: 0.6%
 }
 _TAYLOR = tuple(1 / math.factorial(power) for power in range(1, 14))  # 4e-18
+_F64_POLYNOMIALS = {1: _TAYLOR, 16: _TAYLOR[:7], 256: _TAYLOR[:4]}
 
 # A Chebyshev fit of erfc(x) exp(x^2) (x + 3) in t = (x - 3) / (x + 3), up to where erfc vanishes.
 _ERFC_VANISHES = {32: 11.0, 64: 28.0}
@@ -96,13 +100,13 @@ def exp_nonpositive(x: Value, scale: Operand = 1.0, stored_as: DataType | None =
     headroom = 0 if x.element == F32 else 600
     bias += headroom
     terms = [math.ldexp(coefficient, -headroom) for coefficient in (1.0, *coefficients)]
-    if not has("fma"):
+    if not can(Can.FUSE_MULTIPLY_ADD):
         reduced = _reduce(maximum(-bias * LN2, x * scale), bias)
         power_of_two = reduced.rounded.bits << mantissa_bits
         return polynomial(reduced.remainder, terms) * power_of_two.view(x.element)
     # The scale goes into the constants, where it costs nothing. At the clamp the power of
     # two is exactly 0, so the -inf of a masked logit never takes the slow path of underflow.
-    x = maximum((-bias * LN2) / scale, x)
+    x = quick_maximum((-bias * LN2) / scale, x)
     magic = rounder(x.element) + bias * size
     rounded = muladd(x, (size / LN2) * scale, magic)
     remainder = muladd(rounded - magic, (-LN2 / size) / scale, x)
@@ -113,20 +117,23 @@ def exp_nonpositive(x: Value, scale: Operand = 1.0, stored_as: DataType | None =
         # An entry swaps the index bits, which the shift leaves in the mantissa, for 2^(i/size).
         roots = np.exp2(np.arange(size) / size).astype(f"f{width // 8}").view(f"i{width // 8}")
         table = [int(bits) % 2**mantissa_bits - (i << shift) for i, bits in enumerate(roots)]
-        lookup = x86.lookup if x.element == F32 else lookup_in_memory
+        lookup = lookup_in_memory if size > 2 * x.lanes else x86.lookup
         power_of_two += lookup(table, rounded.bits)
     return polynomial(remainder, scaled) * power_of_two.view(x.element)
 
 
 def _exp_recipe(x: Value, stored_as: DataType | None) -> tuple[int, Sequence[float]]:
     """The size of the table of powers of two, and the polynomial that goes with it."""
-    has_table = x.lanes > 0 and has("fma")
-    if x.element != F32:
-        return (256, _TAYLOR[:4]) if has_table else (1, _TAYLOR)
-    if stored_as in _SHORT_POLYNOMIALS:
-        return 1, _SHORT_POLYNOMIALS[stored_as]
-    size = x86.table_size() if has_table else 1
-    return size, _F32_POLYNOMIALS[size]
+    size = 1
+    if x.element == F32 and stored_as in _SHORT_POLYNOMIALS:
+        return size, _SHORT_POLYNOMIALS[stored_as]
+    if is_whole_vector(x) and can(Can.PERMUTE_PAIRS):
+        size = 2 * x.lanes
+    elif is_whole_vector(x) and x.element == F32 and can(Can.PERMUTE_WORDS):
+        size = x.lanes
+    elif x.lanes and x.element == F64 and can(Can.FUSE_MULTIPLY_ADD):
+        size = 256  # in memory
+    return size, (_F32_POLYNOMIALS if x.element == F32 else _F64_POLYNOMIALS)[size]
 
 
 class _Reduced(NamedTuple):

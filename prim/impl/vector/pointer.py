@@ -6,9 +6,10 @@ import attrs
 from llvmlite import ir
 
 from prim.desc.data_type import DataType, data_type_of
+from prim.engine.tiers import Can
 from prim.impl.vector.control import loop
 from prim.impl.vector.convert import Narrowing, narrow, storage, widen
-from prim.impl.vector.emitter import I32, I64, POINTER, VOID, builder, current, mangled
+from prim.impl.vector.emitter import I32, I64, POINTER, VOID, builder, can, current, mangled
 from prim.impl.vector.lanes import concatenate, constants
 from prim.impl.vector.value import Operand, Value, as_value, splat, where
 
@@ -154,7 +155,7 @@ class Pointer:
 
     def _read_first(self, count: Value) -> Value:
         lanes = self.vector.lanes
-        if not self._stride_is(1):
+        if not (self._stride_is(1) and can(Can.MASK_MEMORY)):
             buffer = Pointer.stack(self.vector, lanes, self.data_type)
             copy_elements(self, buffer, count)
             return buffer.read(0, lanes)
@@ -164,7 +165,7 @@ class Pointer:
         return Value(current().call(name, zeros.type, self.address, I32(1), mask.ir, zeros))
 
     def _write_first(self, stored: Value, count: Value) -> None:
-        if not self._stride_is(1):
+        if not (self._stride_is(1) and can(Can.MASK_MEMORY)):
             buffer = Pointer.stack(self.vector, stored.lanes, self.data_type)
             buffer.write(0, stored)
             copy_elements(buffer, self, count)

@@ -1,12 +1,14 @@
 """Run-time numbers and vectors, with Python's operators."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
 
-from prim.impl.vector.emitter import F32, F64, I1, I32, I64, builder, current, mangled, width
+from prim.engine.tiers import TIERS, Can
+from prim.impl.vector.emitter import F32, F64, I1, I32, I64, builder, can, current, mangled, width
 
 Operand: TypeAlias = "Value | float | int"
 
@@ -233,21 +235,42 @@ def where(condition: Value, x: Operand, y: Operand) -> Value:
 
 def maximum(x: Operand, y: Operand) -> Value:
     """The larger; y if either is NaN."""
+    if _is_number(x) and _propagates_nan(y):
+        return intrinsic("maximum", x, y)
     return where(lanewise(lambda first, _: first, x, y) > y, x, y)
 
 
 def minimum(x: Operand, y: Operand) -> Value:
     """The smaller; y if either is NaN."""
+    if _is_number(x) and _propagates_nan(y):
+        return intrinsic("minimum", x, y)
     return where(lanewise(lambda first, _: first, x, y) < y, x, y)
+
+
+def quick_maximum(x: Operand, y: Value) -> Value:
+    """The larger in one instruction: NaN if y is, and either of them if only x is."""
+    return intrinsic("maximum", x, y) if _propagates_nan(y) else maximum(x, y)
+
+
+def quick_minimum(x: Operand, y: Value) -> Value:
+    return intrinsic("minimum", x, y) if _propagates_nan(y) else minimum(x, y)
 
 
 def maximum_or_nan(x: Value, y: Operand) -> Value:
     """As NumPy's maximum: NaN if either is."""
-    return where(is_nan(x), x, maximum(x, y))
+    return intrinsic("maximum", x, y) if _propagates_nan(x) else where(is_nan(x), x, maximum(x, y))
 
 
 def minimum_or_nan(x: Value, y: Operand) -> Value:
-    return where(is_nan(x), x, minimum(x, y))
+    return intrinsic("minimum", x, y) if _propagates_nan(x) else where(is_nan(x), x, minimum(x, y))
+
+
+def _is_number(x: Operand) -> bool:
+    return not isinstance(x, Value) and not math.isnan(x)
+
+
+def _propagates_nan(x: Operand) -> bool:
+    return isinstance(x, Value) and _is_float(x.element) and can(Can.PROPAGATE_NAN)
 
 
 def with_sign_of(x: Value, magnitude: Value) -> Value:
@@ -267,6 +290,11 @@ def sqrt(x: Value) -> Value:
 def opaque(x: Value) -> Value:
     """The float x, but LLVM cannot tell where it came from."""
     return intrinsic("arithmetic.fence", x)
+
+
+def is_whole_vector(x: Value) -> bool:
+    """Whether each part fills one of the tier's registers."""
+    return x.lanes * width(x.element) == 8 * TIERS[current().tier].vector_bytes
 
 
 def is_nan(x: Value) -> Value:

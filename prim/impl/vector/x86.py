@@ -1,15 +1,16 @@
-"""Every x86 intrinsic that prim uses. Callers check the tier's features first."""
+"""Every x86 intrinsic that prim uses. Callers check the tier's capabilities first."""
 
 from collections.abc import Sequence
 
 from llvmlite import ir
 
-from prim.impl.vector.emitter import F32, I8, I16, I32, VOID, builder, current, has
-from prim.impl.vector.lanes import concatenate, constants
-from prim.impl.vector.value import Value, opaque
+from prim.impl.vector.emitter import F32, I8, I16, I32, I64, VOID, builder, current
+from prim.impl.vector.lanes import concatenate, constants, cut, shuffle
+from prim.impl.vector.value import Value, lanewise, opaque
 
 DEFAULT_FLOAT_MODE = 0x1F80
 FLUSH_TO_ZERO = 0x8000
+_CURRENT_ROUNDING = I32(4)
 
 
 class _BFloat(ir.Type):
@@ -17,21 +18,27 @@ class _BFloat(ir.Type):
         return "bfloat"
 
 
-def table_size() -> int:
-    """How many 32-bit entries `lookup` reaches in one cheap instruction."""
-    return 32 if has("avx512f") else 8 if has("avx2") else 1
-
-
 def lookup(table: Sequence[int], index: Value) -> Value:
-    """table[index % len(table)] in each s32 lane."""
-    if len(table) == 32:
-        low = constants(I32, table[:16]).ir
-        high = constants(I32, table[16:]).ir
-        name = "llvm.x86.avx512.vpermi2var.d.512"
-        return Value(*(current().call(name, low.type, low, part, high) for part in index.parts))
-    entries = constants(I32, table).ir
-    name = "llvm.x86.avx2.permd"
-    return Value(*(current().call(name, entries.type, entries, part) for part in index.parts))
+    """table[index % len(table)] in each lane, for a table of one vector or of two."""
+    lanes = index.lanes
+    low = constants(index.element, table[:lanes]).ir
+    if len(table) == lanes:
+        name = "llvm.x86.avx2.permd"
+        return Value(*(current().call(name, low.type, low, part) for part in index.parts))
+    high = constants(index.element, table[lanes:]).ir
+    name = f"llvm.x86.avx512.vpermi2var.{'d' if index.element == I32 else 'q'}.512"
+    return Value(*(current().call(name, low.type, low, part, high) for part in index.parts))
+
+
+def scale_by_power(x: Value, exponent: Value) -> Value:
+    """x * 2^floor(exponent), in 512-bit vectors."""
+    name = f"llvm.x86.avx512.mask.scalef.{'ps' if x.element == F32 else 'pd'}.512"
+    all_lanes = ir.IntType(x.lanes)(-1)
+    return lanewise(
+        lambda a, b: current().call(name, a.type, a, b, a, all_lanes, _CURRENT_ROUNDING),
+        x,
+        exponent,
+    )
 
 
 def permute_words(x: Value, picks: Value) -> Value:
@@ -56,9 +63,45 @@ def to_upper_halves(x: Value) -> Value:
 
 def to_bfloat16(x: Value) -> Value:
     """The bits of 16 f32 lanes rounded to nearest even. Subnormals become zero."""
-    name = "llvm.x86.avx512bf16.cvtneps2bf16.512"
-    result = ir.VectorType(_BFloat(), 16)
-    return Value(*(current().call(name, result, part) for part in x.parts)).view(I16)
+    if len(x.parts) % 2:
+        name = "llvm.x86.avx512bf16.cvtneps2bf16.512"
+        result = ir.VectorType(_BFloat(), 16)
+        return Value(*(current().call(name, result, part) for part in x.parts)).view(I16)
+    name = "llvm.x86.avx512bf16.cvtne2ps2bf16.512"
+    result = ir.VectorType(_BFloat(), 32)
+    pairs = zip(x.parts[::2], x.parts[1::2], strict=True)
+    packed = [Value(current().call(name, result, second, first)) for first, second in pairs]
+    return Value.join(half for both in packed for half in cut(both.view(I16), 16))
+
+
+def to_bytes(x: Value, signed: bool) -> Value:
+    """Four whole vectors of f32, rounded and saturated. NaN and 2^31 or more count as lowest."""
+    lanes = x.lanes
+    integers = ir.VectorType(I32, lanes)
+    options: tuple[ir.Value, ...] = ()
+    name = "llvm.x86.avx.cvt.ps2dq.256"
+    if lanes == 16:
+        options = integers(None), I16(-1), _CURRENT_ROUNDING
+        name = "llvm.x86.avx512.mask.cvtps2dq.512"
+    a, b, c, d = (current().call(name, integers, part, *options) for part in x.parts)
+
+    def pack(instruction: str, element: ir.IntType, first: ir.Value, second: ir.Value) -> ir.Value:
+        name = (
+            f"llvm.x86.avx512.{instruction}.512" if lanes == 16 else f"llvm.x86.avx2.{instruction}"
+        )
+        return current().call(name, ir.VectorType(element, 2 * first.type.count), first, second)
+
+    words = pack("packssdw", I16, a, b), pack("packssdw", I16, c, d)
+    packed = Value(
+        builder().bitcast(pack("packsswb" if signed else "packuswb", I8, *words), integers)
+    )
+    # Each 128 bits hold four bytes of each vector.
+    in_order = shuffle(
+        packed, packed, [i % (lanes // 4) * 4 + i // (lanes // 4) for i in range(lanes)]
+    )
+    return Value.join(
+        cut(Value(builder().bitcast(in_order.ir, ir.VectorType(I8, 4 * lanes))), lanes)
+    )
 
 
 def swap_float_mode(mode: Value) -> Value:
@@ -68,4 +111,4 @@ def swap_float_mode(mode: Value) -> Value:
     old = Value(builder().load(slot, typ=I32))
     builder().store(mode.to(I32).ir, slot)
     current().call("llvm.x86.sse.ldmxcsr", VOID, slot)
-    return old
+    return old.to(I64)

@@ -8,11 +8,10 @@ from numba import types
 from numba.extending import intrinsic
 
 from prim.desc.data_type import DataType
-from prim.engine.isa import IS_X86
-from prim.impl.vector import maths, x86
+from prim.impl.vector import float_mode, maths
 from prim.impl.vector.convert import narrow, widen
 from prim.impl.vector.emitter import F32, builder, emitting_into
-from prim.impl.vector.value import Value, as_value, maximum
+from prim.impl.vector.value import Value, maximum
 
 
 def _inlined(signature: Any, emit: Callable[..., Value]) -> Any:
@@ -116,15 +115,16 @@ def f32_to_f16(_: Any, x: Any) -> Any:
 
 @intrinsic
 def enter_default_float_mode(_: Any) -> Any:
-    """Make this thread round to nearest and keep subnormals (on x86). Gives the mode it had."""
-    return _inlined(types.int64(), lambda: _swap_float_mode(as_value(x86.DEFAULT_FLOAT_MODE)))
+    """Make this thread round to nearest and keep subnormals. Gives the mode that it had."""
+    return _inlined(types.int64(), float_mode.set_default)
 
 
 @intrinsic
 def restore_float_mode(_: Any, mode: Any) -> Any:
     """Undo `enter_default_float_mode`, given its result."""
-    return _inlined(types.int64(types.int64), _swap_float_mode)
+    return _inlined(types.int64(types.int64), _restored)
 
 
-def _swap_float_mode(mode: Value) -> Value:
-    return x86.swap_float_mode(mode).to(mode.element) if IS_X86 else mode
+def _restored(mode: Value) -> Value:
+    float_mode.restore(mode)
+    return mode

@@ -35,6 +35,7 @@ def fetch(number):
     return source
 
 
+@pytest.mark.everywhere
 def test_a_kernel_is_compiled_once(folder):
     assert [fetch(n) for n in (1, 2, 1, 2)] == ["compiler", "compiler", "disk", "disk"]
     (folder / "notes.txt").write_text("not ours")

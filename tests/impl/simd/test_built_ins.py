@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import prim
 from prim.desc.samples import Problem
-from prim.engine.isa import TIERS
+from prim.engine.isa import available_tiers
 from prim.testing import check_implementation
 from prim.testing.check import Checker
 from prim.testing.data import input_values
@@ -33,7 +33,7 @@ def test_against_the_reference_on_every_tier(cls, any_engine):
 @each_class
 @pytest.mark.thorough
 def test_against_the_reference(cls, engine):
-    report = check_implementation(cls, engine=engine, variants=3, seed=TIERS.index(engine.isa))
+    report = check_implementation(cls, engine=engine, variants=3, seed=len(engine.isa))
     assert report.accepted >= 60
 
 
@@ -57,7 +57,7 @@ def shapes(draw):
 @pytest.mark.thorough
 @each_class
 @settings(max_examples=12)
-@given(shape=shapes(), variant=st.integers(0, 10**6), tier=st.sampled_from(TIERS))
+@given(shape=shapes(), variant=st.integers(0, 10**6), tier=st.sampled_from(available_tiers()))
 def test_random_problems(cls, shape, variant, tier):
     checker = Checker(cls, prim.Engine(max_isa=tier, threads=3))
     checker.check_generated(variant, *shape)

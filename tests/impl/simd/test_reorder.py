@@ -20,6 +20,7 @@ def assert_converts_like_numpy(x, data_type):
 
 
 @pytest.mark.parametrize("data_type", ["bf16", "f16"])
+@pytest.mark.everywhere
 def test_a_sample_of_f32_and_every_16_bit_value(backend, data_type):
     endings = np.uint32([0, 1, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
     edges = (np.arange(2**16, dtype=np.uint32)[:, None] << 16 | endings).ravel()
@@ -51,6 +52,7 @@ def test_f64_is_rounded_once(backend):
     assert_converts_like_numpy(logits(999, "f64") * 1e-39, "f32")
 
 
+@pytest.mark.everywhere
 def test_integer_stores(backend):
     x = np.float32([0.5, 1.5, 2.5, -0.5, -1.5, 127.5, 300, -300, INF, -INF, NAN])
     assert prim.convert(x, "s8").tolist() == [0, 2, 2, 0, -2, 127, 127, -128, 127, -128, 0]
@@ -86,6 +88,7 @@ def fp8_boundaries(data_type):
 
 @pytest.mark.parametrize("data_type", FP8)
 @np.errstate(all="ignore")
+@pytest.mark.everywhere
 def test_fp8_equals_ml_dtypes(backend, data_type):
     every = np.arange(256, dtype=np.uint8).view(FP8[data_type])
     assert prim.convert(every, "f32").tobytes() == every.astype(np.float32).tobytes()

@@ -66,6 +66,7 @@ def test_integers_round_and_saturate(best):
     assert prim.scaled_sum(arrays, [1.5, 1]).tolist() == [127, -128, 2, 4]
 
 
+@pytest.mark.everywhere
 def test_wide_integers_are_exact(backend):
     assert prim.scaled_sum([np.int32([2**24 + 1, 2**31 - 1])] * 2).tolist() == [
         2**25 + 2,

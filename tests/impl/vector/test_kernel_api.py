@@ -26,6 +26,7 @@ def apply(frame, name, data_type):
 @pytest.mark.parametrize("data_type", ["f32", "f64"])
 @pytest.mark.parametrize("name", ["exp", "log"])
 @np.errstate(all="ignore")
+@pytest.mark.everywhere
 def test_maths_over_the_whole_range(engine, name, data_type):
     info = np.finfo(prim.DataType(data_type).numpy)
     powers = np.linspace(np.log(info.tiny) + 0.01, np.log(info.max) - 0.01, 20001)

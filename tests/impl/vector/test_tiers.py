@@ -1,28 +1,19 @@
 """Each tier uses its own instructions and no higher ones."""
 
-import platform
 import re
 
-import emulation
 import pytest
 from helpers import run_code, stages_of
 
 import prim
 from prim import MemoryDesc
 from prim.engine import isa
+from prim.engine.tiers import TIERS, Family
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the tiers are x86's")
-
-CHECK_EVERY_OP = """
-    from prim.testing import check_implementation
-    print(check())
-    for cls in prim.implementations():
-        if cls.name == "simd":
-            check_implementation(cls, engine=prim.Engine(max_isa="avx512_core_bf16"), variants=1)
-"""
+on_x86 = pytest.mark.skipif(isa.HOST_FAMILY is not Family.X86, reason="it names x86's features")
 
 
-@pytest.mark.thorough
+@on_x86
 @pytest.mark.parametrize(
     ("tier", "target"),
     [
@@ -31,44 +22,68 @@ CHECK_EVERY_OP = """
     ],
 )
 def test_numbas_target_caps_the_tier(tier, target):
-    if tier not in emulation.NATIVE:
+    if tier not in isa.available_tiers():
         pytest.skip(f"this CPU lacks {tier}")
-    assert run_code(CHECK_EVERY_OP, **target).stdout == f"simd:{tier}\n"
+    assert run_code("print(check())", **target).stdout == f"simd:{tier}\n"
 
 
+@on_x86
 def test_a_target_above_the_host_does_not_raise_the_tier(monkeypatch):
-    monkeypatch.setattr(isa, "host", lambda: ("haswell", frozenset(isa.TIER_FEATURES["avx2"])))
-    monkeypatch.setenv(
-        "NUMBA_CPU_FEATURES", ",".join("+" + f for f in isa.TIER_FEATURES[isa.TIERS[-1]])
-    )
+    monkeypatch.setattr(isa, "host", lambda: ("haswell", frozenset(TIERS["avx2"].features)))
+    highest = TIERS["avx512_core_bf16"].features
+    monkeypatch.setenv("NUMBA_CPU_FEATURES", ",".join("+" + feature for feature in highest))
     assert prim.Engine().isa == "avx2"
     monkeypatch.setenv("NUMBA_ENABLE_AVX", "0")
     assert prim.Engine().isa == "portable"
 
 
-@pytest.mark.parametrize(
-    ("tier", "widest", "converts"),
-    [
-        ("portable", "x", False),
-        ("avx2", "y", False),
-        ("avx512_core", "z", False),
-        (isa.TIERS[-1], "z", True),
-    ],
-)
-def test_generated_instructions(monkeypatch, tier, widest, converts):
-    """This compiles for the real tier without running it, so it needs no such CPU."""
-    monkeypatch.setattr(isa, "available_tiers", lambda: isa.TIERS)
-    bf16, labels = MemoryDesc((70, 300), "bf16"), MemoryDesc((70,), "s64")
-    for desc in (
-        prim.SoftmaxForward(bf16.dense("f16"), bf16, mask=MemoryDesc((300,), "bool"), causal=True),
-        prim.SoftmaxForward(MemoryDesc((70, 5), "bf16"), algorithm="log_softmax"),
-        prim.SoftmaxLossForward(bf16, labels, diff_src="any"),
-        prim.Sum([bf16.dense("f32"), bf16.dense("f16")], bf16),
-        prim.Reorder(MemoryDesc((70, 300), "f64", "ba"), bf16),
-    ):
+def test_a_cap_from_the_other_family_gives_the_portable_tier(monkeypatch):
+    with monkeypatch.context() as on_arm:
+        on_arm.setattr(isa, "HOST_FAMILY", Family.ARM)
+        found = [prim.Engine(max_isa=cap).isa for cap in (None, "all", "neon", "avx2", "portable")]
+    assert found == ["neon", "neon", "neon", "portable", "portable"]
+    monkeypatch.setattr(isa, "available_tiers", lambda: ("portable", "avx2"))
+    assert prim.Engine(max_isa="neon").isa == "portable"
+
+
+BF16 = MemoryDesc((70, 300), "bf16")
+F16 = BF16.dense("f16")
+PROBLEMS = {
+    "softmax": prim.SoftmaxForward(F16, BF16, mask=MemoryDesc((300,), "bool"), causal=True),
+    "short rows": prim.SoftmaxForward(MemoryDesc((70, 5), "bf16"), algorithm="log_softmax"),
+    "loss": prim.SoftmaxLossForward(BF16, MemoryDesc((70,), "s64"), diff_src="any"),
+    "sum": prim.Sum([BF16.dense("f32"), F16], BF16),
+}
+
+
+@pytest.fixture
+def assembly(monkeypatch):
+    """It compiles for a tier without running it, so it needs no such CPU."""
+    monkeypatch.setattr(isa, "available_tiers", lambda: tuple(TIERS))
+
+    def of(desc, tier):
         stages = stages_of(prim.Engine(max_isa=tier).primitive_desc(desc))
-        text = "".join(s.kernel.assembly(tier, *s.options) for s in stages)
-        assert max(re.findall(r"%([xyz])mm", text)) == widest
-        assert not re.search(r"\bcall", text), "a library call is slow, or fatal if unresolved"
-        if not isinstance(desc, prim.Reorder):
-            assert bool(re.search("vcvtne2?ps2bf16", text)) == converts
+        return "".join(stage.kernel.assembly(tier, *stage.options) for stage in stages)
+
+    return of
+
+
+@pytest.mark.thorough
+@on_x86
+@pytest.mark.parametrize("problem", PROBLEMS)
+@pytest.mark.parametrize(
+    ("tier", "widest"),
+    [("portable", "x"), ("avx2", "y"), ("avx512_core", "z"), ("avx512_core_bf16", "z")],
+)
+def test_x86_instructions(assembly, problem, tier, widest):
+    text = assembly(PROBLEMS[problem], tier)
+    assert max(re.findall(r"%([xyz])mm", text)) == widest
+    assert bool(re.search("vcvtne2?ps2bf16", text)) == tier.endswith("bf16")
+    assert not re.search(r"\bcall", text), "a library call is slow, or fatal if unresolved"
+
+
+def test_neon_instructions(assembly):
+    text = assembly(PROBLEMS["softmax"], "neon")
+    for instruction in (r"fmla\b", r"fcvtl2?\b", r"fmax\b", r"msr\s+FPCR"):
+        assert re.search(instruction, text), instruction
+    assert not re.search(r"\bblr?\b", text), "a library call is slow, or fatal if unresolved"

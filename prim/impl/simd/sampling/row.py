@@ -13,7 +13,15 @@ from prim.impl.vector.lanes import any_lane, max_lanes, pairwise, sum_lanes
 from prim.impl.vector.maths import exp_nonpositive
 from prim.impl.vector.pointer import Pointer
 from prim.impl.vector.sweep import sweep
-from prim.impl.vector.value import Value, either_is_nan, is_nan, maximum, minimum, muladd, where
+from prim.impl.vector.value import (
+    Value,
+    either_is_nan,
+    is_nan,
+    minimum,
+    muladd,
+    quick_maximum,
+    where,
+)
 
 
 class Run(NamedTuple):
@@ -77,7 +85,7 @@ class HeldRow:
 
     def _take(self, position: Value, z: Value) -> None:
         self.run.values.store(position, z)
-        self._tops.value = maximum(pairwise(maximum, z.split()), self._tops.value)
+        self._tops.value = quick_maximum(pairwise(quick_maximum, z.split()), self._tops.value)
         self._nans.value = either_is_nan(pairwise(either_is_nan, z.split()), self._nans.value)
 
     def weight(self, z: Value) -> Value:

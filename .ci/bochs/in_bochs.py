@@ -1,0 +1,51 @@
+"""A pytest plugin: prim sees a CPU with the tier $BOCHS_TIER, and its machine code runs in Bochs."""
+
+import atexit
+import ctypes
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from machine import Machine, exit_without_teardown
+
+from prim.engine import isa
+from prim.engine.tiers import TIERS
+from prim.impl.jit import launcher, parallel, target
+
+_TIER = os.environ["BOCHS_TIER"]
+_MODEL = {"avx512_core": "skylake-avx512", "avx512_core_bf16": "sapphirerapids"}[_TIER]
+_machine = Machine(_MODEL)
+_load_natively = target.load
+
+
+def _load(code: bytes, symbol: str) -> int:
+    address = _load_natively(code, symbol)
+    _machine.share(address)
+    return address
+
+
+def _emulated_launcher() -> Callable[[bytes, tuple[Any, ...]], int]:
+    entry = ctypes.cast(launcher.launcher(), ctypes.c_void_p).value
+
+    def launch(program: bytes, items: tuple[Any, ...]) -> int:
+        program_address = ctypes.cast(program, ctypes.c_void_p).value
+        _machine.share(program_address, len(program))
+        for item in (items, *items):
+            _machine.share(id(item))
+            if isinstance(item, np.ndarray):
+                start, stop = np.lib.array_utils.byte_bounds(item)
+                _machine.share(start, stop - start)
+        return _machine.call(entry, program_address, id(items))
+
+    return launch
+
+
+isa.host = lambda: (_MODEL, frozenset(TIERS[_TIER].features))
+target.load = _load
+parallel.launcher = _emulated_launcher
+parallel._team_size = lambda stage, threads: 1  # one CPU takes the threads' shares in turn
+
+
+def pytest_sessionfinish(exitstatus: int) -> None:
+    atexit.register(exit_without_teardown, int(exitstatus))

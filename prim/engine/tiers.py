@@ -1,0 +1,72 @@
+"""The instruction-set tiers, in one table. Code asks it for capabilities, not for CPU features."""
+
+import enum
+from typing import NamedTuple
+
+
+class Family(enum.Enum):
+    X86 = "x86_64"
+    ARM = "aarch64"
+
+
+class Can(enum.Flag):
+    """What a tier does in about one instruction."""
+
+    NOTHING_MORE = 0
+    FUSE_MULTIPLY_ADD = enum.auto()
+    ROUND_TO_INTEGER = enum.auto()
+    CONVERT_F16 = enum.auto()
+    CONVERT_BF16 = enum.auto()
+    PROPAGATE_NAN = enum.auto()
+    """Its maximum and minimum give NaN if either operand is."""
+    FLUSH_RESULTS = enum.auto()
+    """It has a mode that flushes subnormal results, but not inputs, and is faster in it."""
+    MASK_MEMORY = enum.auto()
+    """It loads and stores some of a vector's lanes."""
+    PERMUTE_WORDS = enum.auto()
+    """It moves 32-bit lanes anywhere in a vector, by run-time indices."""
+    PERMUTE_PAIRS = enum.auto()
+    """The same out of two vectors, for 64-bit lanes too."""
+    PACK_BYTES = enum.auto()
+    """It narrows two vectors of integers into one, with saturation."""
+    PERMUTE_BYTES = enum.auto()
+    COMPRESS = enum.auto()
+    SCALE_BY_POWER = enum.auto()
+    """It multiplies by two to the power of a float's floor."""
+
+
+class Tier(NamedTuple):
+    name: str
+    family: Family | None
+    """None for the tier that every CPU has."""
+    features: tuple[str, ...]
+    """What it needs of the CPU, as LLVM spells it."""
+    vector_bytes: int
+    can: Can
+
+
+_AVX2 = ("avx", "avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_ARITHMETIC = Can.FUSE_MULTIPLY_ADD | Can.ROUND_TO_INTEGER | Can.CONVERT_F16
+_AS_AVX2 = _ARITHMETIC | Can.FLUSH_RESULTS | Can.MASK_MEMORY | Can.PERMUTE_WORDS | Can.PACK_BYTES
+_AS_AVX512 = _AS_AVX2 | Can.PERMUTE_PAIRS | Can.COMPRESS | Can.SCALE_BY_POWER
+
+TIERS = {
+    tier.name: tier
+    for tier in (
+        Tier("portable", None, (), 16, Can.NOTHING_MORE),
+        Tier("avx2", Family.X86, _AVX2, 32, _AS_AVX2),
+        Tier("avx512_core", Family.X86, _AVX512, 64, _AS_AVX512),
+        Tier(
+            "avx512_core_bf16",
+            Family.X86,
+            (*_AVX512, "avx512bf16"),
+            64,
+            _AS_AVX512 | Can.CONVERT_BF16,
+        ),
+        Tier(
+            "neon", Family.ARM, ("neon",), 16, _ARITHMETIC | Can.PROPAGATE_NAN | Can.PERMUTE_BYTES
+        ),
+    )
+}
+"""Within a family, each tier has all the features of those before it."""

@@ -1,0 +1,33 @@
+"""The rounding and flushing mode of the thread that runs a kernel."""
+
+from typing import Any
+
+from prim.engine import isa
+from prim.engine.tiers import TIERS, Can, Family
+from prim.impl.vector import arm, x86
+from prim.impl.vector.emitter import can, current
+from prim.impl.vector.value import Value, as_value
+
+_INTRINSICS: dict[Family | None, Any] = {Family.X86: x86, Family.ARM: arm}
+
+
+def _intrinsics() -> Any:
+    """None on a CPU of another family, whose mode is left alone."""
+    return _INTRINSICS.get(TIERS[current().tier].family or isa.HOST_FAMILY)
+
+
+def set_default() -> Value:
+    """Round to nearest and keep subnormals. It gives the s64 value that `restore` takes."""
+    if _intrinsics() is None:
+        return as_value(0)
+    return _intrinsics().swap_float_mode(as_value(_intrinsics().DEFAULT_FLOAT_MODE))
+
+
+def restore(mode: Value) -> None:
+    if _intrinsics() is not None:
+        _intrinsics().swap_float_mode(mode)
+
+
+def flush_results() -> None:
+    if can(Can.FLUSH_RESULTS):
+        x86.swap_float_mode(as_value(x86.DEFAULT_FLOAT_MODE | x86.FLUSH_TO_ZERO))
