@@ -1,4 +1,4 @@
-"""A pytest plugin: prim sees a CPU with the tier $BOCHS_TIER, and its machine code runs in Bochs."""
+"""A pytest plugin: prim sees the tier $BOCHS_TIER, and its machine code runs in Bochs."""
 
 import atexit
 import ctypes

@@ -107,11 +107,14 @@ def softmax(x: Row, y: Row, sharpness: Real) -> None:
 @inlined
 def softmax_through(x: Row, exponentials: Row, y: Row, sharpness: Real) -> None:
     top = largest(x, sharpness)
-    for index in range(x.size):
-        exponentials[index] = exp_nonpositive((widen(x[index], top) - top) * sharpness)
     total = 0.0
-    for index in range(x.size):
-        total = running_sum(total, exponentials[index])
+    for start in range(0, x.size, _BLOCK):
+        block_total = type(top)(0)
+        for index in block(start, x.size):
+            exponential = exp_nonpositive((widen(x[index], top) - top) * sharpness)
+            exponentials[index] = exponential
+            block_total = running_sum(block_total, exponential)
+        total += block_total
     factor = type(top)(1 / total)
     for index in range(x.size):
         y[index] = narrow(exponentials[index] * factor, y.dtype)

@@ -96,7 +96,7 @@ def test_verbose_lines(settings, caplog):
         prim.Engine().primitive_desc(prim.SoftmaxForward(DESC.src, temperature=1e-20))
     lines = [message.split(",") for message in caplog.messages]
     operations = ["create:cache_miss", "exec", "create:cache_hit", "exec"]
-    assert [line[2] for line in lines] == operations + ["create:dispatch"]
+    assert [line[2] for line in lines] == [*operations, "create:dispatch"]
     assert {len(line) for line in lines} == {12}
     assert lines[1][3:6] == ["cpu", "softmax", f"simd:{prim.Engine().isa}"]
     assert lines[1][-2] == "4x6" and float(lines[1][-1]) > 0

@@ -180,7 +180,9 @@ def _to_bfloat16(x: Value, narrowing: Narrowing) -> Value:
 
 def _from_small_float(stored: Value, data_type: DataType) -> Value:
     if data_type is DataType.f16 and can(Can.CONVERT_F16):
-        return stored.view(ir.HalfType()).to(F32)
+        x = stored.view(ir.HalfType()).to(F32)
+        # On Arm, LLVM would move a maximum back to f16, where it takes the lanes one by one.
+        return opaque(x) if x.lanes else x
     return small_floats.decode(stored, data_type)
 
 

@@ -106,11 +106,15 @@ def exp_nonpositive(x: Value, scale: Operand = 1.0, stored_as: DataType | None =
         return polynomial(reduced.remainder, terms) * power_of_two.view(x.element)
     # The scale goes into the constants, where it costs nothing. At the clamp the power of
     # two is exactly 0, so the -inf of a masked logit never takes the slow path of underflow.
-    x = quick_maximum((-bias * LN2) / scale, x)
+    scales = size == 1 and is_whole_vector(x) and can(Can.SCALE_BY_POWER)
+    lowest = -(bias + mantissa_bits + 3) if scales else -bias
+    x = quick_maximum((lowest * LN2) / scale, x)
     magic = rounder(x.element) + bias * size
     rounded = muladd(x, (size / LN2) * scale, magic)
     remainder = muladd(rounded - magic, (-LN2 / size) / scale, x)
     scaled = [math.prod([scale] * power, start=c) for power, c in enumerate(terms)]  # type: ignore[call-overload]
+    if scales:  # with a table it gains nothing on AMD
+        return x86.scale_by_power(polynomial(remainder, scaled), rounded - magic)
     shift = mantissa_bits + 1 - size.bit_length()
     power_of_two = rounded.bits << shift
     if size > 1:

@@ -86,4 +86,5 @@ def test_neon_instructions(assembly):
     text = assembly(PROBLEMS["softmax"], "neon")
     for instruction in (r"fmla\b", r"fcvtl2?\b", r"fmax\b", r"msr\s+FPCR"):
         assert re.search(instruction, text), instruction
+    assert not re.search(r"fcvt\s+s\d+, h", text), "f16 is converted one lane at a time"
     assert not re.search(r"\bblr?\b", text), "a library call is slow, or fatal if unresolved"
