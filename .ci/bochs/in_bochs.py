@@ -12,11 +12,14 @@ from machine import Machine, exit_without_teardown
 from prim.engine import isa
 from prim.engine.tiers import TIERS
 from prim.impl.jit import launcher, parallel, target
+from prim.impl.vector import x86
+from prim.impl.vector.value import Value
 
 _TIER = os.environ["BOCHS_TIER"]
 _MODEL = {"avx512_core": "skylake-avx512", "avx512_core_bf16": "sapphirerapids"}[_TIER]
 _machine = Machine(_MODEL)
 _load_natively = target.load
+_to_bfloat16 = x86.to_bfloat16
 
 
 def _load(code: bytes, symbol: str) -> int:
@@ -41,6 +44,12 @@ def _emulated_launcher() -> Callable[[bytes, tuple[Any, ...]], int]:
     return launch
 
 
+def _to_bfloat16_singly(x: Value) -> Value:
+    """Bochs fills both halves of vcvtne2ps2bf16's result from one operand."""
+    return Value.join(map(_to_bfloat16, x.split()))
+
+
+x86.to_bfloat16 = _to_bfloat16_singly
 isa.host = lambda: (_MODEL, frozenset(TIERS[_TIER].features))
 target.load = _load
 parallel.launcher = _emulated_launcher

@@ -1,6 +1,6 @@
-"""An emulated x86 CPU that shares this process's memory. All of the emulator's quirks are here.
+"""An emulated x86 CPU that shares this process's memory.
 
-They are those of bochscpu-python 0.4.0, so that version is pinned.
+This folder holds all the quirks of bochscpu-python 0.4.0, so that version is pinned.
 """
 
 import ctypes
