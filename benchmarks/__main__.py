@@ -1,6 +1,7 @@
 """Times prim beside its peers, and prints Markdown tables (microseconds)."""
 
 import argparse
+import importlib
 import json
 import os
 import subprocess
@@ -15,6 +16,7 @@ from benchmarks.peers import PEERS
 
 _ROOT = Path(__file__).parent.parent
 _DEFAULT_GROUPS = [group.name for group in GROUPS]
+_PUBLISHED_ON_ALL_THREADS = ("softmax", "loss")
 _TORCH_TIERS = {"avx2": "avx2", "avx512_core": "avx512", "avx512_core_bf16": "avx512"}
 
 
@@ -31,12 +33,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--onednn", type=Path, default=_ROOT / ".onednn", help="the conda prefix that has oneDNN"
     )
-    parser.add_argument("--chart", type=Path, help="run the length sweep and draw it to this file")
+    parser.add_argument(
+        "--publish", type=Path, metavar="DOCS", help="run everything, and write it into this folder"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.groups) - set(names):
         parser.error(f"unknown groups: {', '.join(unknown)}")
-    if arguments.chart:
-        arguments.groups.append("length")
+    if arguments.publish:
+        arguments.groups = [*_DEFAULT_GROUPS, "length", "size", *report.TABLES]
     arguments.groups = arguments.groups or _DEFAULT_GROUPS
     return arguments
 
@@ -59,18 +63,18 @@ def measure(arguments: argparse.Namespace, threads: int, groups: list[str]) -> I
         sys.exit("the measurement failed")
 
 
-def _groups_on(threads: int, counts: list[int], groups: list[str]) -> list[str]:
+def _groups_on(threads: int, counts: list[int], arguments: argparse.Namespace) -> list[str]:
     """The cases run on every thread count, and each other table on the fewest or the most."""
-    return [
-        name
-        for name in groups
-        if name not in report.TABLES
-        or threads == (min(counts) if report.TABLES[name].on_one_thread else max(counts))
-    ]
+
+    def runs(name: str) -> bool:
+        if name in report.TABLES:
+            return threads == (min(counts) if report.TABLES[name].on_one_thread else max(counts))
+        return threads == 1 or not arguments.publish or name in _PUBLISHED_ON_ALL_THREADS
+
+    return list(filter(runs, arguments.groups))
 
 
-def _print_peers(title: str, versions: dict[str, str]) -> None:
-    print(title, *(f"{name} {version}" for name, version in versions.items()), sep=", ")
+def _print_missing(versions: dict[str, str]) -> None:
     for name, peer in PEERS.items():
         if name not in versions:
             print(f"{name} is missing, so the ratios leave it out. To install it: {peer.advice}")
@@ -81,28 +85,33 @@ def main() -> None:
     info = subprocess.check_output([sys.executable, "-m", "prim", "info", "--json"])
     title = ""
     rows = []
-    tables: dict[str, list[list[str]]] = {}
+    table_lines: dict[str, list[list[str]]] = {}
     counts = arguments.threads or sorted({1, prim.Engine().threads})
     for threads in counts:
-        lines = measure(arguments, threads, _groups_on(threads, counts, arguments.groups))
+        lines = measure(arguments, threads, _groups_on(threads, counts, arguments))
         about = next(lines)
         if not title:
             title = f"{json.loads(info)['cpu']}, tier {about['isa']}"
-            _print_peers(title, about["peers"])
+            peers = ", ".join(f"{name} {version}" for name, version in about["peers"].items())
+            print(f"{title}; {peers}")
+            _print_missing(about["peers"])
         for row in lines:
             if "table" in row:
-                tables.setdefault(row["table"], []).append(row["line"])
+                table_lines.setdefault(row["table"], []).append(row["line"])
                 continue
             if not rows:
                 print(f"\n{report.table(report.CASE_HEADER, [])}")
             rows.append(row)
             print(report.table_line(report.case_cells(row)), flush=True)
-    if rows:
-        print(f"\n{report.summary(rows)}")
-    for name, table in tables.items():
-        print(f"\n{report.table((name.replace('_', ' '), 'measured'), table)}")
-    if arguments.chart:
-        report.draw_chart(rows, title, arguments.chart)
+    tables = {
+        name: report.table((name.replace("_", " "), "measured"), lines)
+        for name, lines in table_lines.items()
+    }
+    for table in ([report.summary(rows)] if rows else []) + list(tables.values()):
+        print(f"\n{table}")
+    if arguments.publish:  # only this needs Matplotlib
+        publish = importlib.import_module("benchmarks.publish").publish
+        publish(arguments.publish, title, peers, rows, tables)
 
 
 if __name__ == "__main__":

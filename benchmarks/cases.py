@@ -101,11 +101,13 @@ GROUPS = [
 ]
 
 _ELEMENTS = 2**20
-_LENGTHS = (2, 3, 5, 8, 16, 24, 33, 64, 100, 197, 300, 512, 1000, 4096, 32000, 10**5, 2**18, 10**6)
+_LENGTHS = (2, 5, 16, 33, 64, 197, 512, 1000, 4096, 32000, 2**18, 10**6)
+_SIZES = [(1, 10), (1, 100), *[(rows, 1000) for rows in (1, 3, 10, 30, 100, 1000, 10000)]]
 _INNER_SIZES = (1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 32, 33, 49, 64, 100, 256, 1000, 1024, 4096)
 
 SWEEPS = [
     Group("length", _softmax(), _cases(*[(_ELEMENTS // n, n) for n in _LENGTHS])),
+    Group("size", _softmax(through_function=True), _cases(*_SIZES), ("f32",)),
     Group(
         "inner", _softmax(), _cases(*[(_ELEMENTS // 64 // n, 64, n) for n in _INNER_SIZES], axis=1)
     ),

@@ -28,6 +28,7 @@ def softmax(
     algorithm: str = "softmax",
     half_masked: bool = False,
     impl: str = "simd",
+    through_function: bool = False,
 ) -> Problem:
     x = normal(shape, data_type)
     out = empty(shape, data_type)
@@ -37,6 +38,8 @@ def softmax(
     problem = Problem(np.exp(expected) if algorithm == "softmax" else expected, out, x)
     desc = prim.SoftmaxForward(prim.MemoryDesc.of(x), axis=axis, algorithm=algorithm)
     problem.add_prim(desc, impl, src=x, dst=out)
+    if through_function:
+        problem.add_function(functools.partial(prim.softmax, x, axis, out=out))
 
     def in_torch(torch: Any) -> Run:
         return functools.partial(getattr(torch, algorithm), tensor(x), axis, out=tensor(out))

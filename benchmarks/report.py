@@ -1,15 +1,14 @@
-"""Markdown tables and the chart, from measured rows."""
+"""Markdown tables from measured rows."""
 
 import statistics
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.peers import PEERS
 
 Row = dict[str, Any]
-_COLUMNS = ("prim", *PEERS)
-CASE_HEADER = ("op", "case", "type", "threads", *_COLUMNS, "copy", "ratio")
+COLUMNS = ("prim", *PEERS)
+CASE_HEADER = ("op", "case", "type", "threads", *COLUMNS, "copy", "ratio")
 
 
 class Table(NamedTuple):
@@ -29,6 +28,7 @@ TABLES = {
     "fixed_costs": Table(on_one_thread=False),
     "busy": Table(on_one_thread=False),
     "torch_bridge": Table(on_one_thread=False, needs=("PyTorch",)),
+    "tasks": Table(on_one_thread=False, needs=("PyTorch",)),
     "scale": Table(on_one_thread=False),
 }
 
@@ -61,7 +61,7 @@ def _times(value: float | None) -> str:
 
 def case_cells(row: Row) -> list[object]:
     labels = [row[key] for key in ("group", "case", "type", "threads")]
-    times = [*map(row["seconds"].get, _COLUMNS), row["copy"]]
+    times = [*map(row["seconds"].get, COLUMNS), row["copy"]]
     return [*labels, *map(microseconds, times), _times(ratio(row))]
 
 
@@ -72,34 +72,20 @@ def _mean(rows: Iterable[Row]) -> str:
 
 def summary(rows: list[Row]) -> str:
     lines = []
-    for group in dict.fromkeys(row["group"] for row in rows if ratio(row)):
-        own = [row for row in rows if row["group"] == group and ratio(row)]
+    compared = [row for row in rows if ratio(row)]
+    for group, threads in dict.fromkeys((row["group"], row["threads"]) for row in compared):
+        own = [row for row in compared if (row["group"], row["threads"]) == (group, threads)]
         by_type = [_mean(row for row in own if row["type"] == name) for name in ("f32", "bf16")]
         worst = _times(min(ratio(row) or 0 for row in own))
-        lines.append([group, _mean(own), *by_type, worst, statistics.mode(map(fastest_peer, own))])
-    return table(("op", "geometric mean", "f32", "bf16", "worst case", "most often next"), lines)
+        runner_up = statistics.mode(map(fastest_peer, own))
+        lines.append([group, threads, _mean(own), *by_type, worst, runner_up])
+    header = "op", "threads", "geometric mean", "f32", "bf16", "worst case", "usual fastest peer"
+    return table(header, lines)
 
 
-def draw_chart(rows: list[Row], title: str, path: Path) -> None:
-    """Elements per second against the axis length, from the "length" sweep on the most threads."""
-    from matplotlib.figure import Figure
-
-    rows = [row for row in rows if row["group"] == "length"]
-    threads = max(row["threads"] for row in rows)
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
-    for axes, data_type in zip(figure.subplots(1, 2, sharey=True), ("f32", "bf16"), strict=True):
-        own = [row for row in rows if (row["type"], row["threads"]) == (data_type, threads)]
-        for colour, name in enumerate(_COLUMNS):
-            points = []
-            for row in own:
-                count, length = map(int, row["case"].split("x"))
-                if name in row["seconds"]:
-                    points.append((length, count * length / row["seconds"][name] / 1e9))
-            if points:
-                axes.plot(*zip(*points, strict=True), f"C{colour}.-", label=name)
-        axes.set(xscale="log", xlabel="axis length", title=f"softmax, {data_type}")
-        axes.grid(alpha=0.3)
-    figure.axes[0].set(ylabel="billion elements per second", ylim=(0, None))
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right")
-    figure.suptitle(f"{title}, threads: {threads}, about 2^20 elements", fontsize="medium")
-    figure.savefig(path, dpi=110)
+def losses(rows: list[Row]) -> str:
+    """The cases in which a peer is faster by more than the noise."""
+    lost = [row for row in rows if (ratio(row) or 1) < 0.9]
+    labels = "group", "case", "type", "threads"
+    lines = [[*map(row.get, labels), _times(ratio(row)), fastest_peer(row)] for row in lost]
+    return table(("op", "case", "type", "threads", "ratio", "against"), lines)

@@ -37,7 +37,7 @@ from prim.functions.softmax import log_softmax, softmax, softmax_backward
 register_late("prim.njit.implementations")  # it is written against this module's names
 del register_late
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Accumulate",

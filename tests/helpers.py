@@ -65,7 +65,7 @@ def run(*arguments, check=True, cwd=None, **environment):
         env=os.environ | {name: str(value) for name, value in environment.items()},
         capture_output=True,
         text=True,
-        timeout=120,
+        timeout=600,  # an emulator takes twenty times as long
         cwd=cwd,
     )
     assert not check or result.returncode == 0, (

@@ -61,7 +61,11 @@ def _not_nan(_: Any, field: "attrs.Attribute[float]", value: float) -> None:
 
 @attrs.frozen
 class Eltwise:
-    """A post-op that maps each value. What `alpha` and `beta` mean depends on the algorithm."""
+    """A post-op that maps each value. What `alpha` and `beta` mean depends on the algorithm.
+
+    The algorithms and their formulas are oneDNN's. An unknown one, or a value that it cannot take,
+    raises InvalidArguments.
+    """
 
     algorithm: str = attrs.field(converter=_eltwise_algorithm)
     alpha: float = attrs.field(default=0.0, converter=_alpha, validator=_not_nan)
@@ -110,7 +114,10 @@ def _accumulation_scale(value: Any) -> float:
 
 @attrs.frozen
 class Accumulate:
-    """oneDNN's sum post-op, for a reorder: it adds `scale` times what dst held before."""
+    """oneDNN's sum post-op, for a reorder: it adds `scale` times what dst held before.
+
+    A scale that is not finite raises InvalidArguments. With 0, dst is not read.
+    """
 
     algorithm: ClassVar[str] = "sum"
 

@@ -20,6 +20,8 @@ class AxisPrimitiveDesc(PrimitiveDesc[Op]):
     """The pd of an op that works on the rows along `axis` of its data.
 
     The data is `src`; without one it is the input `dst`, or else the first input.
+
+    It is made as any PrimitiveDesc is, from the `op_desc`, the `attr` and the `engine`.
     """
 
     @property

@@ -12,7 +12,10 @@ from prim.desc.locks import import_late
 
 
 class DataType(enum.StrEnum):
-    """An element type. `DataType(x)` takes its name, NumPy name, or NumPy or PyTorch dtype."""
+    """An element type. `DataType(x)` takes its name, NumPy name, or NumPy or PyTorch dtype.
+
+    Anything else raises InvalidArguments. Its members are strings too.
+    """
 
     numpy_name: str
     itemsize: int

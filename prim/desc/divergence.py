@@ -79,6 +79,9 @@ class Divergence(OpDesc[DivergencePrimitiveDesc]):
     "kl" is KL(p||q) and "reverse_kl" KL(q||p). "js" is beta KL(p||m) + (1 - beta) KL(q||m), with
     m = beta p + (1 - beta) q. A row that is False in `row_mask` is ignored. `diff_src` is absent
     when None; "any" asks for it. It is the gradient of the loss's sum, times any `diff_loss`.
+
+    `algorithm` names the divergence. `axis` and `reduction` are the softmax loss's. A bad field
+    raises InvalidArguments.
     """
 
     kind = "divergence"

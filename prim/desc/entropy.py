@@ -48,6 +48,8 @@ class Entropy(OpDesc[EntropyPrimitiveDesc]):
 
     `diff_src` is absent when None; "any" asks for it. It is the gradient of dst's sum, each row's
     times `diff_dst` if that is given.
+
+    A bad field raises InvalidArguments.
     """
 
     kind = "entropy"

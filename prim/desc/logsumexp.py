@@ -48,6 +48,8 @@ class LogSumExp(OpDesc[LogSumExpPrimitiveDesc]):
 
     `mask` and `weight` broadcast, and a weight of 0 drops its term. A negative sum gives NaN; with
     `return_sign`, which needs weights, dst is the logarithm of its size, and `sign` is written too.
+
+    Without `dst` it is f32 (f64 for f64 data). A bad field raises InvalidArguments.
     """
 
     kind = "logsumexp"

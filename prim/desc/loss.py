@@ -109,6 +109,11 @@ class SoftmaxLossForward(OpDesc[SoftmaxLossForwardPrimitiveDesc]):
 
     z = softcap * tanh(src / softcap) / temperature, and each row adds z_loss * logsumexp(z)^2.
     `dst` (the probabilities) and `diff_src` are absent when None; "any" asks for them.
+
+    `labels` and `weight` are MemoryDescs. They, `axis`, `reduction`, `ignore_index` and
+    `label_smoothing` mean what they do in `cross_entropy`. `loss_weight` multiplies the gradient
+    only. With the `prop_kind` "forward_training" and neither output, it writes a `workspace` for
+    the backward pass. A bad field raises InvalidArguments.
     """
 
     kind = "softmax_loss"
@@ -146,7 +151,13 @@ class SoftmaxLossForward(OpDesc[SoftmaxLossForwardPrimitiveDesc]):
 
 @attrs.frozen(repr=False, cache_hash=True)
 class SoftmaxLossBackward(OpDesc[SoftmaxLossBackwardPrimitiveDesc]):
-    """The loss's gradient, from saved probabilities (`dst`) or from `src` and the workspace."""
+    """The loss's gradient, from saved probabilities (`dst`) or from `src` and the workspace.
+
+    It writes `diff_src`, times `diff_loss` if that is given. `labels`, `weight`, `axis`,
+    `reduction`, `ignore_index`, `label_smoothing`, `loss_weight`, `softcap`, `temperature` and
+    `z_loss` are those of `SoftmaxLossForward`. A softcap or z-loss needs `src`. A bad field raises
+    InvalidArguments.
+    """
 
     kind = "softmax_loss"
     pd_class = SoftmaxLossBackwardPrimitiveDesc

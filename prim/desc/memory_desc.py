@@ -22,6 +22,9 @@ class MemoryDesc:
     """Dims, a data type and a layout. Strides and the offset count elements.
 
     `layout` is a format tag or "any"; without it or `strides` the tensor is row-major.
+
+    `dims` has up to 12 extents, and `data_type` is anything that `DataType` takes. `offset` is the
+    place of the first element. A bad tag, or strides that overlap, raise InvalidArguments.
     """
 
     dims: Dims

@@ -12,7 +12,10 @@ _Factory: Any = attrs.Factory  # a class, though its stubs call it a function
 
 
 class OpDesc(Generic[PD_co]):
-    """What to compute. A subclass is a frozen attrs class that validates itself when made."""
+    """What to compute. A subclass is a frozen attrs class that validates itself when made.
+
+    Its tensor fields hold MemoryDescs. The class sets `kind` and `pd_class`.
+    """
 
     __slots__ = ()
 

@@ -33,6 +33,9 @@ class PrimitiveDesc(Generic[Op]):
     """An op, its attributes, the implementation that accepted them, and the settled layouts.
 
     Get one from `Engine.primitive_desc`. The pd of a new op overrides `declare`.
+
+    Dispatch makes it from the `op_desc`, the `attr` and the `engine`, and raises Unimplemented for
+    attributes that the op does not take. Its properties are the queries.
     """
 
     takes_post_ops: ClassVar[bool] = False

@@ -59,6 +59,8 @@ class Reorder(OpDesc[ReorderPrimitiveDesc]):
 
     With attributes: (src_scale * (src - src_zero_point) + beta * dst) / dst_scale, rounded if dst
     is an integer, plus dst_zero_point. Beta is the scale of an `Accumulate` post-op.
+
+    Both are MemoryDescs with the same dims and a concrete layout; else it raises InvalidArguments.
     """
 
     kind = "reorder"

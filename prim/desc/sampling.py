@@ -147,6 +147,8 @@ class FilterLogits(OpDesc[FilterLogitsPrimitiveDesc]):
 
     Each of `temperature`, `top_k`, `top_p` and `min_p` is a number, or the md of an execution
     argument of that name, which has the rows' dims.
+
+    They and `mask` mean what they do in `filter_logits`. A bad field raises InvalidArguments.
     """
 
     kind = "filter_logits"
@@ -172,6 +174,9 @@ class Sample(OpDesc[SamplePrimitiveDesc]):
     """Draws `tokens` from the softmax of what `FilterLogits` keeps, by the f64 `uniforms`.
 
     A temperature of 0 takes the first maximum.
+
+    `src`, `temperature`, `top_k`, `top_p`, `min_p` and `mask` are FilterLogits's fields. With
+    `return_log_probs` it writes `log_probs` too. A bad field raises InvalidArguments.
     """
 
     kind = "sample"

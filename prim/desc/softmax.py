@@ -133,6 +133,11 @@ class SoftmaxForward(OpDesc[SoftmaxForwardPrimitiveDesc]):
     """dst = softmax(src / temperature + mask) along `axis`, or its logarithm.
 
     `row_temperature`, with the dims of src without the axis, gives each row its own temperature.
+
+    The tensor fields are MemoryDescs; without `dst` it is like src. `algorithm` is "softmax" or
+    "log_softmax". `mask` broadcasts: a float one is added, and a bool one keeps its True entries.
+    `causal` keeps j <= i + (cols - rows). `masked_rows`, "nan" or "zero", is what a row with
+    nothing left gives. `prop_kind` changes no result. A bad field raises InvalidArguments.
     """
 
     kind = "softmax"
@@ -175,6 +180,9 @@ class SoftmaxBackward(OpDesc[SoftmaxBackwardPrimitiveDesc]):
 
     An entry that `mask` (with False or -inf) or `causal` drops gets gradient 0, and its `dst` and
     `diff_dst` have no effect.
+
+    `diff_src` is the result. Left out, it and `diff_dst` are like dst. `axis`, `algorithm` and
+    `temperature` are the forward pass's. A bad field raises InvalidArguments.
     """
 
     kind = "softmax"

@@ -58,7 +58,11 @@ class SumPrimitiveDesc(PrimitiveDesc["Sum"]):
 
 @attrs.frozen(repr=False, cache_hash=True)
 class Sum(OpDesc[SumPrimitiveDesc]):
-    """dst = scales[0] * src[0] + scales[1] * src[1] + ..., accumulated left to right."""
+    """dst = scales[0] * src[0] + scales[1] * src[1] + ..., accumulated left to right.
+
+    `src` is a sequence of MemoryDescs with the same dims. Without `dst` it is like the first, and
+    without `scales` they are 1. A bad field raises InvalidArguments.
+    """
 
     kind = "sum"
     pd_class = SumPrimitiveDesc

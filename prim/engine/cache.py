@@ -113,7 +113,10 @@ def forget_primitives() -> None:
 
 
 def cache_info() -> CacheInfo:
-    """Statistics of the primitive cache and of kernel compilation in this process."""
+    """Statistics of the primitive cache and of kernel compilation in this process.
+
+    The result has the fields hits, misses, size, capacity, kernels_compiled and kernels_loaded.
+    """
     configure()
     return CacheInfo(size=len(_primitives), capacity=_capacity, **counts)
 

@@ -20,6 +20,9 @@ class ExecContext:
     """Named Memory arguments and their scratch, kept alive. One thread uses it at a time.
 
     Get one from `Primitive.bind`. `context[name]` is an argument.
+
+    Making one checks the `arguments` and any `scratchpad` against the `pd`, and raises
+    InvalidArguments or DataNotBound. `runner` is what the implementation built.
     """
 
     __slots__ = (

@@ -20,6 +20,9 @@ class Engine:
     """The CPU as prim may use it: the best tier up to `max_isa`, and `threads` threads.
 
     What is not given comes from the settings and the thread limits in force when it is made.
+
+    `kind` is always "cpu". `max_isa` names a tier; one of another CPU family gives "portable". A
+    bad argument or setting raises InvalidArguments.
     """
 
     __slots__ = ("_isa", "_threads")
@@ -63,6 +66,8 @@ class Engine:
         """The pd of the first implementation that accepts; raises Unimplemented if none does.
 
         `hint` is a forward pd to check a backward one against. `impl` is a name or a prefix.
+
+        `desc` is an op descriptor, and `attr` an Attr or None. Bad ones raise InvalidArguments.
         """
         dispatch = Dispatch(self, desc, attr, hint)
         if pd := dispatch.first(self._candidates(desc, impl), registry.entries(type(desc))):
@@ -78,7 +83,10 @@ class Engine:
         hint: PrimitiveDesc[Any] | None = None,
         impl: str | None = None,
     ) -> Iterator[PD]:
-        """One pd for each implementation that accepts, in dispatch order."""
+        """One pd for each implementation that accepts, in dispatch order.
+
+        The arguments are those of `primitive_desc`.
+        """
 
         def chain(pd: PD | None) -> Iterator[PD]:
             while pd is not None:
@@ -95,7 +103,11 @@ class Engine:
         hint: PrimitiveDesc[Any] | None = None,
         impl: str | None = None,
     ) -> Explanation:
-        """Every implementation, with its reason if it declines."""
+        """Every implementation, with its reason if it declines.
+
+        The arguments are those of `primitive_desc`. Each item of the result has a `name`, whether
+        it `accepted`, and a `reason`.
+        """
         dispatch = Dispatch(self, desc, attr, hint)
         for entry in self._candidates(desc, impl):
             dispatch.offer(entry)

@@ -18,6 +18,8 @@ class Memory:
     """A tensor: zeroed and 64-byte aligned, or over `buffer`, which it keeps alive.
 
     `buffer` is a contiguous array, tensor or bytes-like object of at least `md.nbytes` bytes.
+
+    `md` describes it. A layout of "any", or too small a buffer, raises InvalidArguments.
     """
 
     __slots__ = ("_first", "_md", "_pin", "_raw")

@@ -16,7 +16,11 @@ Runner = Callable[[ExecContext], object] | NativeRunner
 
 
 class Primitive:
-    """The compiled kernel for a pd: stateless, cached, and safe to share between threads."""
+    """The compiled kernel for a pd: stateless, cached, and safe to share between threads.
+
+    Making it compiles for `pd`, unless the cache has the result. Anything but a pd from an engine
+    raises InvalidArguments.
+    """
 
     __slots__ = ("_pd", "_runner")
 

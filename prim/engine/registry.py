@@ -34,7 +34,11 @@ _discovering = _discovered = False
 
 
 def register(cls: ImplType) -> ImplType:
-    """Add an implementation to dispatch, at once. Works as a class decorator."""
+    """Add an implementation to dispatch, at once. Works as a class decorator.
+
+    `cls` is a subclass of Implementation, and is returned. One that lacks its `name` or `op`, or
+    whose name is taken, raises InvalidArguments.
+    """
     entry = entry_for(cls)
     _warn_of_unknown_words(entry)
     with setup_lock:
@@ -71,7 +75,10 @@ def _warn_of_unknown_words(entry: Entry) -> None:
 
 
 def unregister(cls: type[Implementation[Any]]) -> None:
-    """Take an implementation out of dispatch. Existing pds and primitives keep it."""
+    """Take an implementation out of dispatch. Existing pds and primitives keep it.
+
+    `cls` is a class that was registered; another raises InvalidArguments.
+    """
     with setup_lock:
         _discover()
         if not _is_registered(cls):
@@ -81,7 +88,10 @@ def unregister(cls: type[Implementation[Any]]) -> None:
 
 
 def implementations(op: type | None = None) -> tuple[type[Implementation[Any]], ...]:
-    """The registered implementations of `op`, or of every op, in dispatch order."""
+    """The registered implementations of `op`, or of every op, in dispatch order.
+
+    `op` is a descriptor class, and the result a tuple of Implementation classes.
+    """
     _discover()
     lists = list(_entries.values()) if op is None else [entries(op)]
     return tuple(entry.cls for listed in lists for entry in listed)

@@ -97,6 +97,8 @@ def divergence_with_grad(
     """`divergence`, and the gradient of its sum with respect to `logits`.
 
     The gradient is a new array like the logits, or else `out`, which may be either input.
+
+    The result is `(loss, gradient)`. The other arguments and the errors are `divergence`'s.
     """
     call = DivergenceCall.checked(kind, beta, axis, reduction)
     temperature = checked_temperature(temperature)

@@ -36,6 +36,8 @@ def scaled_sum(
 
     The arrays share one shape and may differ in type. The result has the first one's or `dtype`;
     `out` may be any of them.
+
+    Without `scales` they are 1. Bad arguments raise InvalidArguments.
     """
     given = summands(arrays)
     call = _SumCall(has_scales=scales is not None)
@@ -85,6 +87,8 @@ def convert(x: Any, dtype: Any, *, out: Any = None) -> np.ndarray:
     """A copy of x in another data type, as a new array or in `out`.
 
     It rounds once to nearest even. Integers saturate, and NaN gives 0.
+
+    `dtype` is anything that `DataType` takes. Bad arguments raise InvalidArguments.
     """
     data_type = data_type_of(dtype, "dtype")
 

@@ -30,7 +30,10 @@ chosen = _chosen.get
 
 @contextlib.contextmanager
 def using(engine: Engine) -> Iterator[Engine]:
-    """A context manager: run the functions on `engine`, in this thread or task."""
+    """A context manager: run the functions on `engine`, in this thread or task.
+
+    It gives the engine. Anything but an Engine raises InvalidArguments.
+    """
     if not isinstance(engine, Engine):
         raise InvalidArguments(f"engine: expected an Engine, got {engine!r}")
     token = _chosen.set(Choice.of(engine))

@@ -50,6 +50,8 @@ def cross_entropy(
     each class. `reduction` is "mean", "sum" or "none". Rows whose label is `ignore_index` do not
     count; any other label out of range raises InvalidArguments, which names its row.
 
+    `label_smoothing` moves that share of the target to all classes alike.
+
     It works on z = softcap * tanh(logits / softcap) / temperature. Each counted row adds
     z_loss * logsumexp(z)^2, which has no class weight.
     """
@@ -84,6 +86,8 @@ def cross_entropy_with_grad(
     """`cross_entropy`, and the gradient of `loss_weight * loss.sum()`, in one pass.
 
     With `out=logits` the gradient replaces the logits and needs no memory of its own.
+
+    The result is `(loss, gradient)`. The other arguments and the errors are `cross_entropy`'s.
     """
     options = LossOptions.checked(
         reduction, ignore_index, label_smoothing, softcap, temperature, z_loss

@@ -37,6 +37,8 @@ def sample(
     temperature of 0 takes the first maximum. With `return_log_probs` the result is
     `(tokens, log_probs)`, under the filtered distribution. A row with NaN, +inf or nothing left
     raises InvalidArguments, which names it.
+
+    `logits`, `temperature`, `top_k`, `top_p`, `min_p` and `mask` are as in `filter_logits`.
     """
     wants_log_probs = checks.flag("return_log_probs", return_log_probs)
     filters = _Filters(SAMPLE_OPTIONS, logits, mask, (temperature, top_k, top_p, min_p))

@@ -58,7 +58,10 @@ def log_softmax(
     dtype: Any = None,
     out: Any = None,
 ) -> np.ndarray:
-    """The logarithm of `softmax` with the same arguments, computed without its underflow."""
+    """The logarithm of `softmax` with the same arguments, computed without its underflow.
+
+    An entry that is dropped gives -inf. The result's type and the errors are softmax's too.
+    """
     return _forward("log_softmax", x, axis, temperature, mask, causal, masked_rows, dtype, out)
 
 

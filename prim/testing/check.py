@@ -58,6 +58,9 @@ def check_implementation(
     by name, unless an implementation called "ref..." is registered for it.
 
     Given a `prim.rowwise` function, it checks the first implementation of that function.
+
+    `engine` gives the tier and the threads, and `seed` chooses the problems and their values. The
+    result is a Report.
     """
     if not isinstance(engine, Engine | None):
         raise InvalidArguments(f"engine: expected an Engine, got {engine!r}")

@@ -31,7 +31,10 @@ class CompiledKernel:
 
 
 class Kernel:
-    """A function of a `Frame` and of compile-time options. Use it as a decorator."""
+    """A function of a `Frame` and of compile-time options. Use it as a decorator.
+
+    `body` runs once for each variant, and emits its code. `compile` gives the machine code.
+    """
 
     def __init__(self, body: Callable[..., None]) -> None:
         self._body = body

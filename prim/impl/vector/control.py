@@ -9,7 +9,7 @@ from prim.impl.vector.value import Operand, Value, as_value, maximum, minimum
 
 
 class Var:
-    """A Value that a loop or a branch may change. Its first value fixes its type."""
+    """A Value that a loop or a branch may change. The `initial` one fixes its type."""
 
     def __init__(self, initial: Operand) -> None:
         self._first = as_value(initial)
@@ -18,6 +18,7 @@ class Var:
 
     @property
     def value(self) -> Value:
+        """What it holds here. Assigning another type raises TypeError."""
         part_type = self._first.parts[0].type
         return Value(*(builder().load(slot, typ=part_type) for slot in self._slots))
 
@@ -31,7 +32,10 @@ class Var:
 
 
 def loop(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
-    """`range` at run time. The body is run once, to emit it, and must not `break`."""
+    """`range(start, stop, step)` at run time, for a positive step.
+
+    The body is run once, to emit it, and must not `break`.
+    """
     b = builder()
     first, last, stride = (as_value(bound).to(I64) for bound in (start, stop, step))
     before = b.block
@@ -57,7 +61,7 @@ def spans(first: Value, last: Value, size: Value) -> Iterator[tuple[Value, Value
 
 @contextlib.contextmanager
 def when(condition: Value, *, likely: bool | None = None) -> Iterator[None]:
-    """`if` at run time, on a scalar condition."""
+    """`if` at run time, on a scalar condition. `likely` is a hint for the code's layout."""
     with builder().if_then(condition.ir, likely):
         yield
 

@@ -71,12 +71,12 @@ def across(combine: Combine, x: Value) -> Value:
 
 
 def sum_lanes(x: Value) -> Value:
-    """The sum of the lanes, in every lane."""
+    """The sum of x's lanes, in every lane."""
     return across(operator.add, x)
 
 
 def max_lanes(x: Value) -> Value:
-    """The largest lane, in every lane. A NaN may be lost."""
+    """The largest of x's lanes, in every lane. A NaN may be lost."""
     return across(quick_maximum, x)
 
 

@@ -16,13 +16,14 @@ from prim.impl.vector.value import Operand, Value, as_value, splat, where
 
 @attrs.frozen
 class VectorType:
-    """The lanes that a kernel computes on. With 0 lanes it is a scalar."""
+    """The lanes that a kernel computes on, each of `data_type`. With 0 lanes it is a scalar."""
 
     data_type: DataType = attrs.field(converter=data_type_of)
     lanes: int
 
     @property
     def element(self) -> Any:
+        """The LLVM type of one lane."""
         return storage(self.data_type)
 
     def of(self, data_type: Any) -> "VectorType":
@@ -41,7 +42,11 @@ class VectorType:
 
 @attrs.frozen(eq=False)
 class Pointer:
-    """An address. Indices count elements, which lie `stride` apart; no alignment is needed."""
+    """An address. Indices count elements, which lie `stride` apart; no alignment is needed.
+
+    Memory holds elements of `data_type`, which loads and stores convert to and from `vector`. Get
+    one from `Frame.array`.
+    """
 
     address: Any
     data_type: DataType
@@ -60,9 +65,11 @@ class Pointer:
 
     @staticmethod
     def at(address: Value, data_type: DataType, vector: VectorType) -> "Pointer":
+        """The pointer whose address is this s64 value."""
         return Pointer(builder().inttoptr(address.ir, POINTER), data_type, vector)
 
     def as_integer(self) -> Value:
+        """The address, as an s64 value."""
         return Value(builder().ptrtoint(self.address, I64))
 
     def cast(self, data_type: Any, vector: VectorType | None = None) -> "Pointer":

@@ -11,6 +11,8 @@ def sweep(vector: VectorType, length: Operand) -> Iterator[tuple[Value, Value | 
     """Yield (index, count) to pass to `load` and `store`, covering `length` elements.
 
     The body is emitted twice: for the whole vectors, with count None, and for the rest.
+
+    `vector` gives the lanes of one step.
     """
     length = as_value(length)
     whole = length & -vector.lanes

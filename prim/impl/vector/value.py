@@ -51,18 +51,22 @@ class Value:
 
     @staticmethod
     def join(values: Iterable["Value"]) -> "Value":
+        """One value with the parts of all of them."""
         return Value(*(part for value in values for part in value.parts))
 
     def split(self) -> list["Value"]:
+        """Each part as a value of its own."""
         return [Value(part) for part in self.parts]
 
     @property
     def ir(self) -> Any:
+        """The LLVM value of the only part."""
         (only,) = self.parts
         return only
 
     @property
     def element(self) -> Any:
+        """The LLVM type of one lane."""
         return _element(self.parts[0].type)
 
     @property
@@ -88,9 +92,11 @@ class Value:
 
     @property
     def bits(self) -> "Value":
+        """The same bits, as integers."""
         return self.view(ir.IntType(width(self.element)))
 
     def lane(self, index: Operand) -> "Value":
+        """One lane, as a scalar."""
         return Value(builder().extract_element(self.ir, as_value(index).ir))
 
     __add__ = _operator("fadd", "add")
@@ -234,14 +240,14 @@ def where(condition: Value, x: Operand, y: Operand) -> Value:
 
 
 def maximum(x: Operand, y: Operand) -> Value:
-    """The larger; y if either is NaN."""
+    """The larger of x and y, lane by lane; y if either is NaN."""
     if _is_number(x) and _propagates_nan(y):
         return intrinsic("maximum", x, y)
     return where(lanewise(lambda first, _: first, x, y) > y, x, y)
 
 
 def minimum(x: Operand, y: Operand) -> Value:
-    """The smaller; y if either is NaN."""
+    """The smaller of x and y, lane by lane; y if either is NaN."""
     if _is_number(x) and _propagates_nan(y):
         return intrinsic("minimum", x, y)
     return where(lanewise(lambda first, _: first, x, y) < y, x, y)
@@ -283,7 +289,7 @@ def muladd(x: Operand, y: Operand, z: Operand) -> Value:
 
 
 def sqrt(x: Value) -> Value:
-    """The square root, correctly rounded."""
+    """The square root of x, correctly rounded."""
     return intrinsic("sqrt", x)
 
 

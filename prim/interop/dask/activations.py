@@ -30,7 +30,10 @@ def softmax(
     masked_rows: str = "nan",
     dtype: Any = None,
 ) -> Any:
-    """As `prim.softmax`."""
+    """`prim.softmax`, with its arguments but `out`, as a lazy array with x's chunks.
+
+    Bad options raise InvalidArguments at once. A temperature for each row joins the row's chunks.
+    """
     return _normalise(prim.softmax, x, axis, temperature, mask, causal, masked_rows, dtype)
 
 
@@ -44,14 +47,20 @@ def log_softmax(
     masked_rows: str = "nan",
     dtype: Any = None,
 ) -> Any:
-    """As `prim.log_softmax`."""
+    """`prim.log_softmax`, with its arguments but `out`, as a lazy array with x's chunks.
+
+    Bad options raise InvalidArguments at once. A temperature for each row joins the row's chunks.
+    """
     return _normalise(prim.log_softmax, x, axis, temperature, mask, causal, masked_rows, dtype)
 
 
 def logsumexp(
     x: Any, axis: Axis = -1, *, keepdims: bool = False, temperature: float = 1.0, mask: Any = None
 ) -> Any:
-    """As `prim.logsumexp`, as a lazy array."""
+    """`prim.logsumexp`, with its arguments but `out`, as a lazy array.
+
+    Bad options raise InvalidArguments at once.
+    """
     x = lazy("x", x)
     mask = None if mask is None else _spread(lazy("mask", mask), x)
     masking: dict[str, Any] = {"mask": None if mask is None else sample(mask)}

@@ -33,7 +33,10 @@ def cross_entropy(
     temperature: float = 1.0,
     z_loss: float = 0.0,
 ) -> Any:
-    """As `prim.cross_entropy`. A label out of range raises when the result is computed."""
+    """`prim.cross_entropy`, with its arguments, as a lazy array.
+
+    Bad options raise InvalidArguments at once, and a label out of range when it is computed.
+    """
     logits = lazy("logits", logits)
     labels = lazy("labels", labels)
     axis = class_axis(axis, logits.ndim)

@@ -14,7 +14,10 @@ from prim.interop.dask.blocks import blockwise, lazy, sample
 def scaled_sum(
     arrays: Iterable[Any], scales: Iterable[float] | None = None, *, dtype: Any = None
 ) -> Any:
-    """As `prim.scaled_sum`. The result has the chunks of the first array."""
+    """`prim.scaled_sum`, with its arguments but `out`, as a lazy array with the first's chunks.
+
+    Bad options raise InvalidArguments at once.
+    """
     given = summands(arrays)
     inputs = [lazy(f"arrays[{index}]", array, summand) for index, array in enumerate(given)]
     check_same_shapes(inputs)

@@ -74,7 +74,8 @@ def linear_cross_entropy(
 
     `input` is (..., features), `weight` (classes, features), and `target` (...) has class
     indices. `chunk_size` rows go at a time: by default about 16 million logits. Ignored rows cost
-    nothing. The other keywords are `prim.cross_entropy`'s. Bad arguments raise InvalidArguments.
+    nothing. `class_weight` is `prim.cross_entropy`'s `weight`, and the other keywords are its own.
+    The loss is f32 (f64 for f64 input). Bad arguments raise InvalidArguments.
     """
     check_loss_tensors(input, target, class_weight, "class_weight")
     _check_shapes(input, weight, target, bias)

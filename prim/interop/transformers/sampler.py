@@ -20,6 +20,9 @@ class Sampler(LogitsProcessor):
     Put it last. It leaves a score of 0 at the token and -inf elsewhere, which greedy search then
     picks. Each option is a number, or has one value for each sequence of the batch. `rng` is a seed
     or a NumPy generator; `torch.manual_seed` has no part in the draws.
+
+    `temperature`, `top_k`, `top_p` and `min_p` are `prim.sample`'s. A value out of range raises
+    InvalidArguments.
     """
 
     def __init__(

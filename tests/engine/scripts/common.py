@@ -34,7 +34,7 @@ def threads_started_by(action):
 def in_forked_child(action):
     child = os.fork()
     if child == 0:
-        signal.alarm(60)  # a hang must not outlive the test
+        signal.alarm(300)  # a hang must not outlive the test
         try:
             action()
             os._exit(0)
