@@ -20,6 +20,16 @@ from benchmarks.timing import take_turns
 
 _IMPORT = "import numpy, time; t = time.perf_counter(); import prim; print(time.perf_counter() - t)"
 _FIRST_RESULT = "import numpy, prim; prim.softmax(numpy.ones((96, 1000), 'float32'))"
+_SLOW_TO_COMPILE = {
+    "with a causal mask in bf16": (
+        "import numpy, prim; "
+        "prim.softmax(numpy.ones((96, 1000), prim.DataType.bf16.numpy), causal=True)"
+    ),
+    "with 32 post-ops": (
+        "from prim import *; attr = Attr(post_ops=[Eltwise('logistic')] * 32); "
+        "Primitive(Engine().primitive_desc(SoftmaxForward(MemoryDesc((96, 1000), 'f32')), attr))"
+    ),
+}
 
 
 def _process_seconds(code: str, cache: str) -> float:
@@ -72,6 +82,9 @@ def lines() -> Iterator[tuple[str, str]]:
         cold, *warm = itertools.starmap(_process_seconds, [(_FIRST_RESULT, cache)] * 4)
     yield ("a process to its first result, cold", f"{cold:.2f} s")
     yield ("the same from the disk cache", f"{statistics.median(warm):.2f} s")
+    for name, code in _SLOW_TO_COMPILE.items():
+        with tempfile.TemporaryDirectory() as cache:
+            yield (f"cold, {name}", f"{_process_seconds(code, cache):.2f} s")
     peak, logits = _in_place_loss_bytes()
     measured = f"{peak / 1e6:.2f} MB (logits: {logits / 1e6:.0f} MB)"
     yield ("memory of the in-place loss, 512x50257 bf16", measured)

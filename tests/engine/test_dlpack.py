@@ -74,7 +74,7 @@ def test_torch_tensors_that_cannot_be_read():
         (torch.ones(3).to_sparse(), "dense"),
         (torch.ones(3, dtype=torch.complex64), "real"),
         (torch.ones(3, dtype=torch.complex64).conj().imag, "resolve_neg"),
-        (torch.ones(3).to(torch.float8_e4m3fn), "float8"),
+        (torch.ones(3).to(torch.float8_e4m3fnuz), "float8"),
         (freed, "storage"),
     ):
         with pytest.raises(InvalidArguments, match=cause):

@@ -26,11 +26,12 @@ def test_implementation_list():
 
 def test_declining_gives_the_reason():
     engine, attr = prim.Engine(), prim.Attr(post_ops=[prim.Eltwise("mish")])
-    simd, numba, reference = verdicts = engine.explain(DESC, attr)
+    desc = prim.SoftmaxForward(DESC.src, temperature=1e-20)
+    simd, numba, reference = verdicts = engine.explain(desc, attr)
     assert (simd.accepted, reference.accepted) == (False, True)
     assert repr(verdicts) == f"{simd.name}: declines: {simd.reason}\n{numba}\nref:any: accepts"
-    with pytest.raises(prim.Unimplemented, match=r"simd.*mish"):
-        engine.primitive_desc(DESC, attr, impl="simd")
+    with pytest.raises(prim.Unimplemented, match=r"simd.*temperature"):
+        engine.primitive_desc(desc, attr, impl="simd")
     with pytest.raises(prim.Unimplemented, match="post_ops"):
         engine.primitive_desc(prim.Sum([DESC.src]), attr)
 

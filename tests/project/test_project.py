@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import inspect
 import re
 import shutil
 import subprocess
@@ -122,17 +123,21 @@ def test_the_example_plugin_uses_public_names_only():
                 assert name in importlib.import_module(module).__all__
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/plugins.md",
-        "docs/api.md",
-        "docs/rowwise.md",
-        "docs/sampling.md",
-        pytest.param("docs/numba.md", marks=pytest.mark.thorough),
-    ],
-)
+PAGES = [
+    "README.md",
+    "docs/guide.md",
+    "docs/losses.md",
+    "docs/quantization.md",
+    "docs/interop.md",
+    "docs/plugins.md",
+    "docs/api.md",
+    "docs/rowwise.md",
+    "docs/sampling.md",
+    pytest.param("docs/numba.md", marks=pytest.mark.thorough),
+]
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_the_code_in_the_docs_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     assert blocks
@@ -140,9 +145,35 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
     run(tmp_path / "page.py")
 
 
+def test_every_page_with_code_is_run():
+    pages = {
+        f"docs/{path.name}" for path in ROOT.glob("docs/*.md") if "```python" in path.read_text()
+    }
+    assert pages <= {getattr(page, "values", [page])[0] for page in PAGES}
+
+
+def test_the_reference_explains_every_query():
+    text = (ROOT / "docs/api.md").read_text().partition("## Queries")[2]
+    for cls in prim.implementations():
+        for name, member in inspect.getmembers(cls.op.pd_class):
+            if isinstance(member, property) and not name.startswith("_"):
+                assert f"`{name}`" in text, name
+
+
+def test_links_between_the_pages():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+                assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
 def test_the_reference_lists_every_public_name():
     text = "".join(
-        (ROOT / "docs" / page).read_text() for page in ("api.md", "plugins.md", "numba.md")
+        (ROOT / "docs" / page).read_text()
+        for page in ("api.md", "plugins.md", "numba.md", "interop.md")
     )
     for module in ("prim", "prim.kernel", "prim.testing", "prim.interop.numba"):
         for name in importlib.import_module(module).__all__:

@@ -15,6 +15,7 @@ SOURCES = {
 OTHERS_PRIVATE_API = {  # each library's is confined to one file
     "prim/engine/pool.py",
     "prim/interop/torch/eager.py",
+    "prim/interop/transformers/fused_loss.py",
 }
 OTHER_LIBRARIES = {"_softmax_backward_data", "_asdict", "_fields", "_replace"}
 

@@ -1,5 +1,6 @@
 """Pointers that know their element type, and the vectors that they load."""
 
+import math
 from typing import Any
 
 import attrs
@@ -59,9 +60,13 @@ class Pointer:
         data_type = data_type or vector.data_type
         slot = current().allocate(storage(data_type), count)
         slot.align = 64
+        room = Pointer(slot, data_type, vector)
+        # By vectors: LLVM would split an array of zeros into single elements, and compile slowly.
+        lanes = math.gcd(count, vector.lanes or 1)
         with current().at_entry():
-            builder().store(ir.ArrayType(storage(data_type), count)(None), slot)
-        return Pointer(slot, data_type, vector)
+            for start in range(0, count, lanes):
+                room.write(start, Value(ir.VectorType(storage(data_type), lanes)(None)))
+        return room
 
     @staticmethod
     def at(address: Value, data_type: DataType, vector: VectorType) -> "Pointer":

@@ -43,9 +43,14 @@ def decode(stored: Value, data_type: DataType) -> Value:
     normal = (magnitude << format.shift) + format.rebias
     subnormal = (magnitude.to(F32) * format.smallest).bits
     unsigned = where(magnitude < 2**format.mantissa_bits, subnormal, normal)
-    unsigned = where(magnitude >= format.overflow, 0x7FC00000, unsigned)
-    if format.overflow != format.nan:
-        unsigned = where(magnitude == format.overflow, 0x7F800000, unsigned)
+    if data_type is DataType.f16:  # NumPy keeps a NaN's payload, and ml_dtypes does not
+        unsigned = where(
+            magnitude >= format.overflow, (magnitude << format.shift) | 0x7F800000, unsigned
+        )
+    else:
+        unsigned = where(magnitude >= format.overflow, 0x7FC00000, unsigned)
+        if format.overflow != format.nan:
+            unsigned = where(magnitude == format.overflow, 0x7F800000, unsigned)
     return (unsigned | (bits >> sign_bit << 31)).view(F32)
 
 
