@@ -6,6 +6,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import prim
 from prim.desc.primitive_desc import settlement_of
@@ -91,3 +92,8 @@ def run_code(code, **options):
 
 def stages_of(pd):
     return settlement_of(pd).impl.launch.stages
+
+
+def thorough(*values):
+    """A test's parameters that wait for `-m thorough`."""
+    return pytest.param(*values, marks=pytest.mark.thorough)

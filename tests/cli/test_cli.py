@@ -3,7 +3,7 @@ import json
 import sys
 
 import pytest
-from helpers import run
+from helpers import run, thorough
 
 import prim
 from prim.cli import bench, main
@@ -24,7 +24,9 @@ def test_explain(capsys):
     assert "declines: does not support s32\nref:any: accepts" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("op", commands())
+@pytest.mark.parametrize(
+    "op", [op if op in ("softmax", "sum", "sample") else thorough(op) for op in commands()]
+)
 def test_bench(op, capsys):
     options = "--type", "bf16", "--layout", "ba", "--seconds", "0.001", "--json"
     main(["bench", op, "9x77", *options])

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import run
+from helpers import run, thorough
 
 import prim
 from prim.engine import openmp, threads
@@ -38,10 +38,7 @@ def is_installed(layer):
     return run("-c", code, check=False, **settings_for(layer)).returncode == 0
 
 
-@pytest.fixture(
-    params=["default"]
-    + [pytest.param(name, marks=pytest.mark.thorough) for name in ("omp", "tbb", "workqueue")]
-)
+@pytest.fixture(params=["default"] + [thorough(name) for name in ("omp", "tbb", "workqueue")])
 def layer(request):
     if not is_installed(request.param):
         pytest.skip(f"the {request.param} threading layer is not installed")
@@ -62,9 +59,7 @@ def test_forks_and_multiprocessing(layer, tmp_path):
 
 @needs_torch
 @counts_threads
-@pytest.mark.parametrize(
-    "parent_uses", ["prim", pytest.param("torch prim numba", marks=pytest.mark.thorough)]
-)
+@pytest.mark.parametrize("parent_uses", ["prim", thorough("torch prim numba")])
 def test_a_child_can_use_pytorch_numba_and_prim(parent_uses):
     script("child_uses_other_libraries", *parent_uses.split())
 

@@ -3,16 +3,16 @@
 import numpy as np
 import oracle
 import pytest
-from helpers import DTYPES, INF, NAN, assert_close, logits, wide
+from helpers import DTYPES, INF, NAN, assert_close, logits, thorough, wide
 from numpy.testing import assert_allclose, assert_array_equal
 
 import prim
 
 KINDS = pytest.mark.parametrize("kind", ["kl", "reverse_kl", "js"])
-SHAPES = [((7, 333), -1), ((2, 19, 37), 1), pytest.param((2, 40001), 1, marks=pytest.mark.thorough)]
+SHAPES = [((7, 333), -1), ((2, 19, 37), 1), thorough((2, 40001), 1)]
 TYPES = [
     "f32",
-    *(pytest.param(each, marks=pytest.mark.thorough) for each in ("bf16", "f16", "f64")),
+    *(thorough(each) for each in ("bf16", "f16", "f64")),
 ]
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scipy.special
 import scipy.stats
-from helpers import INF, NAN, assert_close, logits, wide
+from helpers import INF, NAN, assert_close, logits, thorough, wide
 from numpy.testing import assert_allclose, assert_array_equal
 
 import prim
@@ -62,7 +62,7 @@ def assert_rows(x, **options):
 
 @pytest.mark.parametrize(
     "data_type",
-    ["f32", "bf16", *(pytest.param(each, marks=pytest.mark.thorough) for each in ("f16", "f64"))],
+    ["f32", "bf16", *(thorough(each) for each in ("f16", "f64"))],
 )
 def test_against_a_sort(backend, data_type):
     for length in (1, 2, 7, 33, 1000, 20011):

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 
 import pytest
-from helpers import ROOT, run
+from helpers import ROOT, run, thorough
 
 import prim
 
@@ -25,9 +25,7 @@ def test_classifier_learns():
     ]
 
 
-@pytest.mark.parametrize(
-    "example", ["norms", "sinkhorn", pytest.param("hmm", marks=pytest.mark.thorough)]
-)
+@pytest.mark.parametrize("example", ["norms", "sinkhorn", thorough("hmm")])
 def test_the_examples_that_compare_with_numpy(example):
     output = run(ROOT / f"examples/{example}.py").stdout
     differences = [float(each) for each in re.findall(r"difference (\S+)", output)]
@@ -64,7 +62,7 @@ def test_the_gpt2_examples(command):
     assert ours and ours == pytest.approx(theirs, 1e-4)
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("source", ["wheel", thorough("git")])
 def test_installed_outside_the_checkout(source, tmp_path):
     if source == "wheel":
         run("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
@@ -133,7 +131,7 @@ PAGES = [
     "docs/api.md",
     "docs/rowwise.md",
     "docs/sampling.md",
-    pytest.param("docs/numba.md", marks=pytest.mark.thorough),
+    thorough("docs/numba.md"),
 ]
 
 

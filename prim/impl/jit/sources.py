@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import inspect
-import marshal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -19,7 +18,7 @@ def fingerprint(function: Callable[..., Any]) -> str | None:
         return None
     code = function.__code__
     # The code that was imported counts too: its file may have been edited since.
-    body = hashlib.sha256(marshal.dumps(_essence(code), 2)).hexdigest()
+    body = hashlib.sha256(repr(_essence(code)).encode()).hexdigest()
     defaults = function.__defaults__, function.__kwdefaults__
     return repr((digests, function.__module__, function.__qualname__, body, defaults))
 

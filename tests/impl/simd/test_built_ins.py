@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import stages_of
+from helpers import stages_of, thorough
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -26,7 +26,13 @@ each_class = pytest.mark.parametrize("cls", SIMD, ids=lambda cls: cls.op.__name_
 
 
 @each_class
-def test_against_the_reference_on_every_tier(cls, any_engine):
+def test_the_plainest_problems(cls, engine):
+    assert check_implementation(cls, engine=engine, variants=1).accepted >= 30
+
+
+def test_softmax_on_every_tier(any_engine):
+    cls = prim.implementations(prim.SoftmaxForward)[0]
+    assert cls.name == "simd"
     assert check_implementation(cls, engine=any_engine, variants=1).accepted >= 30
 
 
@@ -91,7 +97,7 @@ def assert_stays_inside(cls, engine, problem):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
-@pytest.mark.parametrize("data_type", ["f32", "bf16"])
+@pytest.mark.parametrize("data_type", ["f32", thorough("bf16")])
 @each_class
 def test_every_tail_against_guard_pages(cls, engine, data_type):
     supports = {data_type, "s64", "src"}

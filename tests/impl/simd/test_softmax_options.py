@@ -6,7 +6,7 @@ import numpy as np
 import oracle
 import pytest
 import scipy.special
-from helpers import DTYPES, INF, NAN, assert_close, execute, logits, run_code, wide
+from helpers import DTYPES, INF, NAN, assert_close, execute, logits, run_code, thorough, wide
 from numpy.testing import assert_allclose, assert_array_equal
 
 import prim
@@ -109,7 +109,7 @@ def post_op_results(engine, values, post_op, *operands):
     return outputs["dst"].numpy()[0]
 
 
-@pytest.mark.parametrize("data_type", ["f32", pytest.param("f64", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("data_type", ["f32", thorough("f64")])
 @pytest.mark.parametrize("name", ELTWISE)
 @np.errstate(all="ignore")
 def test_eltwise(backend, name, data_type):
