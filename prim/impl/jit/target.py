@@ -40,7 +40,8 @@ def _new_machine(tier: str) -> Any:
         features=",".join(f"+{feature}" for feature in TIERS[tier].features),
         opt=2,
         reloc="pic",
-        codemodel="small",
+        # On Windows a large stack frame calls the system's probe, which may lie anywhere.
+        codemodel="large" if "windows" in triple else "small",
         jit=True,
     )
 

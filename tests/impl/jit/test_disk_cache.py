@@ -62,6 +62,7 @@ def test_a_file_under_another_name_is_not_loaded(folder):
     assert [fetch(1), fetch(2)] == ["compiler"] * 2
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
 @pytest.mark.parametrize("what", ["folder", "file"])
 @pytest.mark.parametrize("how", ["group", "world", "owner"])
 def test_what_another_user_can_write_is_not_loaded(folder, what, how):
