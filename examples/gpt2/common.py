@@ -1,5 +1,6 @@
 """The model, the text and the measurements that the examples share."""
 
+import argparse
 import concurrent.futures
 import multiprocessing
 import resource
@@ -63,3 +64,14 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     """Peak memory is a figure per process, so each loss gets its own."""
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def compare(run: Callable[[str, int, int, int], str], description: str | None) -> None:
+    """The command line of a training example, which it runs once for each library."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--batch", type=int, default=4)
+    parser.add_argument("--length", type=int, default=256)
+    arguments = parser.parse_args()
+    for name in ("PyTorch", "prim"):
+        print(in_new_process(run, name, arguments.steps, arguments.batch, arguments.length))

@@ -1,9 +1,7 @@
 """A few steps of distilling gpt2 into distilgpt2, with PyTorch's divergence and with prim's."""
 
-import argparse
-
 import torch
-from common import TEXT, in_new_process, load, tokens, train
+from common import TEXT, compare, load, tokens, train
 from torch import Tensor
 
 from prim.interop.torch import divergence
@@ -35,10 +33,4 @@ def distill(name: str, steps: int, batch_size: int, length: int) -> str:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=5)
-    parser.add_argument("--batch", type=int, default=4)
-    parser.add_argument("--length", type=int, default=256)
-    arguments = parser.parse_args()
-    for name in ("PyTorch", "prim"):
-        print(in_new_process(distill, name, arguments.steps, arguments.batch, arguments.length))
+    compare(distill, __doc__)

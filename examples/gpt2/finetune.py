@@ -1,8 +1,6 @@
 """A few fine-tuning steps of distilgpt2, with its own loss and with prim's fused one."""
 
-import argparse
-
-from common import TEXT, in_new_process, load, tokens, train
+from common import TEXT, compare, load, tokens, train
 
 from prim.interop.transformers import fuse_loss
 
@@ -16,10 +14,4 @@ def finetune(name: str, steps: int, batch_size: int, length: int) -> str:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=5)
-    parser.add_argument("--batch", type=int, default=4)
-    parser.add_argument("--length", type=int, default=256)
-    arguments = parser.parse_args()
-    for name in ("PyTorch", "prim"):
-        print(in_new_process(finetune, name, arguments.steps, arguments.batch, arguments.length))
+    compare(finetune, __doc__)

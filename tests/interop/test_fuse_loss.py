@@ -54,6 +54,12 @@ def test_the_loss_and_the_gradients_are_the_models_own(simd, name):
     assert fused(TOKENS, labels=LABELS).logits is None
 
 
+def test_a_model_in_f64():
+    assert_close(
+        outcome(fuse_loss(make().double())), outcome(make().double()), atol=1e-5, rtol=1e-5
+    )
+
+
 def test_everything_else_is_as_before():
     plain, fused = make(), make()
     state = torch.get_rng_state()

@@ -81,6 +81,11 @@ def test_special_sums(best, a, b, size, sign):
     assert_allclose(P.logsumexp(a, b=b), NAN if sign < 0 else size, 1e-14)
 
 
+def test_weights_at_the_ends_of_f32(best):
+    a, b = np.float32([[0, -90], [0, 0]]), np.float32([[1e-38, 1e30], [1e-42, 0]])
+    assert_allclose(P.logsumexp(a, 1, b), scipy.special.logsumexp(wide(a), 1, wide(b)), 1e-5)
+
+
 def test_empty_input():
     assert_same(P.logsumexp([]), np.float64(-INF))
     for options in ({"axis": 1, "return_sign": True}, {"axis": 0, "b": 2.0}):

@@ -112,12 +112,12 @@ def round_even(x: Value) -> Value:
 def _to_integer(x: Value, data_type: DataType) -> Value:
     """Integer lanes that are in the type's range."""
     limits = np.iinfo(data_type.numpy)
-    packs = limits.bits == 8 and len(x.parts) == 4 and x.element == F32 and is_whole_vector(x)
-    packs = packs and can(Can.PACK_BYTES)
-    if limits.min or not packs:  # else the lowest value, which NaN then gives, is 0
-        x = where(is_nan(x), 0.0, x)
-    if packs:
-        return x86.to_bytes(minimum(limits.max, x), signed=limits.min < 0)
+    packs = can(Can.PACK_BYTES) and len(x.parts) == 4 and x.element == F32 and is_whole_vector(x)
+    if packs and data_type is DataType.u8:  # there NaN gives the lowest value, which is 0
+        return x86.to_bytes(minimum(limits.max, x), signed=False)
+    x = where(is_nan(x), 0.0, x)
+    if packs and data_type is DataType.s8:
+        return x86.to_bytes(minimum(limits.max, x), signed=True)
     if limits.max < rounder(x.element) / 4:
         return (minimum(maximum(x, limits.min), limits.max) + rounder(x.element)).bits
     too_big = x >= limits.max + 1  # the maximum itself has no float

@@ -46,24 +46,6 @@ _SHORT_POLYNOMIALS = {
 _TAYLOR = tuple(1 / math.factorial(power) for power in range(1, 14))  # 4e-18
 _F64_POLYNOMIALS = {1: _TAYLOR, 16: _TAYLOR[:7], 256: _TAYLOR[:4]}
 
-# A Chebyshev fit of erfc(x) exp(x^2) (x + 3) in t = (x - 3) / (x + 3), up to where erfc vanishes.
-_ERFC_VANISHES = {32: 11.0, 64: 28.0}
-_ERFC_POLYNOMIALS = {
-    32: (  # 6e-9
-        *(1.07400691, -0.88339447, 0.590228481, -0.310466335, 0.119526904, -0.0268387951),
-        *(-0.00121794866, 0.00308217092, -0.00049362845, -0.000331862821),
-    ),
-    64: (  # 5e-16
-        *(1.07400690708834, -0.8833944531698888, 0.5902283571040221, -0.31046726190012897),
-        *(0.11952776129110156, -0.02682723463493338, -0.0012124166988570111, 0.003034062107886669),
-        *(-0.000548309000434746, -0.00027677836834731406, 0.00010755762571815219),
-        *(3.039920110229639e-05, -1.745738060594436e-05, -4.748180000254407e-06),
-        *(2.7375096111748635e-06, 9.892443412020995e-07, -3.725772167533675e-07),
-        *(-2.1325832591082194e-07, 2.185760446862804e-08, 3.0820404580012624e-08),
-        5.042826892250592e-09,
-    ),
-}
-
 
 def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
     """c0 + c1 x + c2 x^2 + ..."""
@@ -106,14 +88,14 @@ def exp_nonpositive(x: Value, scale: Operand = 1.0, stored_as: DataType | None =
         return polynomial(reduced.remainder, terms) * power_of_two.view(x.element)
     # The scale goes into the constants, where it costs nothing. At the clamp the power of
     # two is exactly 0, so the -inf of a masked logit never takes the slow path of underflow.
-    scales = size == 1 and is_whole_vector(x) and can(Can.SCALE_BY_POWER)
-    lowest = -(bias + mantissa_bits + 3) if scales else -bias
+    scales_at_once = size == 1 and is_whole_vector(x) and can(Can.SCALE_BY_POWER)
+    lowest = -(bias + mantissa_bits + 3) if scales_at_once else -bias
     x = quick_maximum((lowest * LN2) / scale, x)
     magic = rounder(x.element) + bias * size
     rounded = muladd(x, (size / LN2) * scale, magic)
     remainder = muladd(rounded - magic, (-LN2 / size) / scale, x)
     scaled = [math.prod([scale] * power, start=c) for power, c in enumerate(terms)]  # type: ignore[call-overload]
-    if scales:  # with a table it gains nothing on AMD
+    if scales_at_once:  # beside a table it would gain nothing on AMD
         return x86.scale_by_power(polynomial(remainder, scaled), rounded - magic)
     shift = mantissa_bits + 1 - size.bit_length()
     power_of_two = rounded.bits << shift
@@ -292,11 +274,3 @@ def _general_power(x: Value, y: Value) -> Value:
     result = where(is_odd, with_sign_of(x, magnitude), magnitude)
     is_undefined = (x < 0.0) & (x > -math.inf) & ~is_whole
     return where(y == 0.0, 1.0, where(is_undefined, math.nan, result))
-
-
-def erfc_nonnegative(x: Value) -> Value:
-    """1 - erf(x) for x >= 0, accurate however small it gets."""
-    x = minimum(_ERFC_VANISHES[_format(x).width], x)
-    inverse = 1.0 / (x + 3.0)
-    series = polynomial((x - 3.0) * inverse, _ERFC_POLYNOMIALS[_format(x).width])
-    return series * inverse * exp_nonpositive(-x * x)

@@ -77,31 +77,29 @@ def to_bfloat16(x: Value) -> Value:
 def to_bytes(x: Value, signed: bool) -> Value:
     """Four whole vectors of f32, rounded and saturated. NaN and 2^31 or more count as lowest."""
     lanes = x.lanes
-    integers = ir.VectorType(I32, lanes)
-    options: tuple[ir.Value, ...] = ()
-    name = "llvm.x86.avx.cvt.ps2dq.256"
-    if lanes == 16:
-        options = integers(None), I16(-1), _CURRENT_ROUNDING
-        name = "llvm.x86.avx512.mask.cvtps2dq.512"
-    a, b, c, d = (current().call(name, integers, part, *options) for part in x.parts)
+    a, b, c, d = map(_to_integers, x.parts)
+    words = _pack("packssdw", I16, a, b), _pack("packssdw", I16, c, d)
+    packed = _pack("packsswb" if signed else "packuswb", I8, *words)
+    # Each 128 bits now hold four bytes of each vector.
+    quads = Value(builder().bitcast(packed, a.type))
+    per_vector = lanes // 4
+    in_order = shuffle(quads, quads, [i % per_vector * 4 + i // per_vector for i in range(lanes)])
+    return Value.join(cut(Value(builder().bitcast(in_order.ir, packed.type)), lanes))
 
-    def pack(instruction: str, element: ir.IntType, first: ir.Value, second: ir.Value) -> ir.Value:
-        name = (
-            f"llvm.x86.avx512.{instruction}.512" if lanes == 16 else f"llvm.x86.avx2.{instruction}"
-        )
-        return current().call(name, ir.VectorType(element, 2 * first.type.count), first, second)
 
-    words = pack("packssdw", I16, a, b), pack("packssdw", I16, c, d)
-    packed = Value(
-        builder().bitcast(pack("packsswb" if signed else "packuswb", I8, *words), integers)
-    )
-    # Each 128 bits hold four bytes of each vector.
-    in_order = shuffle(
-        packed, packed, [i % (lanes // 4) * 4 + i // (lanes // 4) for i in range(lanes)]
-    )
-    return Value.join(
-        cut(Value(builder().bitcast(in_order.ir, ir.VectorType(I8, 4 * lanes))), lanes)
-    )
+def _to_integers(x: ir.Value) -> ir.Value:
+    result = ir.VectorType(I32, x.type.count)
+    if x.type.count == 8:
+        return current().call("llvm.x86.avx.cvt.ps2dq.256", result, x)
+    name = "llvm.x86.avx512.mask.cvtps2dq.512"
+    return current().call(name, result, x, result(None), I16(-1), _CURRENT_ROUNDING)
+
+
+def _pack(instruction: str, element: ir.IntType, first: ir.Value, second: ir.Value) -> ir.Value:
+    result = ir.VectorType(element, 2 * first.type.count)
+    is_wide = result.count * element.width == 512
+    name = f"llvm.x86.avx512.{instruction}.512" if is_wide else f"llvm.x86.avx2.{instruction}"
+    return current().call(name, result, first, second)
 
 
 def swap_float_mode(mode: Value) -> Value:

@@ -163,7 +163,7 @@ class _FusedForward:
                 softcap=head.softcap,
                 temperature=head.temperature,
             )
-            return per_item(loss, num_items_in_batch)
+            return per_item(loss, num_items_in_batch).float()  # as Transformers', even in f64
 
         twin = _twin(model, head, stand_in, loss_function)
         output = type(model).forward(twin, *arguments, **keywords)

@@ -55,8 +55,9 @@ def test_f64_is_rounded_once(backend):
 @pytest.mark.everywhere
 def test_integer_stores(backend):
     x = np.float32([0.5, 1.5, 2.5, -0.5, -1.5, 127.5, 300, -300, INF, -INF, NAN])
-    assert prim.convert(x, "s8").tolist() == [0, 2, 2, 0, -2, 127, 127, -128, 127, -128, 0]
-    assert prim.convert(x, "u8").tolist() == [0, 2, 2, 0, 0, 128, 255, 0, 255, 0, 0]
+    x = np.tile(x, 15)  # whole steps take another path than the tail
+    assert prim.convert(x, "s8").tolist() == [0, 2, 2, 0, -2, 127, 127, -128, 127, -128, 0] * 15
+    assert prim.convert(x, "u8").tolist() == [0, 2, 2, 0, 0, 128, 255, 0, 255, 0, 0] * 15
 
 
 def test_wide_integers(backend):

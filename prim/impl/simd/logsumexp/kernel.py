@@ -8,7 +8,8 @@ from prim.impl.rows.layout import Passes
 from prim.impl.rows.reductions import SUM
 from prim.impl.simd.logits import Logits, Masking
 from prim.impl.simd.normaliser import Normaliser
-from prim.impl.vector.maths import log, log1p, log1p_nonnegative
+from prim.impl.vector.emitter import F32
+from prim.impl.vector.maths import exp, log, log1p, log1p_nonnegative
 from prim.impl.vector.value import Value, maximum, minimum, where
 
 
@@ -31,7 +32,7 @@ def plain(rows: Rows, masking: Masking) -> None:
     rows.store("dst", largest + log1p_nonnegative(where(needs_care, careful.excess(), total - 1.0)))
 
 
-@row_kernel(lambda _: Passes(reductions=(1, 2), writes=False))
+@row_kernel(lambda _: Passes(reductions=(1, 2), writes=False), keeps_subnormals=True)
 def weighted(rows: Rows, masking: Masking) -> None:
     """The maxima are summed apart, so that the others survive when those cancel."""
     logits = Logits(rows, masking)
@@ -43,10 +44,16 @@ def weighted(rows: Rows, masking: Masking) -> None:
     # Infinite terms of both signs must meet as NaN, and a row of -inf must sum to 0.
     top_term = where(abs(top) == math.inf, maximum(top, 0.0), 1.0)
 
+    def exponential(at: Step, distance: Value) -> Value:
+        """A large weight can bring back what the quicker exp loses below f32's normal range."""
+        if distance.element == F32:
+            return exp(distance * logits.scale(at))
+        return logits.exponential(at, distance)
+
     def terms(at: Step) -> list[Value]:
         z = counted(at)
         is_top = z == at[top]
-        term = at.load("weight") * where(is_top, at[top_term], logits.exponential(at, z - at[top]))
+        term = at.load("weight") * where(is_top, at[top_term], exponential(at, z - at[top]))
         return [where(is_top, term, 0.0), where(is_top, 0.0, term)]
 
     leading, rest = rows.reduce(terms, [SUM, SUM])

@@ -9,6 +9,7 @@ from prim.desc.data_type import DataType
 from prim.impl.rows.base import Rows, Step
 from prim.impl.vector import maths
 from prim.impl.vector.convert import round_even
+from prim.impl.vector.erfc import erfc_nonnegative
 from prim.impl.vector.value import (
     Operand,
     Value,
@@ -54,7 +55,7 @@ def _gelu_tanh(x: Value) -> Value:
 
 
 def _gelu_erf(x: Value) -> Value:
-    tail = maths.erfc_nonnegative(abs(x) * math.sqrt(0.5)) * 0.5
+    tail = erfc_nonnegative(abs(x) * math.sqrt(0.5)) * 0.5
     return x * where(x < 0.0, tail, 1.0 - tail)
 
 
