@@ -135,12 +135,24 @@ PAGES = [
 ]
 
 
+def run_blocks(page, folder, with_models):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+    chosen = [block for block in blocks if ("from_pretrained" in block) == with_models]
+    assert chosen
+    (folder / "page.py").write_text("\n".join(chosen))
+    run(folder / "page.py")
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_the_code_in_the_docs_runs(page, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
-    assert blocks
-    (tmp_path / "page.py").write_text("\n".join(blocks))
-    run(tmp_path / "page.py")
+    run_blocks(page, tmp_path, with_models=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "docs/losses.md", "docs/sampling.md"])
+def test_the_code_that_downloads_a_model_runs(page, tmp_path):
+    pytest.importorskip("transformers")
+    run_blocks(page, tmp_path, with_models=True)
 
 
 def test_every_page_with_code_is_run():
