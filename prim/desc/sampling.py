@@ -272,7 +272,12 @@ class _SampleSamples(_FilteringSamples, op=Sample):
 
     def special_values(self, pd: Any, name: str) -> tuple[float, ...]:
         """Infinities and NaN would make it raise."""
-        return (0.0, 100.0, -1e4) if name == "src" else ()
+        if name != "src":
+            return ()
+        mask = pd.op_desc.mask
+        if mask and mask.data_type.is_float:  # beside -1e4, the last place of the sum would show
+            return 0.0, 100.0
+        return 0.0, 100.0, -1e4
 
     def tolerance(self, pd: Any, name: str) -> Tolerance:
         return Tolerance(roundings=0 if name == "tokens" else 5)

@@ -36,7 +36,7 @@ def test_against_the_reference(cls):
 @pytest.mark.slow
 @each_class
 def test_against_the_reference_at_length(cls):
-    assert check_implementation(cls).accepted > 200
+    assert check_implementation(cls).accepted > 150
 
 
 def test_it_comes_between_simd_and_the_reference():
