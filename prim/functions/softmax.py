@@ -207,9 +207,8 @@ def softmax_backward(
     if type(axis) is not int:
         return vet_and_run().results[0]
     given = (dst, diff_dst) if mask is None else (dst, diff_dst, mask)
-    return shortcuts.run((BackwardCall, call, axis), given, out, (temperature,), axis, vet_and_run)[
-        0
-    ]
+    options = BackwardCall, call, axis
+    return shortcuts.run(options, given, out, (temperature,), axis, vet_and_run)[0]
 
 
 def run_backward(

@@ -178,9 +178,9 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
         return backward(result, grad, mask, ctx.options, ctx.temperature), None
     wide_type = torch.promote_types(bridge.loss_type(result), mask.dtype)
     of_z = backward(result, grad, mask, ctx.options._replace(dtype=wide_type), 1.0)
-    return (of_z / ctx.temperature).to(ctx.options.dtype), of_z.sum_to_size(mask.shape).to(
-        mask.dtype
-    )
+    of_input = (of_z / ctx.temperature).to(ctx.options.dtype)
+    of_mask = of_z.sum_to_size(mask.shape).to(mask.dtype)
+    return of_input, of_mask
 
 
 def _backward_through_op(

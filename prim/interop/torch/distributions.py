@@ -12,6 +12,7 @@ from prim.desc import checks
 from prim.desc.errors import InvalidArguments
 from prim.desc.labels import class_axis
 from prim.desc.softmax import checked_temperature
+from prim.desc.strides import without_axis
 from prim.functions import plans
 from prim.functions.arguments import floats, real_type
 from prim.functions.axes import axes_of
@@ -101,7 +102,7 @@ def _axis(dims: list[int]) -> Any:
 
 
 def _new_rows(input: Tensor, dim: int, *_others: Any) -> Tensor:
-    return _new_result(input, [n for each, n in enumerate(input.shape) if each != dim])
+    return _new_result(input, without_axis(tuple(input.shape), dim))
 
 
 def _entropy_value(input: Tensor, dim: int, temperature: float) -> Tensor:
