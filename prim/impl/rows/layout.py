@@ -13,8 +13,7 @@ SPAN = 768
 """Across rows, the elements of each that make one share of the work."""
 WIDE = 128
 """The most vectors in a strip across rows."""
-STREAMED_ROW_BYTES = 16 << 10
-"""A shorter row streams only if it is whole cache lines: partial ones are slow to mix in."""
+LINE_BYTES = 64
 STREAMING_BYTES = 24 << 20
 """Data that outgrows a last-level cache, so that stores had better skip it."""
 

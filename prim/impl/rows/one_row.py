@@ -4,10 +4,10 @@ import enum
 
 from prim.impl.rows.base import Rows, Step
 from prim.impl.rows.geometry import SEGMENT_STRIDE
-from prim.impl.rows.layout import UNROLL, Access, Keep, Role
-from prim.impl.vector.control import either, loop
+from prim.impl.rows.layout import LINE_BYTES, UNROLL, Access, Keep, Role
+from prim.impl.vector.control import loop
 from prim.impl.vector.emitter import I64
-from prim.impl.vector.pointer import Pointer, keep_apart
+from prim.impl.vector.pointer import Pointer, copy_elements
 from prim.impl.vector.value import Operand, Value, as_value, maximum, minimum, where
 
 
@@ -42,7 +42,7 @@ class Row:
         return first.every(1 if tensor.access is Access.UNIT else 0) + index
 
     def prefetch(self, position: Value) -> None:
-        """The inputs of the next group, and the outputs of this one."""
+        """The inputs of a later group, and the outputs of this one."""
         rows = self.rows
         for name, tensor in rows.tensors.items():
             if tensor.access is not Access.UNIT or name == rows.layout.streamed:
@@ -55,7 +55,7 @@ class Row:
                 start = self.element(name, position)
             else:
                 continue
-            for index in range(0, UNROLL * rows.lanes, 64 // tensor.data_type.itemsize):
+            for index in range(0, UNROLL * rows.lanes, LINE_BYTES // tensor.data_type.itemsize):
                 start.prefetch(index)
 
 
@@ -68,7 +68,7 @@ class Place(enum.Enum):
 
 
 class AlongStep(Step):
-    """Neighbouring vectors of one row. If `streams` holds, its stores skip the cache."""
+    """Neighbouring vectors of one row. With `streams`, its stores skip the cache."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class AlongStep(Step):
         position: Value,
         parts: int = 1,
         place: Place = Place.INSIDE,
-        streams: Value | None = None,
+        streams: bool = False,
     ) -> None:
         super().__init__(row.rows, parts)
         self._row = row
@@ -101,16 +101,7 @@ class AlongStep(Step):
             for lane in loop(0, self.parts * self._rows.lanes):
                 self._row.element(name, self._position + lane).write(0, gathered.read(lane, 0))
             return
-        here = self._row.element(name, self._position)
-        if self._streams is None:
-            here.write(0, stored)
-            return
-        with either(self._streams, likely=True) as (then, otherwise):
-            with then:
-                here.write(0, stored, streaming=True)
-                keep_apart()
-            with otherwise:
-                here.write(0, stored)
+        self._row.element(name, self._position).write(0, stored, streaming=self._streams)
 
     def _gathered(self, name: str) -> Pointer:
         rows = self._rows
@@ -136,3 +127,18 @@ class AlongStep(Step):
         if self._place is Place.TAIL and self._rows.limits is not None:
             return where(self._rows.vector.first(self._row.limit - self._position), x, fill)
         return x
+
+
+class PartialStep(AlongStep):
+    """One vector within the row, which stores only the `count` elements from `position` on."""
+
+    def __init__(self, row: Row, position: Value, count: Value) -> None:
+        super().__init__(row, minimum(position, row.rows.length - row.rows.lanes))
+        self._first = position
+        self._count = count
+
+    def write(self, name: str, stored: Value) -> None:
+        lanes = self._gathered(name)
+        lanes.write(0, stored)
+        wanted = lanes + (self._first - self._position)
+        copy_elements(wanted, self._row.element(name, self._first), self._count)

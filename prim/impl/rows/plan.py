@@ -62,10 +62,8 @@ def _runs_along(problem: RowProblem, box: Box, axis: Loop, is_segmented: bool, l
     if is_segmented:
         fills_lanes = any(loop.size >= lanes // 2 for loop in box.loops)
         staged = [each for each in problem.operands if each.role.has_elements]
-    elif (
-        axis.strides[0] == 1 or not box.loops
-    ):  # whatever the batch, so that a row's bits never depend on it
-        return True
+    elif axis.strides[0] == 1 or not box.loops:
+        return True  # whatever the batch, so that a row's bits never depend on it
     else:
         rows = box.loops[0]
         fills_lanes = rows.strides[0] == 1 and rows.size >= lanes

@@ -6,7 +6,6 @@ from prim.impl.jit.work import count_workers
 from prim.impl.rows.geometry import Box, Loop, Planes
 from prim.impl.rows.layout import (
     BLOCK,
-    STREAMED_ROW_BYTES,
     STREAMING_BYTES,
     Access,
     Keep,
@@ -19,9 +18,10 @@ from prim.impl.rows.problem import KEPT_BYTES, RowProblem, add_stages, count_sli
 from prim.impl.rows.scratch import Region, lay_out
 
 _GROUP_BYTES = 16 << 10  # the rows that go through each pass together stay in L1
-_LIGHT_BYTES_PER_LANE = (
-    1 << 10
-)  # with little arithmetic, reading and writing should alternate often
+_STREAMED_GROUP_BYTES = 4 << 10  # short bursts of stores drain behind the next rows' arithmetic
+# With little arithmetic, reading and writing should alternate often.
+_LIGHT_BYTES_PER_LANE = 1 << 10
+_SHORTEST_STREAMED_BYTES = 1024  # in a shorter row, the ends cost more than streaming saves
 _PREFETCH_FROM = 1 << 16
 
 
@@ -39,9 +39,12 @@ def plan_along(
     slices = count_slices(launch, passes, count, blocks - 1, work)
     layout = _layout(problem, planes, is_long=blocks > 1, is_shared=slices > 1)
 
-    fitting = _GROUP_BYTES // row_bytes
-    if passes.cost < 1:
+    if layout.streamed:
+        fitting = _STREAMED_GROUP_BYTES // row_bytes
+    elif passes.cost < 1:
         fitting = _LIGHT_BYTES_PER_LANE * lanes // (axis.size * _bytes_read(problem, rows))
+    else:
+        fitting = _GROUP_BYTES // row_bytes
     largest = min(layout.width * lanes, fitting, count // (4 * launch.threads))
     group = max(largest, 1)
     tasks = planes.planes * -(-rows.size // group)
@@ -57,7 +60,8 @@ def plan_along(
     prefetches = count * axis.size >= _PREFETCH_FROM and slices == 1
     values = plane_values(launch, problem, planes) | lay_out(launch, regions, workers // slices)
     values["group"] = group
-    values["ahead"] = group if prefetches else 0
+    ahead = max(group, _GROUP_BYTES // row_bytes) if layout.streamed else group
+    values["ahead"] = ahead if prefetches else 0
     stage = Stage(problem.kernel, (layout, problem.options), values, tasks, workers, work)
     add_stages(launch, stage, passes, slices)
 
@@ -76,7 +80,7 @@ def _layout(problem: RowProblem, planes: Planes, is_long: bool, is_shared: bool)
         TensorSpec(each.name, each.data_type, each.role, _access(planes, number))
         for number, each in enumerate(problem.operands)
     )
-    streamed = "" if is_shared or not is_long else _streamed_output(problem, planes, tensors)
+    streamed = "" if is_shared else _streamed_output(problem, planes, tensors)
     row_bytes = planes.axis.size * problem.real.itemsize
     keep = Keep.NOWHERE
     if not streamed and TensorSpec(passes.keep_in, problem.real, Role.OUT, Access.UNIT) in tensors:
@@ -105,9 +109,10 @@ def _streamed_output(problem: RowProblem, planes: Planes, tensors: tuple[TensorS
     if output.access is not Access.UNIT or output.data_type is not problem.real:
         return ""
     row_bytes = planes.axis.size * problem.real.itemsize
+    if row_bytes < _SHORTEST_STREAMED_BYTES:
+        return ""
     if passes.kept * row_bytes > KEPT_BYTES:  # the kept values need the output's room
         return ""
-    full_size = [each for each in tensors if each.role in (Role.IN, Role.OUT)]
-    is_large = planes.planes * planes.rows.size * row_bytes * len(full_size) >= STREAMING_BYTES
-    suits = row_bytes >= STREAMED_ROW_BYTES or row_bytes % 64 == 0
-    return output.name if is_large and suits else ""
+    sizes = [each.data_type.itemsize for each in tensors if each.role in (Role.IN, Role.OUT)]
+    is_large = planes.planes * planes.rows.size * planes.axis.size * sum(sizes) >= STREAMING_BYTES
+    return output.name if is_large else ""

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from prim.impl.rows.base import Step, Terms, Visit
-from prim.impl.rows.layout import BLOCK, STREAMED_ROW_BYTES, UNROLL
-from prim.impl.rows.one_row import AlongStep, Place, Row
+from prim.impl.rows.base import Step, Tensor, Terms, Visit
+from prim.impl.rows.layout import BLOCK, LINE_BYTES, UNROLL, Role
+from prim.impl.rows.one_row import AlongStep, PartialStep, Place, Row
 from prim.impl.rows.reductions import SUM, Reduction, Total
 from prim.impl.vector.control import Var, either, loop, when
 from prim.impl.vector.emitter import builder
@@ -33,7 +33,7 @@ class Sweep:
             return where(block == 0, 0, self.row.whole)
         return minimum(block * self._block_size, self.row.whole)
 
-    def steps(self, start: Value, stop: Value, streams: Value | None = None) -> Iterator[Step]:
+    def steps(self, start: Value, stop: Value, streams: bool = False) -> Iterator[Step]:
         """The step of the unrolled loop, and then that of the loop over the rest."""
         lanes = self.row.rows.lanes
         unrolled = start + ((stop - start) & -(UNROLL * lanes))
@@ -177,31 +177,41 @@ class WritingSweep(Sweep):
 
 
 class StreamingSweep(WritingSweep):
-    """Aligned stores that skip the cache, between a first and a last vector that overlap them."""
+    """A row's whole cache lines skip the cache. Its ends share their lines, and do not."""
 
     def run(self) -> None:
-        row = self.row
-        rows = row.rows
-        if rows.limits is None:
-            self._stream()
-            return
-        with either(row.limit == rows.length, likely=True) as (then, otherwise):
+        rows = self.row.rows
+        output = rows.tensors[rows.layout.streamed]
+        address = output.data.as_integer()
+        streams = address % output.data_type.itemsize == 0  # else no element starts a line
+        for tensor in rows.tensors.values():
+            if tensor.role is Role.IN:  # in place, the lines are in the cache already
+                streams &= tensor.data.as_integer() != address
+        if rows.limits is not None:
+            streams &= self.row.limit == rows.length
+        with either(streams, likely=True) as (then, otherwise):
             with then:
-                self._stream()
+                self._stream(output)
             with otherwise:
                 super().run()
 
-    def _stream(self) -> None:
-        row = self.row
-        rows = row.rows
-        size = rows.layout.real.itemsize
-        address = row.element(rows.layout.streamed, 0).as_integer()
-        boundary = where(rows.length * size < STREAMED_ROW_BYTES, 64, size)
-        start = (-address & (rows.lanes * size - 1)) // size
-        stop = start + ((rows.length - start) & -rows.lanes)
-        ends = [AlongStep(row, as_value(0)), AlongStep(row, rows.length - rows.lanes)]
-        held = [HeldStep(at, stop - start < rows.length, self._visit) for at in ends]
-        for at in self.steps(start, stop, streams=(address & (boundary - 1)) == 0):
+    def _stream(self, output: Tensor) -> None:
+        rows = self.row.rows
+        size = output.data_type.itemsize
+        first = self.row.element(output.name, 0)
+        start = (-first.as_integer() & (LINE_BYTES - 1)) // size
+        stop = start + ((rows.length - start) & -(LINE_BYTES // size))
+        for end in loop(0, 2):
+            self._write_exactly(where(end == 0, 0, stop), where(end == 0, start, rows.length))
+        for at in self.steps(start, stop, streams=True):
             self._visit(at)
-        for step in held:
-            step.flush()
+        # A later row's end: a store that waits for its line holds up all those behind it.
+        first.prefetch(rows.frame.integer("ahead") * output.row_stride + rows.length - 1)
+
+    def _write_exactly(self, start: Value, stop: Value) -> None:
+        """Any other store into a line that is streamed would have to fetch it back."""
+        lanes = self.row.rows.lanes
+        for position in loop(start, stop, lanes):
+            at = PartialStep(self.row, position, minimum(stop - position, lanes))
+            self._visit(at)
+            at.flush()

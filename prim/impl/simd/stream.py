@@ -6,7 +6,7 @@ from typing import NamedTuple
 from prim.desc.data_type import DataType
 from prim.impl.jit.frame import WORD, Frame
 from prim.impl.rows.geometry import ROW_STRIDE, SLOT, STEP
-from prim.impl.rows.layout import UNROLL
+from prim.impl.rows.layout import LINE_BYTES, UNROLL
 from prim.impl.rows.records import plane_offsets, record, row_length, scratch_slot
 from prim.impl.simd.stream_plan import StreamLayout
 from prim.impl.vector.control import loop, spans
@@ -14,8 +14,6 @@ from prim.impl.vector.convert import widen
 from prim.impl.vector.pointer import Pointer, fence
 from prim.impl.vector.sweep import sweep
 from prim.impl.vector.value import Operand, Value, minimum, where
-
-_LINE = 64
 
 
 class Piece(NamedTuple):
@@ -31,7 +29,7 @@ class Piece(NamedTuple):
         lanes = source.vector.lanes
         size = source.data_type.itemsize
         if self.prefetch_bytes:
-            for line in range(0, self.parts * lanes * size, _LINE):
+            for line in range(0, self.parts * lanes * size, LINE_BYTES):
                 source.prefetch(self.position + (self.prefetch_bytes + line) // size)
         starts = [self.position + part * lanes for part in range(self.parts)]
         return Value.join(source.read(start, lanes, self.lane_count) for start in starts)
@@ -99,7 +97,7 @@ class Stream:
         end = stop
         if self._layout.is_streaming:  # such stores must be aligned
             size = dst.data_type.itemsize
-            gap = -(dst + start).as_integer() & (_LINE - 1)
+            gap = -(dst + start).as_integer() & (LINE_BYTES - 1)
             head = minimum(start + gap // size, stop)
             end = where(gap % size == 0, stop, head)  # else no element ever is
             edge(start, head)

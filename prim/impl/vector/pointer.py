@@ -197,11 +197,3 @@ def copy_elements(source: Pointer, target: Pointer, count: Operand) -> None:
 def fence() -> None:
     """Make streaming writes visible to other threads; nothing else orders them."""
     builder().fence("seq_cst")
-
-
-def keep_apart() -> None:
-    """Stop LLVM from merging the stores just before with those of another branch.
-
-    It would drop the streaming of one of them. No instruction comes of this.
-    """
-    builder().fence("release", "singlethread")

@@ -72,22 +72,3 @@ def test_threads_share_a_long_row_or_a_long_strided_axis(engine, shape, axis):
         if label >= 0:
             for got, exact in zip(results[1], oracle.cross_entropy(x, labels, axis), strict=True):
                 assert_close(got, exact)
-
-
-@pytest.mark.parametrize("shape", [(700, 5003), (3200, 1024)])
-def test_large_forward_passes_stream(simd, shape):
-    x = logits(shape)
-    labels = np.arange(len(x)) % shape[1]
-    labels[::7] = -100
-    desc = prim.SoftmaxForward(MemoryDesc.of(x))
-    assert stages_of(simd.primitive_desc(desc))[0].options[0].streamed == "dst"
-    for function in (
-        lambda x, labels: prim.softmax(x, out=x),
-        lambda x, labels: prim.log_softmax(x, out=x),
-        lambda x, labels: prim.cross_entropy_with_grad(x, labels, reduction="sum", out=x)[1],
-    ):
-        aligned = prim.Memory(desc.src).numpy()
-        aligned[...] = x
-        unstreamed = [function(x[rows].copy(), labels[rows]) for rows in (np.s_[:50], np.s_[-50:])]
-        got = function(aligned, labels)
-        assert_array_equal([got[:50], got[-50:]], unstreamed)

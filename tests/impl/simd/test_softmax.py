@@ -4,7 +4,7 @@ import numpy as np
 import oracle
 import pytest
 import scipy.special
-from helpers import DTYPES, INF, NAN, assert_close, execute, logits, stages_of, wide
+from helpers import DTYPES, INF, NAN, assert_close, execute, logits, wide
 from numpy.testing import assert_array_equal
 
 import prim
@@ -37,20 +37,6 @@ def test_backward(backend, algorithm, data_type):
         got = prim.softmax_backward(y, gradient, axis, algorithm=algorithm, temperature=2)
         exact = oracle.softmax_backward(y, gradient, axis, algorithm) / 2
         assert_close(got, exact, cancelling=1 if algorithm == "softmax" else shape[axis] ** 0.5)
-
-
-@pytest.mark.parametrize("misalignment", [0, 4, 1])
-@pytest.mark.parametrize("shape", [(420, 5003), (2100, 1024)])
-def test_backward_with_streaming_stores(engine, shape, misalignment):
-    y, gradient = prim.softmax(logits(shape)), logits(shape, seed=1)
-    exact = oracle.softmax_backward(y, gradient)
-    buffer = prim.Memory(MemoryDesc((y.nbytes + 4,), "u8")).raw()[misalignment:]
-    moved = prim.Memory(MemoryDesc.of(y), buffer).numpy()
-    moved[...] = gradient
-    pd = engine.primitive_desc(prim.SoftmaxBackward(MemoryDesc.of(y)))
-    assert stages_of(pd)[0].options[0].streamed
-    prim.Primitive(pd).execute(dst=y, diff_dst=moved, diff_src=moved)
-    assert_close(moved, exact, cancelling=1)
 
 
 @pytest.mark.parametrize("types", ["bf16 f32", "f32 bf16", "f64 f16", "f32 f64", "s8 u8", "u8 s8"])

@@ -6,7 +6,7 @@ from prim.impl.jit.kernel import Kernel
 from prim.impl.rows.base import Rows
 from prim.impl.rows.geometry import ROW_STRIDE, SLOT, STEP
 from prim.impl.rows.kernel import row_kernel
-from prim.impl.rows.layout import Passes
+from prim.impl.rows.layout import LINE_BYTES, Passes
 from prim.impl.rows.records import plane_offsets, record
 from prim.impl.rows.staging import Transposer
 from prim.impl.simd.stream import Result, Stream
@@ -71,7 +71,7 @@ def transpose_directly(frame: Frame, data_type: DataType, real: DataType, inward
                 # The next block lies in more runs than the CPU's own prefetcher can follow.
                 with when(frame.integer("prefetches") != 0):
                     for run in loop(done, done + vector.lanes):
-                        for line in range(0, BLOCK_SIDE, 64 // data_type.itemsize):
+                        for line in range(0, BLOCK_SIDE, LINE_BYTES // data_type.itemsize):
                             along.prefetch((next_top + run) * row_stride + next_left + line, 2)
                             across.prefetch((next_left + run) * pitch + next_top + line, 2)
                 row = minimum(top + done, rows - vector.lanes)  # the last vector may overlap
