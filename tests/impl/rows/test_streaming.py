@@ -4,6 +4,7 @@ import numpy as np
 import oracle
 import pytest
 from helpers import assert_close, logits, stages_of, thorough
+from numpy.testing import assert_array_equal
 
 import prim
 from prim import MemoryDesc
@@ -22,6 +23,7 @@ def streamed(pd):
 @pytest.fixture
 def everything_is_large(monkeypatch):
     monkeypatch.setattr("prim.impl.rows.plan_along.STREAMING_BYTES", 0)
+    monkeypatch.setattr("prim.impl.simd.reorder.plan.STREAMING_BYTES", 0)
     prim.clear_caches()
     yield
     prim.clear_caches()
@@ -104,3 +106,15 @@ def test_the_labels_gradient_outlasts_the_streamed_one(simd, length):
     for out in outputs_like(x):
         prim.cross_entropy_with_grad(x, labels, out=out)
         assert_close(out, exact)
+
+
+@pytest.mark.usefixtures("everything_is_large")
+@pytest.mark.parametrize("data_type", ["f32", thorough("bf16"), thorough("f64")])
+@pytest.mark.parametrize(("channels", "streams"), [(96, True), (160, True), (100, False)])
+def test_transposes(engine, data_type, channels, streams):
+    x = logits((3, channels, 131), data_type).transpose(0, 2, 1)
+    pd = engine.primitive_desc(prim.Reorder(MemoryDesc.of(x), MemoryDesc(x.shape, data_type)))
+    assert stages_of(pd)[0].values["streams"] == streams
+    for out in outputs_like(x):
+        prim.Primitive(pd).execute(src=x, dst=out)
+        assert_array_equal(out, x)

@@ -11,10 +11,11 @@ from prim.impl.jit.lanes import vector_lanes
 from prim.impl.jit.launch_plan import Stage
 from prim.impl.jit.work import count_workers
 from prim.impl.rows.geometry import Box, Loop, Operand, Planes, boxes
-from prim.impl.rows.layout import Role
+from prim.impl.rows.layout import LINE_BYTES, STREAMING_BYTES, Role
 from prim.impl.rows.plan import plan_box
 from prim.impl.rows.plan_across import plan_across
 from prim.impl.rows.problem import RowProblem
+from prim.impl.rows.scratch import Region, lay_out
 from prim.impl.simd.base import BYTE_TYPES, FLOAT_TYPES, LAYOUTS, WIDE_INTEGER_TYPES, Simd
 from prim.impl.simd.stream_plan import plan_stream
 
@@ -92,21 +93,32 @@ class SimdReorder(Simd[ReorderPrimitiveDesc]):
     def _plan_direct_transpose(
         self, operands: Sequence[Operand], planes: Planes, real: DataType
     ) -> None:
-        side = self.kernels.BLOCK_SIDE
+        kernels = self.beside("blocks")
+        side = kernels.SIDE
         block_length = min(planes.axis.size, side)
         block_rows = side * (side // block_length)
         blocks = -(-planes.rows.size // block_rows) * -(-planes.axis.size // block_length)
         elements = planes.planes * planes.rows.size * planes.axis.size
-        data_type = self.pd.dst_md.data_type
-        values = planes.values(operands)
-        values.update(
-            block_rows=block_rows,
-            block_length=block_length,
-            prefetches=block_rows == side and elements * data_type.itemsize >= _PREFETCHED_BYTES,
-        )
         tasks = planes.planes * blocks
         work = elements * _TRANSPOSE_COST
         workers = count_workers(self.launch.threads, tasks, work)
-        options = data_type, real, planes.rows.strides[0] == 1
-        kernel = self.kernels.transpose_directly
-        self.launch.stages.append(Stage(kernel, options, values, tasks, workers, work))
+
+        data_type = self.pd.dst_md.data_type
+        size = data_type.itemsize
+        inward = planes.rows.strides[0] == 1
+        prefetches = block_rows == side and elements * size >= _PREFETCHED_BYTES
+        line = LINE_BYTES // size
+        has_whole_lines = planes.rows.size % line == 0 and planes.axis.strides[0] % line == 0
+        is_large = 2 * elements * size >= STREAMING_BYTES
+        streams = inward and block_rows == side and has_whole_lines and is_large
+        tile = Region(1 if streams else 0, side * side * size)
+        values = planes.values(operands) | lay_out(self.launch, {"tile": tile}, workers)
+        values.update(
+            blocks=blocks,
+            block_rows=block_rows,
+            block_length=block_length,
+            prefetches=prefetches,
+            streams=streams,
+        )
+        options = data_type, real, inward
+        self.launch.stages.append(Stage(kernels.transpose, options, values, tasks, workers, work))

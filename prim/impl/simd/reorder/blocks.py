@@ -1,0 +1,102 @@
+"""A transpose that keeps the data type, block by block."""
+
+from typing import NamedTuple
+
+from prim.desc.data_type import DataType
+from prim.impl.jit.frame import Frame
+from prim.impl.jit.kernel import Kernel
+from prim.impl.rows.geometry import ROW_STRIDE, SLOT, STEP
+from prim.impl.rows.layout import LINE_BYTES
+from prim.impl.rows.records import plane_offsets, record, scratch_slot
+from prim.impl.rows.staging import Transposer
+from prim.impl.vector.control import loop, spans, when
+from prim.impl.vector.pointer import Pointer, fence
+from prim.impl.vector.value import Operand, Value, as_value, minimum, where
+
+SIDE = 64
+
+
+class _Block(NamedTuple):
+    top: Value
+    left: Value
+    rows: Value
+    length: Value
+
+
+class _Matrix(NamedTuple):
+    """Contiguous runs of elements."""
+
+    first: Pointer
+    stride: Value
+
+    def at(self, run: Operand, index: Operand) -> Pointer:
+        return self.first + (run * self.stride + index)
+
+    def prefetch(self, run: Operand, index: Operand) -> None:
+        for offset in range(0, SIDE, LINE_BYTES // self.first.data_type.itemsize):
+            self.at(run, index).prefetch(offset, level=2)
+
+
+@Kernel
+def transpose(frame: Frame, data_type: DataType, real: DataType, inward: bool) -> None:
+    """One tensor is contiguous across the rows and the other along them.
+
+    It is `inward` if dst is the first. A task is a block.
+    """
+    vector = frame.vector(real)
+    dst, src = (record(frame, place) for place in range(2))
+    records = [dst, src] if inward else [src, dst]
+    strides = records[0][STEP], records[1][ROW_STRIDE]
+    tile = scratch_slot(frame, frame.worker, "tile", 0, data_type, vector)
+    for plane, first, last in spans(frame.first, frame.last, frame.integer("blocks")):
+        offsets = plane_offsets(frame, plane, records)
+        across, along = (
+            _Matrix(frame.array(each[SLOT], data_type, vector) + offset, stride)
+            for each, offset, stride in zip(records, offsets, strides, strict=True)
+        )
+        streams = (frame.integer("streams") != 0) & (across.first.as_integer() % LINE_BYTES == 0)
+        for number in loop(first, last):
+            block = _block(frame, number)
+            following = _block(frame, number + 1)
+            corner = across.at(block.left, block.top)
+            # A streamed line must be written at once, so its elements are gathered in the tile.
+            address = where(streams, tile.as_integer(), corner.as_integer())
+            pitch = where(streams, SIDE, across.stride)
+            for done in loop(0, block.rows, vector.lanes):
+                # The next block lies in more runs than the CPU's own prefetcher can follow.
+                with when(frame.integer("prefetches") != 0):
+                    for run in loop(done, done + vector.lanes):
+                        along.prefetch(following.top + run, following.left)
+                        with when(~streams):
+                            across.prefetch(following.left + run, following.top)
+                row = minimum(done, block.rows - vector.lanes)  # the last vector may overlap
+                Transposer(
+                    along.at(block.top + row, block.left),
+                    along.stride,
+                    as_value(1),
+                    Pointer.at(address, data_type, vector) + row,
+                    pitch,
+                    inward,
+                ).move(as_value(vector.lanes), block.length)
+            with when(streams):
+                _stream(_Matrix(tile, pitch), _Matrix(corner, across.stride), block)
+    with when(frame.integer("streams") != 0):
+        fence()
+
+
+def _block(frame: Frame, number: Value) -> _Block:
+    rows = frame.integer("rows")
+    block_rows = frame.integer("block_rows")
+    block_length = frame.integer("block_length")
+    row_blocks = (rows + block_rows - 1) // block_rows
+    top = number % row_blocks * block_rows
+    left = number // row_blocks * block_length
+    length = minimum(block_length, frame.integer("length") - left)
+    return _Block(top, left, minimum(block_rows, rows - top), length)
+
+
+def _stream(tile: _Matrix, target: _Matrix, block: _Block) -> None:
+    line = LINE_BYTES // tile.first.data_type.itemsize
+    for run in loop(0, block.length):
+        for index in loop(0, block.rows, line):
+            target.at(run, index).write(0, tile.at(run, index).read(0, line), streaming=True)
