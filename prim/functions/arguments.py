@@ -15,6 +15,7 @@ from prim.engine.binding import overlap
 from prim.engine.torch_data import is_torch_tensor, mark_written
 
 _FLOATS = frozenset(map(np.dtype, ("float32", "float64", "float16")))
+_NUMBERS = _FLOATS | frozenset(map(np.dtype, ("int8", "uint8", "int32", "int64")))
 _F32 = np.dtype(np.float32)
 _F64 = np.dtype(np.float64)
 
@@ -31,7 +32,7 @@ def floats(name: str, value: Any) -> np.ndarray:
 
 def numbers(name: str, value: Any) -> np.ndarray:
     """Any real array. An integer type that prim lacks widens to one that it has."""
-    if type(value) is np.ndarray and value.dtype in _FLOATS and value.flags.forc:
+    if type(value) is np.ndarray and value.dtype in _NUMBERS and value.flags.forc:
         return value
     array = real_array(name, value)
     if find_data_type(array.dtype) is None:

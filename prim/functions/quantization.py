@@ -26,6 +26,9 @@ _ZERO_POINTS = {
     **dict.fromkeys(FP8, range(1)),
 }
 """The quantised types, and the zero points that each may have."""
+_POSITIVE_F32_BITS = range(1, 0x7F800000)
+_FLOAT_SCALARS = frozenset({float, np.float32, np.float64})
+_INTEGER_SCALARS = frozenset({int, np.int8, np.uint8, np.int32, np.int64})
 
 
 def quantize(
@@ -127,28 +130,39 @@ def _number_or_vector(name: str, value: Any, length: int | None) -> np.ndarray:
 
 
 def _scales(value: Any, length: int | None) -> np.ndarray:
-    if type(value) is float and 1e-37 < value < 1e38:
+    if type(value) in _FLOAT_SCALARS and 1e-37 < float(value) < 1e38:
         return np.array(value, np.float32)
     given = _number_or_vector("scale", value, length)
     scales = np.asarray(cast(given, DataType.f32), order="C")
     # As integers, the positive finite floats are a range, whatever the caller's float mode.
     bits = scales.view(np.int32)
-    is_good = (bits > 0) & (bits < 0x7F800000)
-    _require("scale", is_good, "a positive number in the range of f32", given)
+    if not _lie_in(bits, _POSITIVE_F32_BITS):
+        is_good = (bits >= _POSITIVE_F32_BITS.start) & (bits < _POSITIVE_F32_BITS.stop)
+        _require("scale", is_good, "a positive number in the range of f32", given)
     return scales
 
 
 def _zero_points(value: Any, length: int | None, data_type: DataType) -> np.ndarray:
     allowed = _ZERO_POINTS[data_type]
-    if type(value) is int and value in allowed:
+    if type(value) in _INTEGER_SCALARS and int(value) in allowed:
         return np.array(value, np.int32)
     given = _number_or_vector("zero_point", value, length)
-    if given.dtype != data_type.numpy or data_type in FP8:
+    fits_by_type = given.dtype == data_type.numpy and data_type not in FP8
+    if not (fits_by_type or (given.dtype.kind in "iu" and _lie_in(given, allowed))):
         wide = given.astype(np.float64)
         is_good = (wide >= allowed.start) & (wide < allowed.stop) & (wide == np.rint(wide))
         expected = "0" if data_type in FP8 else f"an integer from {allowed[0]} to {allowed[-1]}"
         _require("zero_point", is_good, f"{expected} for {data_type}", given)
     return given.astype(np.int32, order="C")
+
+
+def _lie_in(integers: np.ndarray, allowed: range) -> bool:
+    """On a small array, argmin and argmax take a fifth of the time of min and max."""
+    if not integers.size:
+        return True
+    lowest = integers.item(integers.argmin())
+    highest = integers.item(integers.argmax())
+    return lowest in allowed and highest in allowed
 
 
 def _require(name: str, is_good: np.ndarray, expected: str, values: np.ndarray) -> None:

@@ -66,11 +66,13 @@ def test_per_channel(backend, source, axis):
         assert out.tobytes() == dequantize_linear(q, *spread).astype(out.dtype).tobytes()
 
 
-def test_new_scales_need_no_new_plan(simd):
+@pytest.mark.parametrize(("real", "integer"), [(float, int), (np.float32, np.int8)])
+def test_new_scales_need_no_new_plan(simd, real, integer):
     x = logits((4, 50))
     prim.quantize(x, "s8", 0.5, 1)
     misses = prim.cache_info().misses
-    assert_array_equal(prim.quantize(x, "s8", 0.07, -3), quantize_linear(x, np.int8, 0.07, -3))
+    got = prim.quantize(x, "s8", real(0.07), integer(-3))
+    assert_array_equal(got, quantize_linear(x, np.int8, 0.07, -3))
     assert prim.cache_info().misses == misses
 
 
@@ -79,13 +81,17 @@ def test_new_scales_need_no_new_plan(simd):
     [
         *[
             ({"scale": bad}, "scale: expected a positive")
-            for bad in (0, -1.0, INF, NAN, 1e-60, 1e60)
+            for bad in (0, -1.0, INF, NAN, 1e-60, 1e60, np.float32(0), np.float32(NAN))
         ],
         ({"scale": [1, 0, 1], "axis": 0}, "got 0 at index 1"),
+        ({"scale": np.float32([1, 1, INF]), "axis": 0}, "got inf at index 2"),
+        ({"scale": np.float32([-1, 1, 1]), "axis": 0}, "got -1.0 at index 0"),
         ({"scale": [1, 2, 3]}, "or an axis"),
         ({"scale": [1, 2, 3], "axis": 1}, "one number or 5"),
         ({"axis": 2}, "axis"),
         ({"zero_point": 128}, "from -128 to 127"),
+        ({"zero_point": np.uint8(128)}, "from -128 to 127"),
+        ({"zero_point": np.array([0, -129, 0]), "axis": 0}, "got -129 at index 1"),
         ({"zero_point": 0.5}, "an integer"),
         ({"dtype": "f8_e4m3", "zero_point": 1, "out": None}, "0 for f8_e4m3"),
         ({"dtype": "f16"}, "dtype: expected one of s8"),
