@@ -126,14 +126,21 @@ def _forward(
 
 
 def run_forward(
-    call: ForwardCall, axis: Axis, inputs: list[np.ndarray], result: np.ndarray, temperature: float
+    call: ForwardCall,
+    axis: Axis,
+    inputs: list[np.ndarray],
+    result: np.ndarray,
+    temperature: float | np.ndarray,
 ) -> Ran | None:
     """On vetted arrays. The inputs are x, and the mask if there is one."""
-    if len(inputs) > 1:
-        call = call._replace(optional_tensors=("mask",))
     if not is_single(axis, inputs[0].ndim):
         _check_for_several_axes(call, axis, *inputs)
-    return run_along(call, axis, inputs, result, (temperature,))
+    if len(inputs) > 1:
+        call = call._replace(optional_tensors=("mask",))
+    if not isinstance(temperature, np.ndarray):
+        return run_along(call, axis, inputs, result, (temperature,))
+    call = call._replace(optional_tensors=(*call.optional_tensors, "row_temperature"))
+    return run_along(call, axis, inputs, result, (1.0,), per_row=[temperature])
 
 
 def _with_row_temperature(
@@ -144,11 +151,7 @@ def _with_row_temperature(
     row_dims = tuple(size for dim, size in enumerate(x.shape) if dim not in axes)
     temperatures = per_row(TEMPERATURE, temperature, row_dims)
     destination = Destination(out, dtype, inputs, never_in_place=[temperatures])
-    names = ("row_temperature",) if mask is None else ("mask", "row_temperature")
-    if not is_single(axis, x.ndim):
-        _check_for_several_axes(call, axis, *inputs)
-    call = call._replace(optional_tensors=names)
-    run_along(call, axis, inputs, destination.array, (1.0,), per_row=[temperatures])
+    run_forward(call, axis, inputs, destination.array, temperatures)
     return destination.finish()
 
 
