@@ -15,7 +15,7 @@ from prim.desc.strides import with_extent
 from prim.functions import shortcuts
 from prim.functions.arguments import Destination, floats, new_like, numbers, real_type
 from prim.functions.axes import Axis, fold_if_several, run_along, run_reducing
-from prim.functions.plans import Numbers
+from prim.functions.plans import Numbers, Ran
 from prim.functions.shortcuts import Vetted
 
 
@@ -91,8 +91,8 @@ def reduce_rows(
     destination = Destination(out, None, [as_returned(results[0])], never_in_place=inputs)
     squeezed = destination.array.squeeze(folded.axes) if keepdims else destination.array
     result = np.expand_dims(squeezed, folded.axis)
-    run_reducing(call, folded.axis, folded.arrays, [result], (temperature,))
-    return Vetted([destination.finish()], None)
+    ran = run_reducing(call, folded.axis, folded.arrays, [result], (temperature,))
+    return Vetted([destination.finish()], ran)
 
 
 class _GradientCall(NamedTuple):
@@ -104,6 +104,8 @@ class _GradientCall(NamedTuple):
         return Problem(softmax, Attr(post_ops=[Binary("mul", incoming)]))
 
 
-def write_gradient(x: np.ndarray, incoming: np.ndarray, axis: Axis, gradient: np.ndarray) -> None:
+def write_gradient(
+    x: np.ndarray, incoming: np.ndarray, axis: Axis, gradient: np.ndarray
+) -> Ran | None:
     """softmax(x) times `incoming`, which keeps the axes with size 1. A row of -inf gets 0."""
-    run_along(_GradientCall(), axis, [x, incoming], gradient, (1.0,))
+    return run_along(_GradientCall(), axis, [x, incoming], gradient, (1.0,))

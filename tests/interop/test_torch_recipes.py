@@ -151,8 +151,8 @@ def test_opcheck():
         (ops.softmax_backward, plain, plain, 1, True, x.dtype, True, 2.0, KEYS),
         (ops.cross_entropy, x, LABELS, None, 1, "mean", -100, 0.0, *RECIPE.values()),
         (ops.linear_cross_entropy, *linear, *RECIPE.values()),
-        (ops.logsumexp, x.T, [0]),
-        (ops.logsumexp_backward, plain[:1], plain, [0]),
+        (ops.logsumexp, x.T, [0], False),
+        (ops.logsumexp_backward, plain[:1], plain, [0], True),
         (ops.entropy, x.T, 0, 2.0),
         (ops.entropy_backward, plain[0], plain, 0, 2.0),
         (ops.divergence, x, *compared),
@@ -184,6 +184,30 @@ def test_masks_of_every_shape_in_turn(simd):
             assert_close(P.softmax(x, -1, mask=mask), (x + mask).softmax(-1))
     with pytest.raises(prim.InvalidArguments, match="mask"):
         P.softmax(torch.randn(3, 72), -1, mask=torch.randn(70))
+
+
+@pytest.mark.parametrize("case", ["entropy", "kl", "reverse_kl", "logsumexp"])
+def test_a_repeated_call_goes_straight_to_its_plan(simd, monkeypatch, case):
+    ours, theirs = {
+        **CASES,
+        "entropy": (
+            lambda x, y: P.entropy(x),
+            lambda x, y: torch.special.entr(x.softmax(1)).sum(1),
+        ),
+        "logsumexp": (lambda x, y: P.logsumexp(x, 1), lambda x, y: x.logsumexp(1)),
+    }[case]
+    outcome(ours, inputs())
+    monkeypatch.delattr(P.bridge.Launch, "vet_and_run")
+    swapped = inputs()[::-1]
+    assert_close(outcome(ours, swapped), outcome(theirs, swapped), atol=1e-12, rtol=1e-10)
+
+
+def test_logsumexp_of_every_shape_in_turn(simd):
+    for length in (1, 70, 72, 70, 1):
+        for dims in (2, 0, (0, 1), (1, 2), (0, 2)):
+            tensors = [torch.randn(2, 3, length, dtype=torch.float64, requires_grad=True)]
+            found = outcome(functools.partial(P.logsumexp, dim=dims), tensors)
+            assert_close(found, outcome(functools.partial(torch.logsumexp, dim=dims), tensors))
 
 
 def test_dropped_entries_and_emptied_rows_get_zero():

@@ -7,19 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import prim
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
 from prim.desc.labels import class_axis
 from prim.desc.softmax import checked_temperature
 from prim.desc.strides import without_axis
 from prim.functions import plans
-from prim.functions.arguments import floats, real_type
+from prim.functions.arguments import floats
 from prim.functions.axes import axes_of
 from prim.functions.distributions import DivergenceCall, EntropyCall, LogitPair
-from prim.functions.logsumexp import write_gradient
+from prim.functions.logsumexp import LogSumExpCall, reduce_rows, write_gradient
+from prim.functions.plans import Ran
 from prim.interop.torch import bridge
-from prim.interop.torch.recomputed import differentiable
+from prim.interop.torch.recomputed import differentiable, tensors_among
 
 
 def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
@@ -33,8 +33,7 @@ def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) ->
     dims = sorted(axes_of(dim, input.dim()))
     if input.dim() and not dims:
         raise InvalidArguments(f"dim: expected at least one, got {dim!r}")
-    kept = _logsumexp(input, dims)
-    return kept if checks.flag("keepdim", keepdim) else kept.squeeze(dims)
+    return _logsumexp(input, dims, checks.flag("keepdim", keepdim))
 
 
 def entropy(input: Tensor, dim: int = -1, *, temperature: float = 1.0) -> Tensor:
@@ -76,23 +75,41 @@ def _new_result(input: Tensor, shape: Sequence[int]) -> Tensor:
     return input.new_empty(shape, dtype=bridge.loss_type(input))
 
 
-def _new_logsumexp(input: Tensor, dims: list[int]) -> Tensor:
-    return _new_result(input, [1 if dim in dims else n for dim, n in enumerate(input.shape)])
+def _new_logsumexp(input: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+    if keepdim:
+        return _new_result(input, _kept_shape(input, dims))
+    return _new_result(input, [n for dim, n in enumerate(input.shape) if dim not in dims])
 
 
-def _logsumexp_value(input: Tensor, dims: list[int]) -> Tensor:
-    result = _new_logsumexp(input, dims)
-    with bridge.torch_threads():
+def _kept_shape(input: Tensor, dims: list[int]) -> list[int]:
+    return [1 if dim in dims else n for dim, n in enumerate(input.shape)]
+
+
+def _logsumexp_value(input: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+    result = _new_logsumexp(input, dims, keepdim)
+
+    def run() -> Ran | None:
+        inputs = [_view("input", input)]
         out = bridge.array("out", result)
-        prim.logsumexp(_view("input", input), _axis(dims), keepdims=True, out=out)
+        return reduce_rows(LogSumExpCall(), inputs, _axis(dims), keepdim, out=out).ran
+
+    launch = bridge.Launch((_logsumexp_value, *dims), [input], _axis(dims))
+    if not launch.run_as_before((1.0,), result):
+        launch.vet_and_run(run)
     return result
 
 
-def _logsumexp_gradient(grad: Tensor, input: Tensor, dims: list[int]) -> Tensor:
+def _logsumexp_gradient(grad: Tensor, input: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+    grad = grad.contiguous().view(_kept_shape(input, dims))
     gradient = bridge.new_output(input, input.dtype)
-    with bridge.torch_threads():
+
+    def run() -> Ran | None:
         out = bridge.array("out", gradient)
-        write_gradient(_view("input", input), _view("grad", grad), _axis(dims), out)
+        return write_gradient(_view("input", input), _view("grad", grad), _axis(dims), out)
+
+    launch = bridge.Launch((_logsumexp_gradient, *dims), [input, grad], _axis(dims))
+    if not launch.run_as_before((1.0,), gradient):
+        launch.vet_and_run(run)
     return gradient
 
 
@@ -105,21 +122,26 @@ def _new_rows(input: Tensor, dim: int, *_others: Any) -> Tensor:
     return _new_result(input, without_axis(tuple(input.shape), dim))
 
 
+def _run_entropy(inputs: list[Tensor], outputs: list[Tensor], dim: int, temperature: float) -> None:
+    def run() -> Ran | None:
+        arrays = [*map(_view, ("input", "grad"), inputs)]
+        arrays += [bridge.array("out", tensor) for tensor in outputs]
+        return plans.run(EntropyCall(dim), tuple(arrays), (temperature,))
+
+    launch = bridge.Launch((EntropyCall, dim), inputs)
+    if not launch.run_as_before((temperature,), *outputs):
+        launch.vet_and_run(run)
+
+
 def _entropy_value(input: Tensor, dim: int, temperature: float) -> Tensor:
     result = _new_rows(input, dim)
-    with bridge.torch_threads():
-        arrays = _view("input", input), bridge.array("out", result)
-        plans.run(EntropyCall(dim), arrays, (temperature,))
+    _run_entropy([input], [result], dim, temperature)
     return result
 
 
 def _entropy_gradient(grad: Tensor, input: Tensor, dim: int, temperature: float) -> Tensor:
     gradient = bridge.new_output(input, input.dtype)
-    logits = _view("input", input)
-    unused = np.empty(grad.shape, real_type(logits))
-    with bridge.torch_threads():
-        arrays = logits, _view("grad", grad), unused, bridge.array("out", gradient)
-        plans.run(EntropyCall(dim), arrays, (temperature,))
+    _run_entropy([input, grad.contiguous()], [_new_rows(input, dim), gradient], dim, temperature)
     return gradient
 
 
@@ -133,11 +155,15 @@ def _new_divergence(
     reduction: str,
     temperature: float,
 ) -> Tensor:
+    return _new_loss(logits, dim, reduction)
+
+
+def _new_loss(logits: Tensor, dim: int, reduction: str) -> Tensor:
     return _new_rows(logits, dim) if reduction == "none" else _new_result(logits, ())
 
 
-def _pair(call: DivergenceCall, *tensors: Tensor | None) -> LogitPair:
-    return LogitPair(call, *map(bridge.array, ("logits", "target_logits", "row_mask"), tensors))
+def _pair(call: DivergenceCall, inputs: Sequence[Tensor | None]) -> LogitPair:
+    return LogitPair(call, *map(bridge.array, ("logits", "target_logits", "row_mask"), inputs))
 
 
 def _divergence_value(
@@ -150,10 +176,16 @@ def _divergence_value(
     reduction: str,
     temperature: float,
 ) -> Tensor:
-    pair = _pair(DivergenceCall(kind, beta, dim, reduction), logits, target, row_mask)
-    loss = _new_result(logits, pair.result_shape)
-    with bridge.torch_threads():
-        pair.run(temperature, bridge.array("out", loss))
+    call = DivergenceCall(kind, beta, dim, reduction)
+    inputs = logits, target, row_mask
+    loss = _new_loss(logits, dim, reduction)
+
+    def run() -> Ran | None:
+        return _pair(call, inputs).run(temperature, bridge.array("out", loss))
+
+    launch = bridge.Launch((_divergence_value, call), tensors_among(inputs))
+    if not launch.run_as_before((temperature,), loss):
+        launch.vet_and_run(run)
     return loss
 
 
@@ -168,10 +200,20 @@ def _divergence_gradient(
     reduction: str,
     temperature: float,
 ) -> Tensor:
-    pair = _pair(DivergenceCall(kind, beta, dim, reduction), logits, target, row_mask)
+    call = DivergenceCall(kind, beta, dim, reduction)
+    inputs = logits, target, row_mask
+    grad = grad.contiguous()
     gradient = bridge.new_output(logits, logits.dtype)
-    with bridge.torch_threads():
-        pair.run(temperature, pair.new_result(), bridge.array("out", gradient), _view("grad", grad))
+    loss = _new_loss(logits, dim, reduction)  # the kernel gives it too
+
+    def run() -> Ran | None:
+        pair = _pair(call, inputs)
+        outputs = bridge.array("loss", loss), bridge.array("gradient", gradient)
+        return pair.run(temperature, *outputs, _view("grad", grad))
+
+    launch = bridge.Launch((_divergence_gradient, call), [*tensors_among(inputs), grad])
+    if not launch.run_as_before((temperature,), loss, gradient):
+        launch.vet_and_run(run)
     return gradient
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from prim.desc.errors import Unimplemented
+from prim.desc.strides import without_axis
 from prim.functions.loss import Loss, LossOptions
 from prim.interop.torch import bridge, eager
 from prim.interop.torch.activations import log_softmax
@@ -37,8 +38,7 @@ def differentiable_loss(
 
 
 def _new_outputs(input: Tensor, dim: int, reduction: str) -> LossOutputs:
-    rows = tuple(input.shape)
-    rows = rows[:dim] + rows[dim:][1:]
+    rows = without_axis(tuple(input.shape), dim % (input.dim() or 1))
     dtype = bridge.loss_type(input)
     workspace = input.new_empty(*rows, 2, dtype=dtype)
     return LossOutputs(workspace.new_empty(rows if reduction == "none" else ()), workspace)

@@ -29,7 +29,7 @@ def differentiable(
     gradient_op.register_fake(lambda _grad, input, *_others: input.new_empty(input.shape))
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        tensors = _tensors_among(inputs)
+        tensors = tensors_among(inputs)
         ctx.save_for_backward(*tensors)
         ctx.options = inputs[len(tensors) :]
 
@@ -50,7 +50,7 @@ def differentiable(
     apply_with_autograd = eager.applier(Function)
 
     def apply(*inputs: Any) -> Tensor:
-        if not eager.is_eager(*_tensors_among(inputs)):
+        if not eager.is_eager(*tensors_among(inputs)):
             return value_op(*inputs)
         if inputs[0].requires_grad and torch.is_grad_enabled():
             return apply_with_autograd(*inputs)
@@ -59,5 +59,5 @@ def differentiable(
     return apply
 
 
-def _tensors_among(inputs: tuple[Any, ...]) -> list[Tensor]:
+def tensors_among(inputs: tuple[Any, ...]) -> list[Tensor]:
     return [each for each in inputs if isinstance(each, Tensor)]
