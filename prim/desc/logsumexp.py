@@ -13,7 +13,7 @@ from prim.desc.draws import Draws
 from prim.desc.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc, fields_by_name, restore_with_defaults
 from prim.desc.primitive_desc import Declared
-from prim.desc.samples import Problem, Request, Samples, Tolerance
+from prim.desc.samples import Generator, Problem, Request, Samples, Tolerance
 from prim.desc.softmax import FORWARD_TYPES, check_mask, checked_temperature, draw_mask
 from prim.desc.strides import dense_strides, with_extent
 from prim.desc.tensors import check_broadcast, output, tensor, writable
@@ -93,7 +93,7 @@ class _Samples(Samples, op=LogSumExp):
         return Problem(desc, draws.attr())
 
     def input_values(
-        self, pd: Any, name: str, rng: np.random.Generator, earlier: Mapping[str, np.ndarray]
+        self, pd: Any, name: str, rng: Generator, earlier: Mapping[str, np.ndarray]
     ) -> np.ndarray | None:
         """The weights have one sign, since no tolerance suits a sum that cancels."""
         if name != "weight":

@@ -26,7 +26,14 @@ from prim.desc.labels import (
 from prim.desc.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc, fields_by_name, restore_with_defaults
 from prim.desc.primitive_desc import Declared, PrimitiveDesc
-from prim.desc.samples import Problem, Request, Samples, Tolerance, random_log_probabilities
+from prim.desc.samples import (
+    Generator,
+    Problem,
+    Request,
+    Samples,
+    Tolerance,
+    random_log_probabilities,
+)
 from prim.desc.softmax import checked_temperature
 from prim.desc.strides import Dims, without_axis
 from prim.desc.tensors import output, tensor, writable
@@ -247,7 +254,7 @@ class _LossSamples(Samples):
         return MemoryDesc(without_axis(request.src.dims, request.axis), "s64")
 
     def input_values(
-        self, pd: Any, name: str, rng: np.random.Generator, earlier: Mapping[str, np.ndarray]
+        self, pd: Any, name: str, rng: Generator, earlier: Mapping[str, np.ndarray]
     ) -> np.ndarray | None:
         if name == "labels" and pd.has_class_indices:
             return _random_indices(pd, rng)
@@ -272,7 +279,7 @@ def _workspace_of(op: SoftmaxLossBackward, src: np.ndarray) -> np.ndarray:
     return np.concatenate([top, np.log(total)], -1)
 
 
-def _random_indices(pd: Any, rng: np.random.Generator) -> np.ndarray:
+def _random_indices(pd: Any, rng: Generator) -> np.ndarray:
     """A fifth of them are ignored, if their type can say so."""
     op = pd.op_desc
     limits = np.iinfo(op.labels.data_type.numpy)

@@ -13,7 +13,7 @@ from prim.desc.errors import InvalidArguments, Unimplemented
 from prim.desc.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc
 from prim.desc.primitive_desc import Declared, PrimitiveDesc
-from prim.desc.samples import Problem, Request, Samples, Tolerance
+from prim.desc.samples import Generator, Problem, Request, Samples, Tolerance
 from prim.desc.tensors import tensor, writable
 
 
@@ -107,7 +107,7 @@ class _Samples(Samples, op=Reorder):
         return () if pd.accumulation is None else ("dst",)
 
     def input_values(
-        self, pd: Any, name: str, rng: np.random.Generator, earlier: Mapping[str, np.ndarray]
+        self, pd: Any, name: str, rng: Generator, earlier: Mapping[str, np.ndarray]
     ) -> np.ndarray | None:
         return rng.uniform(0.05, 2, pd.arg_md(name).dims) if name.endswith("_scale") else None
 

@@ -4,7 +4,7 @@ Each op defines a `Samples` class beside its descriptor, so that no list of ops 
 """
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import attrs
 import numpy as np
@@ -17,6 +17,7 @@ from prim.desc.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc
 from prim.desc.strides import Dims
 
+Generator: TypeAlias = "np.random.Generator"  # quoted, or `import prim` would load numpy.random
 SPECIAL_VALUES = (-np.inf, -np.inf, np.inf, np.nan, 0.0, 100.0)
 MASKED = -1e30
 """What people put in place of a logit. An op that has no axis may overflow on it."""
@@ -72,7 +73,7 @@ class Samples:
         raise NotImplementedError
 
     def input_values(
-        self, pd: Any, name: str, rng: np.random.Generator, earlier: Mapping[str, np.ndarray]
+        self, pd: Any, name: str, rng: Generator, earlier: Mapping[str, np.ndarray]
     ) -> np.ndarray | None:
         """Values for an input that random logits would not suit; `earlier` has those before it."""
         if name == "weight":
@@ -121,6 +122,6 @@ def with_unrounded_dst(desc: Any, default: MemoryDesc) -> OpDesc[Any]:
     return attrs.evolve(desc, dst=MemoryDesc(dst.dims, DataType.f64, "any"))
 
 
-def random_log_probabilities(rng: np.random.Generator, dims: Dims, axis: int) -> np.ndarray:
+def random_log_probabilities(rng: Generator, dims: Dims, axis: int) -> np.ndarray:
     logits = rng.normal(0, 3, dims)
     return logits - np.log(np.exp(logits).sum(axis, keepdims=True))

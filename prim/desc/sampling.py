@@ -23,7 +23,7 @@ from prim.desc.row_options import (
     UNIFORMS,
     RowOption,
 )
-from prim.desc.samples import Problem, Request, Samples, Tolerance
+from prim.desc.samples import Generator, Problem, Request, Samples, Tolerance
 from prim.desc.softmax import check_mask, draw_mask
 from prim.desc.strides import Dims
 from prim.desc.tensors import output, tensor, writable
@@ -231,7 +231,7 @@ class _FilteringSamples(Samples):
         return fields | {"src": draws.tensor("src", FLOATS), "mask": draw_mask(draws)}
 
     def input_values(
-        self, pd: Any, name: str, rng: np.random.Generator, earlier: Mapping[str, np.ndarray]
+        self, pd: Any, name: str, rng: Generator, earlier: Mapping[str, np.ndarray]
     ) -> np.ndarray | None:
         md = pd.arg_md(name)
         if name == "src":  # with ties, and few boundaries that a rounding could cross

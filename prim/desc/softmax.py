@@ -17,6 +17,7 @@ from prim.desc.op_desc import OpDesc, fields_by_name, restore_with_defaults
 from prim.desc.primitive_desc import Declared, PrimitiveDesc
 from prim.desc.row_options import TEMPERATURE
 from prim.desc.samples import (
+    Generator,
     Problem,
     Request,
     Samples,
@@ -255,7 +256,7 @@ class _ForwardSamples(Samples, op=SoftmaxForward):
         return SoftmaxForward(request.src, dst, axis=request.axis, algorithm=request.command)
 
     def input_values(
-        self, pd: Any, name: str, rng: np.random.Generator, earlier: Mapping[str, np.ndarray]
+        self, pd: Any, name: str, rng: Generator, earlier: Mapping[str, np.ndarray]
     ) -> np.ndarray | None:
         if name in ("src", "mask"):
             return None
@@ -299,7 +300,7 @@ class _BackwardSamples(Samples, op=SoftmaxBackward):
         return SoftmaxBackward(request.src, diff_src=request.dst(), axis=request.axis)
 
     def input_values(
-        self, pd: Any, name: str, rng: np.random.Generator, earlier: Mapping[str, np.ndarray]
+        self, pd: Any, name: str, rng: Generator, earlier: Mapping[str, np.ndarray]
     ) -> np.ndarray | None:
         if name != "dst":
             return None

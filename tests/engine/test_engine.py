@@ -140,7 +140,10 @@ def test_without_the_jit_the_reference_runs():
 
 def test_heavy_imports_wait_until_they_are_needed():
     code = """
-import sys, prim
+import sys, numpy
+before = set(sys.modules)
+import prim
+assert "numpy.random" not in set(sys.modules) - before
 heavy = {"numba", "ml_dtypes", "torch", "dask", "scipy", "jax"}
 assert not (heavy | {"llvmlite"}) & set(sys.modules)
 pd = prim.Engine().primitive_desc(prim.SoftmaxForward(prim.MemoryDesc((512, 1000), "bf16")))
