@@ -118,3 +118,11 @@ def test_transposes(engine, data_type, channels, streams):
     for out in outputs_like(x):
         prim.Primitive(pd).execute(src=x, dst=out)
         assert_array_equal(out, x)
+
+
+def test_the_stores_are_still_streaming_ones_after_llvm(simd):
+    rows = MemoryDesc((10000, 1024), "f32")
+    columns = MemoryDesc(rows.dims, "f32", "ba")
+    for desc in (prim.SoftmaxForward(rows), prim.Reorder(columns, rows)):
+        (stage,) = stages_of(simd.primitive_desc(desc))
+        assert "vmovntps" in stage.kernel.assembly("avx2", *stage.options)
