@@ -28,8 +28,10 @@ Row = np.ndarray
 Real = Any
 # Nothing here allocates, so it can do without Numba's reference counts, which would cost more than
 # a short row's arithmetic. Unlike @njit, `register_jitable` builds no entry for calls from Python.
-inlined = register_jitable(error_model="numpy", _nrt=False, forceinline=True)
-row_function = register_jitable(error_model="numpy", _nrt=False)
+# A caller's `fastmath` would otherwise be inherited, and void the rules for NaN and infinity.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "fastmath": False}
+inlined = register_jitable(**_OPTIONS, forceinline=True)
+row_function = register_jitable(**_OPTIONS)
 
 _BLOCK = 256  # so many terms are added in their own precision before the sum moves to f64
 

@@ -91,6 +91,15 @@ def test_logsumexp_and_the_loss():
             reductions(x, bad)
 
 
+def test_a_callers_fastmath_and_an_unsigned_axis_change_nothing():
+    @numba.njit(fastmath=True)
+    def total(x, axis):
+        return prim.logsumexp(x, axis)
+
+    x = np.array([[NAN, 0, 1], [-INF, -INF, -INF], [0, -INF, -INF]])
+    assert_array_equal(total(x, np.uint64(1)), [NAN, -INF, 0])
+
+
 USERS_SCRIPT = """
 import numba, numpy as np, prim
 from numba.core.runtime import rtsys

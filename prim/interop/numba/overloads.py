@@ -51,7 +51,8 @@ def _sharpness(temperature: float) -> float:
 def _axis_from_front(axis: int, ndims: int) -> int:
     if not -ndims <= axis < ndims:
         raise InvalidArguments("axis: out of range for the array's rank")
-    return axis + ndims if axis < 0 else axis
+    signed: Any = np.intp(axis)  # with a uint64 the sum would be a float
+    return signed + ndims if signed < 0 else signed
 
 
 def _named_after(row_function: Any, closure: Any) -> Any:
