@@ -136,10 +136,12 @@ def test_the_small_tails_keep_their_digits(best):
         np.testing.assert_allclose(post_op_results(best, x, Eltwise(name, 1)), expected, 1e-13)
 
 
-@pytest.mark.parametrize("condition_type", ["bool", "s8", "f32"])
-def test_select(best, condition_type):
+@pytest.mark.parametrize(
+    ("condition_type", "size"), [("bool", 1), ("s8", 1), ("f32", 1), ("f64", 1e-300)]
+)
+def test_select(best, condition_type, size):
     x, other = logits(70), logits(70, seed=1)
-    condition = (np.arange(70) % 3 - 1).astype(prim.DataType(condition_type).numpy)
+    condition = ((np.arange(70) % 3 - 1) * size).astype(prim.DataType(condition_type).numpy)
     select = prim.Select(MemoryDesc((1, 70), "f32"), MemoryDesc((1, 70), condition_type))
     got = post_op_results(best, x, select, other, condition)
     assert_array_equal(got, np.where(condition != 0, x, other))

@@ -105,12 +105,17 @@ def chain(rows: Rows, steps: tuple[PostStep, ...]) -> Callable[[Step, Value], Va
         if step.name.endswith("_scale")
     }
 
+    def is_nonzero(at: Step, name: str) -> Value:
+        """A tiny f64 would be 0 in the arithmetic type."""
+        is_f64 = rows.tensors[name].data_type is DataType.f64
+        return (at.read(name) if is_f64 else at.load(name)) != 0.0
+
     def apply(at: Step, x: Value) -> Value:
         for number, (name, exponent) in enumerate(steps):
             if name in scales:
                 x = x * scales[name] if name == "src_scale" else x / scales[name]
             elif name == "select":
-                x = where(at.load(f"condition{number}") != 0.0, x, at.load(f"operand{number}"))
+                x = where(is_nonzero(at, f"condition{number}"), x, at.load(f"operand{number}"))
             elif name in _BINARY:
                 x = _BINARY[name](x, at.load(f"operand{number}"))
             else:
