@@ -198,3 +198,21 @@ def test_fp8_tensors(library, data_type):
     if library == "torch":
         assert prim.quantize(x, tensor.dtype, 0.5, out=tensor) is tensor
         assert tensor.float().equal(xp.asarray(x * 2).to(tensor.dtype).float())
+
+
+@pytest.mark.parametrize("data_type", ["s8", "u8", "f8_e4m3"])
+def test_against_onnx_itself(simd, data_type):
+    helper = pytest.importorskip("onnx.helper")
+    evaluator = pytest.importorskip("onnx.reference").ReferenceEvaluator
+
+    def in_onnx(op, x):
+        node = helper.make_node(op, ["x", "scale", "zero"], ["y"], axis=0)
+        (y,) = evaluator(node, opsets={"": 21}).run(None, {"x": x, "scale": scale, "zero": zero})
+        return y
+
+    scale = np.float32([0.25, 0.1, 0.003])
+    zero = np.array([0, 0, 0] if data_type in FP8 else [3, 0, 100], (INTEGERS | FP8)[data_type])
+    x = np.concatenate([logits((3, 200)), np.outer(scale, np.arange(-50, 50) + 0.5)], 1, dtype="f4")
+    q = prim.quantize(x, data_type, scale, zero, axis=0)
+    assert q.tobytes() == in_onnx("QuantizeLinear", x).tobytes()
+    assert_array_equal(prim.dequantize(q, scale, zero, axis=0), in_onnx("DequantizeLinear", q))
