@@ -15,6 +15,7 @@ from prim.desc.errors import InvalidArguments
 from prim.desc.memory_desc import MemoryDesc
 from prim.desc.rowwise.definition import Definition, Traced
 from prim.desc.rowwise.descriptor import Rowwise, descriptor_class, per_result
+from prim.desc.rowwise.tracing import Symbol
 from prim.desc.strides import without_axis
 from prim.desc.tensors import check_broadcast
 from prim.engine.binding import overlap
@@ -94,6 +95,9 @@ class RowwiseFunction:
         return bound.args, tuple([checks.real(*pair) for pair in bound.kwargs.items()])
 
     def _vetted(self, tensors: Sequence[Any]) -> tuple[np.ndarray, ...]:
+        if any(isinstance(tensor, Symbol) for tensor in tensors):
+            name = self._definition.name
+            raise InvalidArguments(f"rowwise: in another row function, call {name}.__wrapped__")
         names = self._definition.tensors
         x = floats(names[0], tensors[0])
         inputs = [x]

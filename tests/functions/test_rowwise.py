@@ -75,27 +75,8 @@ def everything(x, y, keep, *, power=1.5):
 @pytest.mark.parametrize("data_type", ["f32", "f64"])
 @np.errstate(all="ignore")
 def test_every_operation_follows_numpy(simd, data_type):
-    values = [
-        0,
-        -0.0,
-        1,
-        -1,
-        2,
-        -2,
-        3,
-        -3,
-        0.5,
-        -0.5,
-        1e-3,
-        -1e-3,
-        0.3,
-        -0.97,
-        7.7,
-        -9.1,
-        INF,
-        -INF,
-        NAN,
-    ]
+    sizes = np.array([0, 1, 2, 3, 0.5, 1e-3, INF])
+    values = [*sizes, *-sizes, 0.3, -0.97, 7.7, -9.1, NAN]
     x, y = (each.ravel().astype(DTYPES[data_type]) for each in np.meshgrid(values, values))
     keep = logits(x.shape) > 0
     results = prim.rowwise(everything)(x, y, keep)
@@ -103,6 +84,30 @@ def test_every_operation_follows_numpy(simd, data_type):
     tolerance = 1e-6 if data_type == "f32" else 1e-14
     for number, (got, exact) in enumerate(zip(results, expected, strict=True)):
         assert_allclose(got, exact.astype(x.dtype), tolerance, err_msg=f"result {number}")
+
+
+def changes_in_place(x):
+    root = (x * x).mean(keepdims=True)
+    np.sqrt(root, out=root)
+    top = also_top = x.max(keepdims=True)
+    copy_of_top = top.max()
+    also_top += 1
+    total = earlier_total = np.sum(a=x)
+    total += 1  # a scalar does not change
+    steps = x + 0
+    np.greater(x, 0, out=steps)
+    return x / root, x - top, copy_of_top, total, earlier_total, steps + steps
+
+
+def test_changes_in_place_reach_the_names_that_they_do_in_numpy(simd):
+    x = logits(9, "f64")
+    for got, exact in zip(prim.rowwise(changes_in_place)(x), changes_in_place(x), strict=True):
+        assert_allclose(got, exact, 1e-14)
+
+
+def test_the_inverse_root_of_a_subnormal(simd):
+    x = np.float32([1e-40, -1e-40, -0.0])
+    assert_allclose(prim.rowwise(lambda x: x**-0.5)(x), [wide(x[0]) ** -0.5, NAN, INF], 1e-6)
 
 
 def reductions(x):
@@ -135,6 +140,11 @@ def test_division_by_a_per_row_value_at_the_ends_of_the_range(simd):
     by_sum, by_max = prim.rowwise(lambda x: (x / x.sum(), x / x.max()))(x)
     assert_close(by_sum, wide(x) / wide(x).sum(1, keepdims=True))
     assert_array_equal(by_max, x / x.max(1, keepdims=True))
+
+
+def test_a_quotient_that_is_compared_is_exact(simd):
+    x = np.arange(1, 200, dtype=np.float32)[:, None].repeat(4, axis=1)
+    assert_array_equal(prim.rowwise(lambda x: (x / x.mean() >= 1).sum())(x), 4)
 
 
 @pytest.mark.parametrize(
@@ -195,6 +205,10 @@ def test_empty_tensors():
         (lambda x: np.asarray(x), "np.asarray"),
         (lambda x: x.sum(axis=1), "axis=1"),
         (lambda x: x.sum(dtype=float), "dtype"),
+        (lambda x: np.sqrt(x.sum(), out=x.max()), "into a scalar"),
+        (lambda x: np.sqrt(x, out=x.max(keepdims=True)), "between a row and a single value"),
+        (lambda x: np.sqrt(x, out=x > 0), "into booleans"),
+        (lambda x: rms_norm(x, 1), "rms_norm.__wrapped__"),
         (lambda x: x * 1j, "1j"),
         (lambda x: None, "return a value"),
         (lambda x, axis: x, "cannot be called 'axis'"),
@@ -242,6 +256,25 @@ def test_what_the_function_captures_may_change(simd, monkeypatch):
     assert by_name(x) == 5
 
 
+def test_a_functions_attribute_may_change(simd):
+    def scaled(x):
+        return x * scaled.gain
+
+    fused = prim.rowwise(scaled)
+    for gain in (2.0, 5.0):
+        scaled.gain = gain
+        assert fused(np.ones(1)) == gain
+
+
+def test_the_reference_refuses_a_descriptor_whose_constants_are_out_of_date(monkeypatch):
+    x = np.ones(3)
+    desc = prim.rowwise(lambda x: x * GAIN).descriptor(MemoryDesc.of(x))
+    primitive = prim.Primitive(prim.Engine().primitive_desc(desc, impl="ref"))
+    monkeypatch.setitem(globals(), "GAIN", 3.0)
+    with pytest.raises(InvalidArguments, match="has changed"):
+        primitive.execute(x=x, dst=x)
+
+
 def test_the_descriptor(simd):
     x = logits((4, 60))
     weight = logits(60, seed=1)
@@ -283,6 +316,11 @@ def test_a_plugin_replaces_one_function_only(register):
 
 def test_the_kit_checks_a_function():
     assert check_implementation(softmax_and_entropy, variants=1).accepted > 30
+
+
+def test_the_kit_finds_which_tensors_are_masks():
+    masked_sum = prim.rowwise(lambda x, weight, keep: np.where(~keep, 0, x * weight).sum())
+    assert check_implementation(masked_sum, variants=1).accepted > 30
 
 
 def test_closures_come_from_the_disk_cache(tmp_path):

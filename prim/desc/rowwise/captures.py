@@ -19,7 +19,7 @@ class _Capture(NamedTuple):
 
 
 class Captures:
-    """The globals and the closure of a function, and of the functions among those, as of now."""
+    """The globals, closure and attributes of a function, and of those among them, as of now."""
 
     def __init__(self, function: Any) -> None:
         self._captures: list[_Capture] = []
@@ -62,6 +62,8 @@ def _is_fixed(value: Any) -> bool:
 def _readers(function: types.FunctionType) -> Iterator[Callable[[], Any]]:
     for name in set(_global_names(function.__code__)):
         yield functools.partial(function.__globals__.get, name)
+    for name in vars(function):
+        yield functools.partial(vars(function).get, name)
     for cell in function.__closure__ or ():
         yield functools.partial(_contents, cell)
 

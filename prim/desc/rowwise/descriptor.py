@@ -68,8 +68,7 @@ class Rowwise(OpFamily[RowwisePrimitiveDesc]):
         for name, md in tensors.items():
             check_broadcast(name, tensor(name, md), leader.dims)
         self._set("axis", checks.axis(self.axis, leader.ndims))
-        bool_tensors = tuple(name for name, md in tensors.items() if md.data_type is DataType.bool)
-        self._set("program", self.definition.traced(bool_tensors).program)
+        self._set("program", present_program(self))
         has_rows = 0 not in without_axis(leader.dims, self.axis)
         if self.program.needs_elements and has_rows and leader.dims[self.axis] == 0:
             raise InvalidArguments(f"{self.kind}: an empty row has no max or min")
@@ -105,6 +104,12 @@ class Rowwise(OpFamily[RowwisePrimitiveDesc]):
         fields = {name: getattr(self, name) for name in attrs.fields_dict(type(self))}  # type: ignore[arg-type]
         del fields["program"]
         return _unpickled, (self.definition.owner, fields)
+
+
+def present_program(op: Rowwise) -> Program:
+    """What the function computes now. The descriptor keeps what it did when that was made."""
+    is_bool = (name for name, md in op.tensors().items() if md.data_type is DataType.bool)
+    return op.definition.traced(tuple(is_bool)).program
 
 
 def _unpickled(owner: Any, fields: dict[str, Any]) -> Rowwise:

@@ -1,12 +1,15 @@
 """Problems for a row function; for the family as a whole, those of some typical ones."""
 
+import contextlib
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
 
-from prim.desc.data_type import FLOATS
+from prim.desc.data_type import FLOATS, DataType
 from prim.desc.draws import Draws, Unavailable
+from prim.desc.errors import InvalidArguments
 from prim.desc.memory_desc import MemoryDesc
 from prim.desc.rowwise.definition import Definition
 from prim.desc.rowwise.descriptor import Rowwise, descriptor_class
@@ -36,6 +39,17 @@ def _typical(name: str) -> type[Rowwise]:
     return descriptor_class(Definition(_TYPICAL[name]))
 
 
+def _masks(definition: Definition) -> tuple[str, ...]:
+    """The fewest tensors that must be bool for the function to make sense, as in `~keep`."""
+    _, *others = definition.tensors
+    for count in range(len(others) + 1):
+        for names in itertools.combinations(others, count):
+            with contextlib.suppress(InvalidArguments):
+                definition.traced(names)
+                return names
+    return ()
+
+
 class _Samples(Samples, op=Rowwise):
     commands = ("rms_norm", "layer_norm")
 
@@ -44,14 +58,15 @@ class _Samples(Samples, op=Rowwise):
             op = _typical(draws.pick("function", list(_TYPICAL)))
         leader, *others = op.definition.tensors
         fields: dict[str, Any] = {leader: draws.tensor(leader, FLOATS), "axis": draws.axis}
+        masks = _masks(op.definition)
         for name in others:
-            fields[name] = draws.broadcast(name, FLOATS)
+            fields[name] = draws.broadcast(name, [DataType.bool] if name in masks else FLOATS)
         for name, default in op.definition.numbers.items():
             if default is None:
                 fields[name] = 0.5
             else:
                 fields |= draws.options(**{name: [default * 1.5 or 0.5]})
-        program = op.definition.traced(()).program
+        program = op.definition.traced(masks).program
         if program.needs_elements and draws.dims[draws.axis] == 0:
             raise Unavailable("an empty row has no maximum or minimum")
         results = [

@@ -52,9 +52,12 @@ class _Graph:
     def __init__(self) -> None:
         self.places: dict[Node, int] = {}  # equal nodes are one, so nothing is computed twice
 
-    def add(self, node: Node) -> "Symbol":
+    def add(self, node: Node, is_array: bool = False) -> "Symbol":
+        """`is_array` tells an array of one element from a scalar."""
         self.places.setdefault(node, len(self.places))
-        return Symbol(self, node)
+        if is_array or node.extent is Extent.ELEMENT:
+            return Symbol(self, node)
+        return _Scalar(self, node)
 
     def symbol(self, value: Any) -> "Symbol":
         if isinstance(value, Symbol):
@@ -71,7 +74,8 @@ class _Graph:
     def apply(self, op: str, *operands: Any, is_bool: bool = False) -> "Symbol":
         nodes = [self.symbol(operand).node for operand in operands]
         extent = Extent.ROW if op in REDUCTIONS else max(node.extent for node in nodes)
-        return self.add(Node(op, tuple(self.places[node] for node in nodes), extent, is_bool))
+        node = Node(op, tuple(self.places[node] for node in nodes), extent, is_bool)
+        return self.add(node, is_array=op == "where" or any(map(_is_array, operands)))
 
     def are_bool(self, *operands: Any) -> bool:
         return all(self.symbol(operand).node.is_bool for operand in operands)
@@ -108,7 +112,7 @@ class _Graph:
 
 
 class Symbol(NDArrayOperatorsMixin):
-    """Stands for a row, or for a number that comes from one."""
+    """Stands for an array: a row, or one number that comes from it."""
 
     def __init__(self, graph: _Graph, node: Node) -> None:
         self.graph = graph
@@ -121,32 +125,41 @@ class Symbol(NDArrayOperatorsMixin):
         if options or not isinstance(out, Symbol | None):
             _refuse(f"{', '.join(options) or 'out'}= in np.{ufunc.__name__}")
         result = self.graph.ufunc(ufunc.__name__, *operands)
-        if out is not None and out.node.extent is Extent.ELEMENT:  # x -= 1 changes the array
-            if result.node.extent is not Extent.ELEMENT:
-                _refuse(f"out= in np.{ufunc.__name__} of single values")
-            out.node = result.node
-            return out
-        return result
+        return result if out is None else out._become(result, f"out= in np.{ufunc.__name__}")
+
+    def _become(self, result: "Symbol", what: str) -> "Symbol":
+        """Change in place, for every name that the array has, as `x -= 1` does."""
+        if not _is_array(self):
+            _refuse(f"{what} into a scalar", "assign the result instead")
+        if (result.node.extent is Extent.ELEMENT) != (self.node.extent is Extent.ELEMENT):
+            _refuse(f"{what} between a row and a single value", "assign the result instead")
+        if self.node.is_bool and not result.node.is_bool:
+            _refuse(f"{what} of numbers into booleans", "assign the result instead")
+        if result.node.is_bool and not self.node.is_bool:
+            result = self.graph.apply("positive", result)
+        self.node = result.node
+        return self
 
     def __array_function__(self, function: Any, _: Any, arguments: Any, options: Any) -> Any:
         name = {"amax": "max", "amin": "min"}.get(function.__name__, function.__name__)
         if name == "where" and len(arguments) == 3:
             is_bool = self.graph.are_bool(*arguments[1:])
             return self.graph.apply("where", *arguments, is_bool=is_bool)
-        if name not in (*REDUCTIONS, "mean", "clip") or not arguments:
+        if name not in (*REDUCTIONS, "mean", "clip"):
             _refuse(f"np.{name}" + (" without its three arguments" if name == "where" else ""))
-        first, *others = arguments
+        first, *others = arguments or [options.pop("a")]
         return getattr(self.graph.symbol(first), name)(*others, **options)
 
     def _reduce(self, name: str, axis: Any = None, *others: Any, **options: Any) -> "Symbol":
-        options.pop("keepdims", None)  # a number broadcasts as a row of one does
+        keepdims = bool(options.pop("keepdims", False))
         if others or options:
             _refuse(f"{', '.join(options) or 'a second argument'} in {name}")
         if axis not in (None, 0, -1):
             _refuse(f"axis={axis!r} in {name}", "the function gets one row, which has one axis")
-        if self.node.extent is not Extent.ELEMENT:
-            return self
-        return self.graph.apply(name, self, is_bool=self.node.is_bool and name != "sum")
+        node = self.node
+        if node.extent is Extent.ELEMENT:
+            node = self.graph.apply(name, self, is_bool=node.is_bool and name != "sum").node
+        return self.graph.add(node, is_array=keepdims and _is_array(self))
 
     def max(self, *arguments: Any, **options: Any) -> "Symbol":
         return self._reduce("max", *arguments, **options)
@@ -168,7 +181,7 @@ class Symbol(NDArrayOperatorsMixin):
         high = options.pop("max", a_max)
         if options:
             _refuse(f"{', '.join(options)} in clip")
-        result = self.graph.add(self.node)
+        result = self.graph.add(self.node, _is_array(self))
         if low is not None:
             result = self.graph.ufunc("maximum", result, low)
         return result if high is None else self.graph.ufunc("minimum", result, high)
@@ -191,6 +204,19 @@ class Symbol(NDArrayOperatorsMixin):
 
     def __repr__(self) -> str:
         return f"<traced {self.node.extent.name.lower()} value>"
+
+
+class _Scalar(Symbol):
+    """Stands for a NumPy scalar, which cannot change: `total += 1` makes a new one."""
+
+    def _not_in_place(self, _: Any) -> Any:
+        return NotImplemented
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __iand__ = __ior__ = _not_in_place
+
+
+def _is_array(value: Any) -> bool:
+    return type(value) is Symbol
 
 
 def trace(

@@ -3,7 +3,8 @@
 import numpy as np
 
 from prim.desc.data_type import DataType
-from prim.desc.rowwise.descriptor import Rowwise, RowwisePrimitiveDesc
+from prim.desc.errors import InvalidArguments
+from prim.desc.rowwise.descriptor import Rowwise, RowwisePrimitiveDesc, present_program
 from prim.desc.strides import with_extent
 from prim.engine.context import ExecContext
 from prim.engine.memory import Memory
@@ -18,7 +19,13 @@ class RefRowwise(Reference[RowwisePrimitiveDesc]):
     supports = TYPES_AND_LAYOUTS
 
     def compute(self, ctx: ExecContext) -> None:
-        for rows in row_groups(self.pd.op_desc.leader(), self.pd.axis):
+        op = self.pd.op_desc
+        if present_program(op) != op.program:
+            raise InvalidArguments(
+                f"{op.kind}: a value that it reads from outside has changed since the descriptor "
+                "was made; make a new one"
+            )
+        for rows in row_groups(op.leader(), self.pd.axis):
             self._compute_rows(ctx, rows)
 
     def _compute_rows(self, ctx: ExecContext, rows: RowGroup) -> None:

@@ -255,7 +255,7 @@ def power(x: Value, exponent: Operand) -> Value:
     if exponent == 0.5:
         return sqrt(x)
     if exponent == -0.5:
-        return where(x == -math.inf, 0.0, 1.0 / sqrt(x + 0.0))  # the addition makes -0 into 0
+        return where(x == -math.inf, 0.0, abs(1.0 / sqrt(x)))  # the root of -0 is -0
     if not (float(exponent).is_integer() and abs(exponent) <= 8):
         return _general_power(x, x.like(float(exponent)))
     factor = x if exponent > 0 else 1.0 / x

@@ -84,8 +84,11 @@ class _Evaluation:
         return value if value.lanes else self._rows.full(value)
 
     def _prepare_division(self, place: int) -> None:
-        """Only for a divisor that is rounded anyway, so that x / x.max() is still exactly 1."""
-        if self._nodes[place].op == "divide":
+        """Only for a divisor that is rounded anyway, so that x / x.max() is still exactly 1.
+
+        And not for a quotient that is compared, where its last place can decide.
+        """
+        if self._nodes[place].op == "divide" and place not in self._plan.tested:
             _, divisor = self._nodes[place].arguments
             if self._nodes[divisor].extent is Extent.ROW and divisor in self._inexact:
                 self._divisors[place] = Divisor(self._known[divisor])

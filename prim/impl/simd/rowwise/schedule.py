@@ -61,6 +61,7 @@ class Schedule:
             roots.append([])
         if roots:
             roots[-1] += self.stored.values()
+        self.tested = self._find_tested()
         self.kept: dict[int, int] = {}
         """The nodes that are too costly to compute again, each with the pass that computes it."""
         self._choose_kept(roots)
@@ -83,6 +84,14 @@ class Schedule:
             if place in needed and node.extent is Extent.ELEMENT and place not in known:
                 needed.update(node.arguments)
         return sorted(needed)
+
+    def _find_tested(self) -> set[int]:
+        """The nodes on which some boolean depends."""
+        tested: set[int] = set()
+        for place, node in reversed(list(enumerate(self.program.nodes))):
+            if node.is_bool or place in tested:
+                tested.update(node.arguments)
+        return tested
 
     def _count_values(self, reduction: int) -> int:
         """A maximum or a minimum needs a second, which finds NaNs."""
