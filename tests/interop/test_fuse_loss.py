@@ -106,9 +106,12 @@ UNREPRODUCIBLE = {
     "scaled": lambda: altering(lambda logits, loss: loss(logits * 1.02)),
     "clamped": lambda: altering(lambda logits, loss: loss(logits.clamp(-50, 50))),
     "penalised": lambda: altering(lambda x, loss: loss(x) + 1e-4 * x.logsumexp(-1).square().mean()),
+    "faintly": lambda: altering(lambda logits, loss: loss(logits) + 1e-9 * logits.sum()),
+    "predicts": lambda: altering(lambda logits, loss: loss(logits) + 0 * logits.argmax(-1).sum()),
     "own loss": lambda: altering(lambda logits, loss: logits.mean()),
     "no head": lambda: make().model,
     "hook": lambda: changed(lambda m: m.lm_head.register_forward_hook(lambda *given: given[2] * 2)),
+    "backward hook": lambda: changed(lambda m: m.lm_head.register_full_backward_pre_hook(print)),
     "wrapped": lambda: changed(lambda m: setattr(m, "lm_head", torch.nn.Sequential(m.lm_head))),
     "loss_function": lambda: changed(lambda m: setattr(m, "loss_function", lambda *_, **__: 0)),
 }
@@ -129,6 +132,56 @@ def test_a_head_that_is_wrapped_later_is_refused_too():
         model(TOKENS, labels=LABELS)
     with pytest.raises(prim.InvalidArguments, match="Transformers model"):
         fuse_loss(model.lm_head)
+
+
+def test_a_hook_on_every_module_is_refused():
+    model = fuse_loss(make())
+    with (
+        torch.nn.modules.module.register_module_forward_hook(lambda *_: None),
+        pytest.raises(prim.Unimplemented, match="hooks"),
+    ):
+        model(TOKENS, labels=LABELS)
+
+
+class WarmingUp(transformers.LlamaForCausalLM):
+    steps = 0
+
+    def forward(self, input_ids, labels, penalty=0.0, **options):
+        output = super().forward(input_ids, labels=labels, **options)
+        self.steps += 1
+        if penalty:
+            output.loss = output.loss + penalty * output.logits.square().sum()
+        return output
+
+
+def test_what_forward_assigns_stays():
+    model = fuse_loss(WarmingUp(make().config))
+    for _ in range(3):
+        model(TOKENS, LABELS)
+    assert model.steps == 3
+
+
+def test_a_call_that_uses_the_logits_is_refused():
+    model = fuse_loss(WarmingUp(make().config))
+    with pytest.raises(prim.Unimplemented, match="outside its loss_function"):
+        model(TOKENS, LABELS, penalty=0.1)
+
+
+def test_the_modes_that_fuse_loss_is_called_in_do_not_matter():
+    model = make("gemma2")
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.inference_mode():
+            fuse_loss(model)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_close(outcome(model), outcome(make("gemma2")), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.thorough
+def test_a_compiled_model():
+    compiled = torch.compile(fuse_loss(make("gemma2")), backend="aot_eager")
+    assert_close(outcome(compiled), outcome(make("gemma2")), atol=2e-5, rtol=1e-4)
 
 
 @pytest.mark.thorough

@@ -20,6 +20,7 @@ from prim.interop.torch.losses import causal_lm_loss, next_tokens, per_item
 
 _PROBE_SPREADS = (1.0, 10.0, 100.0, 1.0)
 """Those of the logits at each position of the probe. The last position has no label."""
+_USES_LOGITS = "fuse_loss makes no logits, but the model uses them outside its loss_function"
 
 
 def fuse_loss(model: Any) -> Any:
@@ -64,8 +65,7 @@ def _head_of(model: Any) -> _Head:
         _refuse(model, "it has no language-model head of its own")
     if type(linear) is not nn.Linear:
         _refuse(model, f"its head is a {type(linear).__name__}, not a plain torch.nn.Linear")
-    has_hooks = linear._forward_hooks or linear._forward_pre_hooks or linear._backward_hooks
-    if has_hooks or "forward" in vars(linear):
+    if _has_hooks(linear):
         _refuse(model, "its head has hooks, which would not run")
     if model.loss_function not in (ForCausalLMLoss, causal_lm_loss):
         _refuse(model, "its loss_function is not the plain next-token loss")
@@ -76,8 +76,29 @@ def _head_of(model: Any) -> _Head:
     return _Head(names[0], linear, softcap, divisor / factor)
 
 
+def _has_hooks(linear: nn.Linear) -> bool:
+    kinds = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
+    own = [getattr(linear, f"_{kind}") for kind in kinds]
+    of_every_module = [getattr(nn.modules.module, f"_global_{kind}") for kind in kinds]
+    return any(own + of_every_module) or "forward" in vars(linear)
+
+
+class _NoLogits(Tensor):
+    """Logits of no classes. A model may scale or cast them, but must take nothing from them."""
+
+    @classmethod
+    def __torch_function__(cls, *call: Any, **keywords: Any) -> Any:  # type: ignore[override]
+        try:
+            result = super().__torch_function__(*call, **keywords)
+        except (IndexError, RuntimeError) as error:
+            raise Unimplemented(_USES_LOGITS) from error
+        if isinstance(result, Tensor) and result.numel():
+            raise Unimplemented(_USES_LOGITS)
+        return result
+
+
 class _StandIn(nn.Module):
-    """Takes the head's place, and keeps the hidden states. It gives `logits`, or empty ones."""
+    """Takes the head's place, and keeps the hidden states. It gives `logits`, or `_NoLogits`."""
 
     def __init__(self, linear: nn.Linear, logits: Tensor | None = None) -> None:
         super().__init__()
@@ -86,7 +107,9 @@ class _StandIn(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         self.hidden = hidden
-        return hidden.new_empty(*hidden.shape[:-1], 0) if self.logits is None else self.logits
+        if self.logits is not None:
+            return self.logits
+        return hidden.new_empty(*hidden.shape[:-1], 0).as_subclass(_NoLogits)
 
 
 def _twin(model: Any, head: _Head, stand_in: _StandIn, loss_function: Callable[..., Tensor]) -> Any:
@@ -97,24 +120,32 @@ def _twin(model: Any, head: _Head, stand_in: _StandIn, loss_function: Callable[.
     return twin
 
 
+@torch.inference_mode(False)
 def _probe(model: Any) -> None:
     """Give the model known logits, and see that its loss depends on them just as prim's does."""
     head = _head_of(model)
     classes = len(head.linear.weight)
-    noise = torch.randn(1, len(_PROBE_SPREADS), classes, generator=torch.Generator().manual_seed(0))
-    logits = (noise * torch.tensor(_PROBE_SPREADS).unsqueeze(-1)).requires_grad_()
-    tokens = torch.arange(len(_PROBE_SPREADS)).unsqueeze(0) % classes
+    generator = torch.Generator().manual_seed(0)
+    rows = [
+        torch.randn(classes, generator=generator, dtype=torch.float32) * spread
+        for spread in _PROBE_SPREADS
+    ]
+    logits = torch.stack(rows).unsqueeze(0).requires_grad_()
+    tokens = torch.arange(len(rows)).unsqueeze(0) % classes
     calls = []
 
     def own_loss(*arguments: Any, **keywords: Any) -> Tensor:
         calls.append(arguments)
         return ForCausalLMLoss(*arguments, **keywords)
 
-    twin = _twin(model, head, _StandIn(head.linear, logits), own_loss)
+    def trial(given: Tensor | None, loss_function: Callable[..., Tensor]) -> Tensor:
+        twin = _twin(model, head, _StandIn(head.linear, given), loss_function)
+        return type(model).forward(twin, input_ids=tokens, labels=tokens, return_dict=True).loss
+
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         try:
-            loss = type(model).forward(twin, input_ids=tokens, labels=tokens, return_dict=True).loss
-            (theirs,) = torch.autograd.grad(loss, logits)
+            (theirs,) = torch.autograd.grad(trial(logits, own_loss), logits)
+            trial(None, lambda *_, **__: torch.zeros(()))
         except Exception as error:
             _refuse(model, f"a trial on four tokens raised {error!r}")
         loss = causal_lm_loss(logits, tokens, softcap=head.softcap, temperature=head.temperature)
@@ -166,7 +197,11 @@ class _FusedForward:
             return per_item(loss, num_items_in_batch).float()  # as Transformers', even in f64
 
         twin = _twin(model, head, stand_in, loss_function)
+        before = vars(twin).copy()
         output = type(model).forward(twin, *arguments, **keywords)
+        for name, value in vars(twin).items():  # such as a count of steps that `forward` keeps
+            if name not in before or value is not before[name]:
+                vars(model)[name] = value
         if isinstance(output, tuple):
             loss, _logits, *others = output
             return loss, None, *others
