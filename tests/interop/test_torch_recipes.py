@@ -220,6 +220,13 @@ def test_dropped_entries_and_emptied_rows_get_zero():
     assert not emptied.grad.any()
 
 
+def test_a_learnt_f64_mask_drops_what_it_does_in_the_forward_pass():
+    x = torch.zeros(3, requires_grad=True)
+    mask = torch.tensor([0, 0, -1e300], dtype=torch.float64, requires_grad=True)
+    P.log_softmax(x, -1, mask=mask).backward(torch.tensor([1.0, 0, 1]))
+    assert x.grad.tolist() == mask.grad.tolist() == pytest.approx([0.5, -0.5, 0])
+
+
 def test_a_learnt_temperature_is_refused_rather_than_frozen():
     x, y = inputs()
     for function in (functools.partial(P.softmax, dim=1), P.entropy):

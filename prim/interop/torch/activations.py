@@ -176,8 +176,7 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
     backward = _backward if eager.is_final_backward(grad) else _backward_through_op
     if mask is None or not mask.requires_grad:
         return backward(result, grad, mask, ctx.options, ctx.temperature), None
-    wide_type = torch.promote_types(bridge.loss_type(result), mask.dtype)
-    of_z = backward(result, grad, mask, ctx.options._replace(dtype=wide_type), 1.0)
+    of_z = backward(result, grad, mask, ctx.options._replace(dtype=bridge.loss_type(result)), 1.0)
     of_input = (of_z / ctx.temperature).to(ctx.options.dtype)
     of_mask = of_z.sum_to_size(mask.shape).to(mask.dtype)
     return of_input, of_mask
