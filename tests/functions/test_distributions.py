@@ -75,6 +75,18 @@ def test_nearly_equal_rows(backend, kind, beta):
     assert_allclose(loss[1:], expected[1:], rtol=5e-3)
 
 
+def test_a_divergence_at_the_end_of_the_range(best):
+    lowest = float(np.finfo(np.float32).min)
+    even = np.float32([0, 0])
+    masked = np.float32([0, lowest])
+    assert prim.divergence(masked, even, temperature=0.9) == pytest.approx(-lowest / 1.8, 1e-6)
+    spread = np.float32([3e38, -3e38])
+    assert prim.divergence(spread, even, temperature=100) == pytest.approx(3e36, 1e-6)
+    loss, gradient = prim.divergence_with_grad(even, masked, temperature=0.9, kind="reverse_kl")
+    assert loss == pytest.approx(-lowest / 1.8, 1e-6)
+    assert_allclose(gradient, np.array([lowest, -lowest]) / (4 * 0.9**2), 1e-6)
+
+
 def test_a_class_that_only_one_side_has(best):
     full, masked = logits((3, 50)), logits((3, 50), seed=1)
     masked[:, ::3] = -INF

@@ -13,7 +13,7 @@ from prim.impl.rows.kernel import row_kernel
 from prim.impl.rows.layout import Passes
 from prim.impl.rows.reductions import MAX, SUM
 from prim.impl.simd.loss_stages import reduction_factor
-from prim.impl.simd.normaliser import narrowing, skip_ignored_rows, times
+from prim.impl.simd.normaliser import half_distance, narrowing, skip_ignored_rows, times
 from prim.impl.vector import maths
 from prim.impl.vector.value import Value, is_nan, maximum, muladd, where
 
@@ -55,6 +55,9 @@ class _Logits(NamedTuple):
     def lead_over(self, other: "_Logits", at: Step) -> Value:
         """The logarithm of the ratio of their exponentials."""
         return (self.distance(at) - other.distance(at)) * self.sharpness
+
+    def half_distance(self, at: Step) -> Value:
+        return half_distance(at.load(self.name), at[self.top] * 0.5)
 
 
 class _Measured(NamedTuple):
@@ -124,15 +127,19 @@ class _RelativeEntropy:
             self._second.exponential(at) * at[self._second_scale],
         )
 
-    def _log_ratio(self, at: Step) -> Value:
-        return self._first.lead_over(self._second, at) - at[self._shift]
+    def _times_lead(self, at: Step, a: Value, less: Value) -> Value:
+        """a * (the first's lead - less), in an order that overflows only if the result does."""
+        twice = self._first.sharpness * 2.0
+        half_lead = self._first.half_distance(at) - self._second.half_distance(at)
+        return times(a, muladd(less, -1.0 / twice, half_lead)) * twice
 
     def _careful_term(self, at: Step) -> Value:
         """a log(a / b) - a + b."""
         a, b = self._probabilities(at)
-        log_ratio = self._log_ratio(at)
+        log_ratio = self._first.lead_over(self._second, at) - at[self._shift]
         near = a * maths.exp_beyond_linear(-log_ratio)
-        return where(abs(log_ratio) < 0.5, near, times(a, log_ratio) + (b - a))
+        far = self._times_lead(at, a, less=at[self._shift]) + (b - a)
+        return where(abs(log_ratio) < 0.5, near, far)
 
     def gradient_of_second(self, at: Step) -> Value:
         a, b = self._probabilities(at)
@@ -140,7 +147,7 @@ class _RelativeEntropy:
 
     def gradient_of_first(self, at: Step) -> Value:
         a, _ = self._probabilities(at)
-        return times(a, self._log_ratio(at) - at[self.value])
+        return self._times_lead(at, a, less=at[self._shift] + at[self.value])
 
 
 class _Mixture(NamedTuple):
