@@ -39,14 +39,15 @@ class RowOption(NamedTuple):
             raise InvalidArguments(f"{self.name}: expected {self.expected}, got {number}")
         return number
 
-    def check_rows(self, values: np.ndarray) -> None:
+    def check_rows(self, values: np.ndarray, origin: Any = 0) -> None:
+        """If `values` is a part of a larger array, `origin` is the index at which it starts."""
         wide = values.astype(np.float64)
         is_good = (wide >= self.low) & (wide <= self.high) | (wide == 0) & self.allows_zero
         if not is_good.all():
             index = np.unravel_index(np.argmin(is_good), is_good.shape)
             raise InvalidArguments(
                 f"{self.name}: expected {self.expected}, "
-                f"got {values[index]} in {checks.row_name(index)}"
+                f"got {values[index]} in {checks.row_name(np.add(index, origin))}"
             )
 
 

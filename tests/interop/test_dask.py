@@ -184,6 +184,9 @@ def test_row_temperatures_and_logsumexps_options(chunks):
         assert_close(computed(found), scipy.special.logsumexp(wide(x) * 2 + added, -1))
     with pytest.raises(prim.InvalidArguments, match="one value for each row"):
         P.softmax(lazy, temperature=temperatures[1:])
+    temperatures[7] = -1
+    with pytest.raises(prim.InvalidArguments, match="in row 7"):
+        P.softmax(lazy, temperature=temperatures).compute()
 
 
 @CHUNKS

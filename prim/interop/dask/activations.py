@@ -166,9 +166,18 @@ def _with_row_temperature(
 
 
 def _at_row_temperatures(
-    x: np.ndarray, temperatures: np.ndarray, mask: Any = None, *, function: Any, axes: Any
+    x: np.ndarray,
+    temperatures: np.ndarray,
+    mask: Any = None,
+    *,
+    function: Any,
+    axes: Any,
+    block_info: Any = None,
 ) -> np.ndarray:
-    return function(x, temperature=temperatures.squeeze(axes)[()], mask=mask)
+    of_rows = temperatures.squeeze(axes)
+    starts = [start for start, _ in block_info[0]["array-location"]]
+    TEMPERATURE.check_rows(of_rows, origin=np.delete(starts, axes))
+    return function(x, temperature=of_rows[()], mask=mask)
 
 
 def _spread(mask: Any, x: Any) -> Any:
