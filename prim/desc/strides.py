@@ -11,6 +11,11 @@ def without_axis(dims: Dims, axis: int) -> Dims:
     return dims[:axis] + dims[axis + 1 :]
 
 
+def without_axes(dims: Dims, axes: Collection[int]) -> Dims:
+    """As `without_axis`, for rows that span several axes."""
+    return tuple(size for dim, size in enumerate(dims) if dim not in axes)
+
+
 def with_extent(dims: Dims, axis: int, extent: int) -> Dims:
     return (*dims[:axis], extent, *dims[axis + 1 :])
 

@@ -18,6 +18,7 @@ from prim.desc.softmax import (
     checked_masked_rows,
     checked_temperature,
 )
+from prim.desc.strides import without_axes
 from prim.functions import shortcuts
 from prim.functions.arguments import Destination, floats, is_per_row, numbers, per_row
 from prim.functions.axes import Axis, Folding, axes_of, is_single, run_along
@@ -148,7 +149,7 @@ def _with_row_temperature(
 ) -> np.ndarray:
     inputs = [x] if mask is None else [x, numbers("mask", mask)]
     axes = axes_of(axis, x.ndim)
-    row_dims = tuple(size for dim, size in enumerate(x.shape) if dim not in axes)
+    row_dims = without_axes(x.shape, axes)
     temperatures = per_row(TEMPERATURE, temperature, row_dims)
     destination = Destination(out, dtype, inputs, never_in_place=[temperatures])
     run_forward(call, axis, inputs, destination.array, temperatures)

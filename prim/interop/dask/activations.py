@@ -15,6 +15,7 @@ import prim
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
 from prim.desc.row_options import TEMPERATURE
+from prim.desc.strides import without_axes
 from prim.functions.arguments import floats, is_per_row, per_row
 from prim.functions.axes import Axis, axes_of
 from prim.interop.dask.blocks import blockwise, lazy, one_per_block, sample
@@ -156,7 +157,7 @@ def _with_row_temperature(
 ) -> Any:
     """It joins the chunks of each row."""
     temperatures = lazy("temperature", temperature)
-    row_dims = tuple(size for dim, size in enumerate(x.shape) if dim not in axes)
+    row_dims = without_axes(x.shape, axes)
     per_row(TEMPERATURE, np.broadcast_to(sample(temperatures), temperatures.shape), row_dims)
     x = x.rechunk(dict.fromkeys(axes, -1))
     temperatures = da.expand_dims(temperatures, axes).rechunk(one_per_block(x, axes))

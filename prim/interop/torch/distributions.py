@@ -11,7 +11,7 @@ from prim.desc import checks
 from prim.desc.errors import InvalidArguments
 from prim.desc.labels import class_axis
 from prim.desc.softmax import checked_temperature
-from prim.desc.strides import without_axis
+from prim.desc.strides import without_axes, without_axis
 from prim.functions import plans
 from prim.functions.arguments import floats
 from prim.functions.axes import axes_of
@@ -78,7 +78,7 @@ def _new_result(input: Tensor, shape: Sequence[int]) -> Tensor:
 def _new_logsumexp(input: Tensor, dims: list[int], keepdim: bool) -> Tensor:
     if keepdim:
         return _new_result(input, _kept_shape(input, dims))
-    return _new_result(input, [n for dim, n in enumerate(input.shape) if dim not in dims])
+    return _new_result(input, without_axes(tuple(input.shape), dims))
 
 
 def _kept_shape(input: Tensor, dims: list[int]) -> list[int]:
