@@ -3,6 +3,9 @@
 import enum
 from typing import NamedTuple
 
+LINE_BYTES = 64
+"""The size of a cache line that kernels of every tier assume."""
+
 
 class Family(enum.Enum):
     X86 = "x86_64"

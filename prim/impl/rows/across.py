@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from prim.impl.jit.frame import Frame
 from prim.impl.rows.base import Body, Part, Patch, Rows, Step, Tensor, Terms, Visit
 from prim.impl.rows.geometry import SEGMENT_STRIDE
-from prim.impl.rows.layout import LINE_BYTES, SPAN, UNROLL, Access, Passes, Role, RowLayout
+from prim.impl.rows.layout import SPAN, UNROLL, Access, Passes, Role, RowLayout
 from prim.impl.rows.reductions import SUM, Reduction, Total
 from prim.impl.rows.staging import Transposer
 from prim.impl.vector.control import Var, loop, when
@@ -252,5 +252,4 @@ class _AcrossStep(Step):
             size = tensor.data_type.itemsize
             ahead = tensor.step if rows.is_wide else max(rows.pitch, _PREFETCH_BYTES // size)
             first = self._pointers(tensor.name)[0] + ahead
-            for index in range(0, self.parts * rows.lanes, LINE_BYTES // size):
-                first.prefetch(index)
+            first.prefetch(count=self.parts * rows.lanes)

@@ -13,7 +13,6 @@ SPAN = 768
 """Across rows, the elements of each that make one share of the work."""
 WIDE = 128
 """The most vectors in a strip across rows."""
-LINE_BYTES = 64
 STREAMING_BYTES = 24 << 20
 """Data that outgrows a last-level cache, so that stores had better skip it."""
 

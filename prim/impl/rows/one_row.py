@@ -4,7 +4,7 @@ import enum
 
 from prim.impl.rows.base import Rows, Step
 from prim.impl.rows.geometry import SEGMENT_STRIDE
-from prim.impl.rows.layout import LINE_BYTES, UNROLL, Access, Keep, Role
+from prim.impl.rows.layout import UNROLL, Access, Keep, Role
 from prim.impl.vector.control import loop
 from prim.impl.vector.emitter import I64
 from prim.impl.vector.pointer import Pointer, copy_elements
@@ -55,8 +55,7 @@ class Row:
                 start = self.element(name, position)
             else:
                 continue
-            for index in range(0, UNROLL * rows.lanes, LINE_BYTES // tensor.data_type.itemsize):
-                start.prefetch(index)
+            start.prefetch(count=UNROLL * rows.lanes)
 
 
 class Place(enum.Enum):

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from prim.engine.tiers import LINE_BYTES
 from prim.impl.rows.base import Step, Tensor, Terms, Visit
-from prim.impl.rows.layout import BLOCK, LINE_BYTES, UNROLL, Role
+from prim.impl.rows.layout import BLOCK, UNROLL, Role
 from prim.impl.rows.one_row import AlongStep, PartialStep, Place, Row
 from prim.impl.rows.reductions import SUM, Reduction, Total
 from prim.impl.vector.control import Var, either, loop, when

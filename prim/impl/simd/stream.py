@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from prim.desc.data_type import DataType
+from prim.engine.tiers import LINE_BYTES
 from prim.impl.jit.frame import WORD, Frame
 from prim.impl.rows.geometry import ROW_STRIDE, SLOT, STEP
-from prim.impl.rows.layout import LINE_BYTES, UNROLL
+from prim.impl.rows.layout import UNROLL
 from prim.impl.rows.records import plane_offsets, record, row_length, scratch_slot
 from prim.impl.simd.stream_plan import StreamLayout
 from prim.impl.vector.control import loop, spans
@@ -27,10 +28,9 @@ class Piece(NamedTuple):
     def read(self, source: Pointer) -> Value:
         """As they are stored."""
         lanes = source.vector.lanes
-        size = source.data_type.itemsize
         if self.prefetch_bytes:
-            for line in range(0, self.parts * lanes * size, LINE_BYTES):
-                source.prefetch(self.position + (self.prefetch_bytes + line) // size)
+            ahead = self.prefetch_bytes // source.data_type.itemsize
+            source.prefetch(self.position + ahead, count=self.parts * lanes)
         starts = [self.position + part * lanes for part in range(self.parts)]
         return Value.join(source.read(start, lanes, self.lane_count) for start in starts)
 

@@ -7,7 +7,7 @@ import attrs
 from llvmlite import ir
 
 from prim.desc.data_type import DataType, data_type_of
-from prim.engine.tiers import Can
+from prim.engine.tiers import LINE_BYTES, Can
 from prim.impl.vector.control import loop
 from prim.impl.vector.convert import Narrowing, narrow, storage, widen
 from prim.impl.vector.emitter import I32, I64, POINTER, VOID, builder, can, current, mangled
@@ -160,10 +160,11 @@ class Pointer:
             if streaming:
                 store.set_metadata("nontemporal", builder().module.add_metadata([I32(1)]))
 
-    def prefetch(self, index: Operand = 0, level: int = 3) -> None:
-        """Ask for the cache line. Any address is safe."""
-        address = (self + index).address
-        current().call("llvm.prefetch.p0", VOID, address, I32(0), I32(level), I32(1))
+    def prefetch(self, index: Operand = 0, level: int = 3, *, count: int = 1) -> None:
+        """Ask for `count` elements from `index` on, a cache line at a time. Any address is safe."""
+        for offset in range(0, count, LINE_BYTES // self.data_type.itemsize):
+            address = (self + (index + offset)).address
+            current().call("llvm.prefetch.p0", VOID, address, I32(0), I32(level), I32(1))
 
     def _read_first(self, count: Value) -> Value:
         lanes = self.vector.lanes

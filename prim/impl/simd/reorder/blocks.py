@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from prim.desc.data_type import DataType
+from prim.engine.tiers import LINE_BYTES
 from prim.impl.jit.frame import Frame
 from prim.impl.jit.kernel import Kernel
 from prim.impl.rows.geometry import ROW_STRIDE, SLOT, STEP
-from prim.impl.rows.layout import LINE_BYTES
 from prim.impl.rows.records import plane_offsets, record, scratch_slot
 from prim.impl.rows.staging import Transposer
 from prim.impl.vector.control import loop, spans, when
@@ -33,8 +33,7 @@ class _Matrix(NamedTuple):
         return self.first + (run * self.stride + index)
 
     def prefetch(self, run: Operand, index: Operand) -> None:
-        for offset in range(0, SIDE, LINE_BYTES // self.first.data_type.itemsize):
-            self.at(run, index).prefetch(offset, level=2)
+        self.at(run, index).prefetch(level=2, count=SIDE)
 
 
 @Kernel

@@ -7,11 +7,12 @@ from prim.desc.blocking import runs
 from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.reorder import Reorder, ReorderPrimitiveDesc, has_arithmetic
 from prim.engine.registry import register
+from prim.engine.tiers import LINE_BYTES
 from prim.impl.jit.lanes import vector_lanes
 from prim.impl.jit.launch_plan import Stage
 from prim.impl.jit.work import count_workers
 from prim.impl.rows.geometry import Box, Loop, Operand, Planes, boxes
-from prim.impl.rows.layout import LINE_BYTES, STREAMING_BYTES, Role
+from prim.impl.rows.layout import STREAMING_BYTES, Role
 from prim.impl.rows.plan import plan_box
 from prim.impl.rows.plan_across import plan_across
 from prim.impl.rows.problem import RowProblem
