@@ -1,9 +1,11 @@
 """The base of primitive descriptors."""
 
+import copy
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
+import attrs
 import numpy as np
 
 from prim.desc.attr import DEFAULT_ATTR, Accumulate, Attr, Select
@@ -212,6 +214,14 @@ class PrimitiveDesc(Generic[Op]):
 def settlement_of(pd: PrimitiveDesc[Any]) -> Settlement:
     """The side of a pd that only prim itself works with."""
     return pd._settlement
+
+
+def without_cycle(pd: PrimitiveDesc[Op]) -> PrimitiveDesc[Op]:
+    """A copy of `pd` that takes over its implementation, which goes on referring to `pd`."""
+    owner = copy.copy(pd)
+    owner._settlement = attrs.evolve(pd._settlement)
+    pd._settlement.impl = None
+    return owner
 
 
 def needed_support(pd: PrimitiveDesc[Any]) -> set[str]:

@@ -7,8 +7,15 @@ from typing import Any, NamedTuple
 from prim.desc.attr import DEFAULT_ATTR, Attr
 from prim.desc.errors import InvalidArguments, Unimplemented
 from prim.desc.op_desc import OpDesc
-from prim.desc.primitive_desc import EngineLike, PrimitiveDesc, needed_support, settlement_of
+from prim.desc.primitive_desc import (
+    EngineLike,
+    PrimitiveDesc,
+    needed_support,
+    settlement_of,
+    without_cycle,
+)
 from prim.engine import log
+from prim.engine.implementation import NativeImplementation
 from prim.engine.registry import Entry
 from prim.engine.runner import blame
 
@@ -66,6 +73,9 @@ class Dispatch:
                 listed = successors or entries
                 later = listed[listed.index(entry) + 1 :]
                 settlement_of(pd).find_next = functools.partial(self.first, later)
+                if issubclass(entry.cls, NativeImplementation):
+                    # Its plan can be large, and must not wait for the cycle collector.
+                    return without_cycle(pd)
                 return pd
         return None
 

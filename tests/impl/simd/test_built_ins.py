@@ -5,6 +5,7 @@ import functools
 import mmap
 import re
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import prim
+from prim.desc.primitive_desc import settlement_of
 from prim.desc.samples import Problem
 from prim.engine.isa import available_tiers
 from prim.testing import check_implementation
@@ -47,6 +49,16 @@ def test_against_the_reference(cls, engine):
 @each_class
 def test_against_the_reference_at_length(cls, engine):
     assert check_implementation(cls, engine=engine, variants=60, seed=1).accepted > 1000
+
+
+@each_class
+def test_a_plan_is_freed_as_soon_as_its_pd_is(cls):
+    problem = generate(cls.op, {"f32", "s64", "src"}, 0, (5, 531), 1)
+    pd = prim.Engine().primitive_desc(*problem, impl="simd")
+    prim.Primitive(pd)
+    plan = weakref.ref(settlement_of(pd).impl.launch)
+    del pd
+    assert plan() is None
 
 
 DOCUMENTED_REFUSALS = "partial block|is blocked but|level of blocks"
