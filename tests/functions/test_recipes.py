@@ -34,7 +34,7 @@ def test_the_whole_recipe_in_place(backend, shape, axis, data_type):
     assert_loss(*labelled(shape, axis, data_type), axis=axis, **RECIPE)
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("reduction", ["mean", thorough("none")])
 @pytest.mark.parametrize("option", RECIPE)
 def test_each_option_with_weights_and_smoothing(best, option, reduction):
     weight = np.linspace(0.2, 3, 77, dtype=np.float32)

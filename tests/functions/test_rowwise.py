@@ -4,7 +4,7 @@ import types
 
 import numpy as np
 import pytest
-from helpers import DTYPES, INF, NAN, assert_close, logits, run, stages_of, wide
+from helpers import DTYPES, INF, NAN, assert_close, logits, run, stages_of, thorough, wide
 from numpy.testing import assert_allclose, assert_array_equal
 
 import prim
@@ -72,7 +72,7 @@ def everything(x, y, keep, *, power=1.5):
     )
 
 
-@pytest.mark.parametrize("data_type", ["f32", "f64"])
+@pytest.mark.parametrize("data_type", ["f32", thorough("f64")])
 @np.errstate(all="ignore")
 def test_every_operation_follows_numpy(simd, data_type):
     sizes = np.array([0, 1, 2, 3, 0.5, 1e-3, INF])
@@ -318,11 +318,13 @@ def test_the_kit_checks_a_function():
     assert check_implementation(softmax_and_entropy, variants=1).accepted > 30
 
 
+@pytest.mark.thorough
 def test_the_kit_finds_which_tensors_are_masks():
     masked_sum = prim.rowwise(lambda x, weight, keep: np.where(~keep, 0, x * weight).sum())
     assert check_implementation(masked_sum, variants=1).accepted > 30
 
 
+@pytest.mark.thorough
 def test_closures_come_from_the_disk_cache(tmp_path):
     code = """
 import sys, numpy, prim

@@ -6,6 +6,7 @@ from helpers import DTYPES, assert_close, logits
 import prim
 
 
+@pytest.mark.thorough
 def test_a_row_of_2_to_the_26_sums_to_one(simd):
     x = np.random.default_rng(0).standard_normal(2**26, np.float32)
     x *= 3

@@ -7,7 +7,7 @@ import re
 import numpy as np
 import oracle
 import pytest
-from helpers import INF, NAN, ROOT, assert_close, logits, thorough, wide
+from helpers import INF, NAN, ROOT, assert_close, logits, wide
 from numpy.testing import assert_array_equal
 
 import prim
@@ -25,9 +25,8 @@ def numba_only(only):
         yield
 
 
-@pytest.mark.parametrize(
-    "cls", [CLASSES[0], *map(thorough, CLASSES[1:])], ids=lambda cls: cls.op.__name__
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("cls", CLASSES, ids=lambda cls: cls.op.__name__)
 def test_against_the_reference(cls):
     narrowed = type(cls.__name__, (cls,), {"supports": cls.supports - {"f32", "f16", "f64"}})
     assert check_implementation(narrowed, engine=prim.Engine(threads=1), variants=8).accepted > 100

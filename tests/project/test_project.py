@@ -25,7 +25,8 @@ def test_classifier_learns():
     ]
 
 
-@pytest.mark.parametrize("example", ["norms", "sinkhorn", thorough("hmm")])
+@pytest.mark.thorough
+@pytest.mark.parametrize("example", ["norms", "sinkhorn", "hmm"])
 def test_the_examples_that_compare_with_numpy(example):
     output = run(ROOT / f"examples/{example}.py").stdout
     differences = [float(each) for each in re.findall(r"difference (\S+)", output)]
@@ -81,6 +82,7 @@ def test_installed_outside_the_checkout(source, tmp_path):
     assert "tier:" in run(site / "bin/prim", "info", **where).stdout
 
 
+@pytest.mark.thorough
 def test_the_example_plugin_is_found_and_right(tmp_path):
     run(*PIP, tmp_path, ROOT / "examples/plugin")
     code = """
@@ -124,13 +126,13 @@ def test_the_example_plugin_uses_public_names_only():
 PAGES = [
     "README.md",
     "docs/guide.md",
-    "docs/losses.md",
-    "docs/quantization.md",
-    "docs/interop.md",
-    "docs/plugins.md",
-    "docs/api.md",
-    "docs/rowwise.md",
-    "docs/sampling.md",
+    thorough("docs/losses.md"),
+    thorough("docs/quantization.md"),
+    thorough("docs/interop.md"),
+    thorough("docs/plugins.md"),
+    thorough("docs/api.md"),
+    thorough("docs/rowwise.md"),
+    thorough("docs/sampling.md"),
     thorough("docs/numba.md"),
 ]
 

@@ -39,7 +39,7 @@ def test_loss_and_gradient(backend, data_type):
     ("soft", "weighted"),
     [(False, True), thorough(False, False), thorough(True, False), thorough(True, True)],
 )
-@pytest.mark.parametrize(("shape", "axis"), [WALKS[1], WALKS[3]])
+@pytest.mark.parametrize(("shape", "axis"), [WALKS[1], thorough(*WALKS[3])])
 def test_every_combination_in_every_form(best, shape, axis, soft, weighted):
     x, labels = logits(shape), labels_for(shape, axis, soft)
     weight = np.abs(logits(shape[axis], seed=3)) if weighted else None

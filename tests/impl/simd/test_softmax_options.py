@@ -55,6 +55,7 @@ def test_float_masks_broadcast(best, mask_shape, axis):
     assert_close(got, oracle.softmax(wide(x) / 2 + mask, axis))
 
 
+@pytest.mark.thorough
 def test_a_decoding_loop_stops_compiling(tmp_path):
     code = """
         def step(length):
