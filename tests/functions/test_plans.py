@@ -226,6 +226,7 @@ def test_the_log_sees_every_problem(settings, caplog):
     assert options_and_dims == [["axis:1", "2x1001"], ["axis:1 temperature:0.5", "2x1002"]]
 
 
+@pytest.mark.thorough
 def test_a_sum_of_many_arrays(simd):
     rows = np.arange(32000 * 4, dtype=np.float64).reshape(32000, 4)
     for _ in range(2):

@@ -78,6 +78,7 @@ def test_the_numeric_rules(numba_only):
     assert_close(gradient, np.array([[-2.0611536e-9, 2.0611536e-9, 0], [0, 0, 0]]))
 
 
+@pytest.mark.thorough
 def test_threads_give_the_same_bits(numba_only):
     x = logits((301, 1000))
     alone = prim.softmax(x)

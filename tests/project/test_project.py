@@ -15,6 +15,7 @@ import prim
 PIP = "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--no-index", "--target"
 
 
+@pytest.mark.thorough
 def test_classifier_learns():
     final = re.findall(
         r"(\w+) +simd:\S+ step 300: .* accuracy (\S+)", run(ROOT / "examples/classifier.py").stdout
@@ -125,7 +126,7 @@ def test_the_example_plugin_uses_public_names_only():
 
 PAGES = [
     "README.md",
-    "docs/guide.md",
+    thorough("docs/guide.md"),
     thorough("docs/losses.md"),
     thorough("docs/quantization.md"),
     thorough("docs/interop.md"),

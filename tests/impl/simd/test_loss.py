@@ -4,7 +4,7 @@ import tracemalloc
 import numpy as np
 import oracle
 import pytest
-from helpers import DTYPES, INF, NAN, assert_close, execute, logits, thorough, wide
+from helpers import DTYPES, INF, NAN, assert_close, execute, logits, wide
 from numpy.testing import assert_array_equal
 
 import prim
@@ -35,11 +35,10 @@ def test_loss_and_gradient(backend, data_type):
         assert_array_equal(x, gradient)
 
 
-@pytest.mark.parametrize(
-    ("soft", "weighted"),
-    [(False, True), thorough(False, False), thorough(True, False), thorough(True, True)],
-)
-@pytest.mark.parametrize(("shape", "axis"), [WALKS[1], thorough(*WALKS[3])])
+@pytest.mark.thorough
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("soft", [False, True])
+@pytest.mark.parametrize(("shape", "axis"), [WALKS[1], WALKS[3]])
 def test_every_combination_in_every_form(best, shape, axis, soft, weighted):
     x, labels = logits(shape), labels_for(shape, axis, soft)
     weight = np.abs(logits(shape[axis], seed=3)) if weighted else None
