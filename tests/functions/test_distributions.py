@@ -103,7 +103,8 @@ def test_a_class_that_only_one_side_has(best):
     assert_close(prim.divergence(masked, full), expected)
 
 
-@pytest.mark.parametrize("kind", ["kl", thorough("reverse_kl"), thorough("js")])
+@pytest.mark.thorough
+@KINDS
 def test_row_mask_and_reductions(best, kind):
     x, target = logits((2, 5, 61)), logits((2, 5, 61), seed=1)
     counted = np.arange(10).reshape(2, 5) % 3 > 0
