@@ -5,25 +5,25 @@ from prim.caches import clear_caches
 from prim.desc.attr import Accumulate, Attr, Binary, Eltwise, Select
 from prim.desc.axis_desc import AxisPrimitiveDesc
 from prim.desc.data_type import DataType
-from prim.desc.divergence import Divergence
-from prim.desc.entropy import Entropy
 from prim.desc.errors import DataNotBound, InvalidArguments, PrimError, Unimplemented
-from prim.desc.logsumexp import LogSumExp
-from prim.desc.loss import SoftmaxLossBackward, SoftmaxLossForward
-from prim.desc.memory_desc import MemoryDesc
+from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc
+from prim.desc.ops.divergence import Divergence
+from prim.desc.ops.entropy import Entropy
+from prim.desc.ops.logsumexp import LogSumExp
+from prim.desc.ops.loss import SoftmaxLossBackward, SoftmaxLossForward
+from prim.desc.ops.reorder import Reorder
+from prim.desc.ops.sampling import FilterLogits, Sample
+from prim.desc.ops.softmax import SoftmaxBackward, SoftmaxForward
+from prim.desc.ops.sum import Sum
 from prim.desc.primitive_desc import PrimitiveDesc
-from prim.desc.reorder import Reorder
-from prim.desc.sampling import FilterLogits, Sample
-from prim.desc.softmax import SoftmaxBackward, SoftmaxForward
-from prim.desc.sum import Sum
 from prim.engine.cache import cache_info
 from prim.engine.context import ExecContext
 from prim.engine.engine import Engine
 from prim.engine.implementation import Implementation
 from prim.engine.memory import Memory
 from prim.engine.primitive import Primitive
-from prim.engine.registry import implementations, register, register_late, unregister
+from prim.engine.registry import implementations, register, unregister
 from prim.functions.distributions import divergence, divergence_with_grad, entropy
 from prim.functions.elementwise import convert, scaled_sum
 from prim.functions.engines import using
@@ -33,9 +33,7 @@ from prim.functions.quantization import dequantize, quantize
 from prim.functions.rowwise import rowwise
 from prim.functions.sampling import filter_logits, sample
 from prim.functions.softmax import log_softmax, softmax, softmax_backward
-
-register_late("prim.njit.implementations")  # it is written against this module's names
-del register_late
+from prim.pickling import use_public_paths as _use_public_paths
 
 __version__ = "0.2.0"
 
@@ -93,3 +91,5 @@ __all__ = [
     "unregister",
     "using",
 ]
+
+_use_public_paths({name: globals()[name] for name in __all__})

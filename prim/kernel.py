@@ -3,9 +3,9 @@
 Importing this module loads LLVM, so import it in `build()`, or in a module that `build()` imports.
 """
 
-from prim.impl.jit.frame import Frame
-from prim.impl.jit.kernel import Kernel
-from prim.impl.jit.parallel import parallel
+from prim.impl.compiler.frame import Frame
+from prim.impl.compiler.kernel import Kernel
+from prim.impl.compiler.parallel import parallel
 from prim.impl.vector.control import Var, loop, when
 from prim.impl.vector.lanes import max_lanes, sum_lanes
 from prim.impl.vector.maths import exp, expm1, log, log1p, power, tanh

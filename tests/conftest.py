@@ -1,7 +1,5 @@
 import contextlib
 import os
-import shutil
-import tempfile
 
 import pytest
 from hypothesis import HealthCheck
@@ -41,9 +39,9 @@ _BEST_TIER_FIRST = [_with_marks(tier) for tier in TIERS]
 
 
 def pytest_configure(config):
-    if "PRIM_CACHE_DIR" not in os.environ:  # the workers of one run share a fresh cache
-        os.environ["PRIM_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="prim-tests-")
-        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    """Kernels outlive the run, as they do for users. `pytest --cache-clear` starts cold."""
+    folder = config.rootpath / ".pytest_cache" / "d" / "kernels"
+    os.environ.setdefault("PRIM_CACHE_DIR", str(folder))
 
 
 def _engine_for(tier):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import prim
-from prim.desc.primitive_desc import settlement_of
+from prim.desc.primitive_desc import state_of
 
 ROOT = Path(__file__).parent.parent
 DTYPES = {"f32": np.float32, "bf16": ml_dtypes.bfloat16, "f16": np.float16, "f64": np.float64}
@@ -91,7 +91,7 @@ def run_code(code, **options):
 
 
 def stages_of(pd):
-    return settlement_of(pd).impl.launch.stages
+    return state_of(pd).impl.launch.stages
 
 
 def thorough(*values):

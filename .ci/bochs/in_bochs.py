@@ -11,13 +11,14 @@ from machine import Machine, exit_without_teardown
 
 from prim.engine import isa
 from prim.engine.tiers import TIERS
-from prim.impl.jit import launcher, parallel, target
+from prim.impl.compiler import launcher, parallel, target
 from prim.impl.vector import x86
 from prim.impl.vector.value import Value
 
 _TIER = os.environ["BOCHS_TIER"]
 _MODEL = {"avx512_core": "skylake-avx512", "avx512_core_bf16": "sapphirerapids"}[_TIER]
 _machine = Machine(_MODEL)
+_interpreter = target.interpreter()
 _load_natively = target.load
 _to_bfloat16 = x86.to_bfloat16
 
@@ -49,6 +50,7 @@ def _to_bfloat16_singly(x: Value) -> Value:
     return Value.join(map(_to_bfloat16, x.split()))
 
 
+target.interpreter = lambda: (*_interpreter, "in Bochs")  # keeps its kernels apart in the cache
 x86.to_bfloat16 = _to_bfloat16_singly
 isa.host = lambda: (_MODEL, frozenset(TIERS[_TIER].features))
 target.load = _load

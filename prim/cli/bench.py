@@ -11,7 +11,7 @@ import numpy as np
 
 from prim.cli import problem
 from prim.desc.errors import InvalidArguments
-from prim.desc.settlement import flatten
+from prim.desc.pd_state import flatten
 from prim.engine.context import ExecContext
 from prim.engine.engine import Engine
 from prim.engine.memory import Memory

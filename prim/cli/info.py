@@ -10,8 +10,8 @@ from typing import Any
 from prim import __version__
 from prim.engine import isa, pool, registry
 from prim.engine.engine import Engine
-from prim.impl.jit import disk
-from prim.impl.jit.work import WORK_PER_THREAD
+from prim.impl.compiler import disk
+from prim.impl.planning.work import WORK_PER_THREAD
 
 
 def _cpu() -> str:

@@ -7,9 +7,9 @@ from typing import Any
 from prim.desc import checks
 from prim.desc.data_type import data_type_of
 from prim.desc.errors import InvalidArguments
-from prim.desc.memory_desc import MemoryDesc
+from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc
-from prim.desc.samples import Request, commands
+from prim.desc.problems.base import Request, commands
 
 _MAX_SOURCES = 4096
 
@@ -33,9 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def describe(arguments: argparse.Namespace) -> OpDesc[Any]:
-    samples = commands()[arguments.op]
+    problems = commands()[arguments.op]
     for option in ("axis", "sources"):
-        if getattr(arguments, option) is not None and option not in samples.command_options:
+        if getattr(arguments, option) is not None and option not in problems.command_options:
             raise InvalidArguments(f"--{option}: {arguments.op} has no {option}")
     sources = 2 if arguments.sources is None else arguments.sources
     if not 0 < sources <= _MAX_SOURCES:
@@ -49,4 +49,4 @@ def describe(arguments: argparse.Namespace) -> OpDesc[Any]:
         dst_layout=arguments.dst_layout or "any",
         sources=sources,
     )
-    return samples.from_command(request)
+    return problems.from_command(request)

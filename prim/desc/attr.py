@@ -10,10 +10,10 @@ import numpy as np
 from prim.desc import checks
 from prim.desc.data_type import DataType
 from prim.desc.errors import InvalidArguments
-from prim.desc.memory_desc import MemoryDesc
+from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.layout.strides import Dims
+from prim.desc.layout.tags import MAX_NDIMS
 from prim.desc.op_desc import fields_by_name, restore_with_defaults
-from prim.desc.strides import Dims
-from prim.desc.tags import MAX_NDIMS
 from prim.desc.tensors import tensor
 
 ELTWISE_ALGORITHMS = (

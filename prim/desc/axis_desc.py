@@ -5,9 +5,9 @@ from typing import Any
 
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
-from prim.desc.memory_desc import MemoryDesc
+from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.pd_state import members
 from prim.desc.primitive_desc import Op, PrimitiveDesc
-from prim.desc.settlement import members
 
 FORWARD_KINDS = ("forward_training", "forward_inference")
 
@@ -26,7 +26,7 @@ class AxisPrimitiveDesc(PrimitiveDesc[Op]):
 
     @property
     def _data(self) -> MemoryDesc:
-        inputs = self._settlement.inputs
+        inputs = self._state.inputs
         return members(inputs.get("src") or inputs.get("dst") or next(iter(inputs.values())))[0]
 
     @property

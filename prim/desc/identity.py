@@ -4,7 +4,7 @@ from typing import Any
 
 import attrs
 
-from prim.desc.memory_desc import MemoryDesc
+from prim.desc.layout.memory_desc import MemoryDesc
 
 
 def identity(value: Any) -> Any:

@@ -3,14 +3,14 @@
 from typing import Any
 
 from prim.desc.attr import Accumulate, Attr, Binary, Eltwise, Select
-from prim.desc.memory_desc import MemoryDesc
+from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.op_desc import changed_fields
-from prim.desc.settlement import Settlement, flatten
+from prim.desc.pd_state import PdState, flatten
 
 
-def info_line(settlement: Settlement, attr: Attr, prop_kind: str) -> str:
-    op = settlement.op_desc
-    tensors = dict(flatten(settlement.arguments))
+def info_line(state: PdState, attr: Attr, prop_kind: str) -> str:
+    op = state.op_desc
+    tensors = dict(flatten(state.arguments))
     attributes = [f"attr-{name}:{_brief(value)}" for name, value in changed_fields(attr).items()]
     options = [
         f"{name}:{_brief(value)}"
@@ -20,9 +20,9 @@ def info_line(settlement: Settlement, attr: Attr, prop_kind: str) -> str:
     fields = (
         "cpu",
         op.kind,
-        settlement.impl_name,
+        state.impl_name,
         prop_kind,
-        " ".join(_tensor(name, md, settlement.was_any(name)) for name, md in tensors.items()),
+        " ".join(_tensor(name, md, state.was_any(name)) for name, md in tensors.items()),
         " ".join(attributes),
         " ".join(options),
         next(("x".join(map(str, md.dims)) for md in tensors.values()), ""),

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import attrs
 
-from prim.desc.memory_desc import MemoryDesc
+from prim.desc.layout.memory_desc import MemoryDesc
 
 PD_co = TypeVar("PD_co", covariant=True)
 _Factory: Any = attrs.Factory  # a class, though its stubs call it a function

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import attrs
 import numpy as np
@@ -12,13 +12,18 @@ from prim.desc.attr import DEFAULT_ATTR, Accumulate, Attr, Select
 from prim.desc.data_type import DataType
 from prim.desc.errors import InvalidArguments, Unimplemented
 from prim.desc.info import info_line
-from prim.desc.memory_desc import MemoryDesc
+from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc, changed_fields
-from prim.desc.settlement import SCRATCH_ALIGNMENT, Argument, Settlement, flatten, members
+from prim.desc.pd_state import SCRATCH_ALIGNMENT, Argument, PdState, flatten, members
 from prim.desc.tensors import writable
 
 Declared = Mapping[str, Argument | None]
 Op = TypeVar("Op", bound=OpDesc[Any])
+
+
+class Problem(NamedTuple):
+    desc: OpDesc[Any]
+    attr: Attr = DEFAULT_ATTR
 
 
 class EngineLike(Protocol):
@@ -50,13 +55,13 @@ class PrimitiveDesc(Generic[Op]):
         if attr is not DEFAULT_ATTR:
             self._check_attr(attr)
         inputs, outputs = self.declare()
-        self._settlement = Settlement(
+        self._state = PdState(
             op_desc,
             inputs={name: md for name, md in inputs.items() if md},
             outputs={name: md for name, md in outputs.items() if md},
             never_in_place=self._never_in_place(),
         )
-        for name, argument in self._settlement.outputs.items():
+        for name, argument in self._state.outputs.items():
             for md in members(argument):
                 writable(name, md)
 
@@ -113,7 +118,7 @@ class PrimitiveDesc(Generic[Op]):
     @property
     def impl_name(self) -> str:
         """The implementation that accepted, such as "simd:avx2"."""
-        return self._settlement.impl_name
+        return self._state.impl_name
 
     @property
     def kind(self) -> str:
@@ -123,12 +128,12 @@ class PrimitiveDesc(Generic[Op]):
     @property
     def inputs(self) -> Mapping[str, Argument]:
         """Name to md, in order. An argument that is a sequence has a tuple of mds."""
-        return MappingProxyType(self._settlement.inputs)
+        return MappingProxyType(self._state.inputs)
 
     @property
     def outputs(self) -> Mapping[str, Argument]:
         """As `inputs`, for what the op writes."""
-        return MappingProxyType(self._settlement.outputs)
+        return MappingProxyType(self._state.outputs)
 
     @property
     def n_inputs(self) -> int:
@@ -145,7 +150,7 @@ class PrimitiveDesc(Generic[Op]):
         return self.scratchpad_md if name == "scratchpad" else self._find(name)
 
     def _find(self, name: str) -> Any:
-        return self._settlement.inputs.get(name) or self._settlement.outputs.get(name)
+        return self._state.inputs.get(name) or self._state.outputs.get(name)
 
     @property
     def src_md(self) -> MemoryDesc | None:
@@ -175,7 +180,7 @@ class PrimitiveDesc(Generic[Op]):
     @property
     def scratch_bytes(self) -> int:
         """The scratch of one context, with room to align it."""
-        used = self._settlement.scratch_end
+        used = self._state.scratch_end
         return used + SCRATCH_ALIGNMENT if used else 0
 
     @property
@@ -188,12 +193,12 @@ class PrimitiveDesc(Generic[Op]):
     @property
     def has_zero_dim_memory(self) -> bool:
         """Whether some argument has no elements."""
-        return any(0 in md.dims for _, md in flatten(self._settlement.arguments))
+        return any(0 in md.dims for _, md in flatten(self._state.arguments))
 
     @property
     def info(self) -> str:
         """The log's fields: engine, kind, impl, propagation, tensors, attributes, options, dims."""
-        return info_line(self._settlement, self._attr, getattr(self, "prop_kind", "undef"))
+        return info_line(self._state, self._attr, getattr(self, "prop_kind", "undef"))
 
     def query(self, name: str) -> Any:
         """Any of the pd's properties, by name. Raises InvalidArguments for another name."""
@@ -204,23 +209,23 @@ class PrimitiveDesc(Generic[Op]):
 
     def next_impl(self) -> Self | None:
         """The pd of the next implementation that accepts this problem, if there is one."""
-        return self._settlement.find_next()
+        return self._state.find_next()
 
     def __repr__(self) -> str:
-        tensors = ", ".join(f"{name}={md!r}" for name, md in self._settlement.arguments.items())
+        tensors = ", ".join(f"{name}={md!r}" for name, md in self._state.arguments.items())
         return f"<{type(self).__name__} {self.impl_name}: {tensors}>"
 
 
-def settlement_of(pd: PrimitiveDesc[Any]) -> Settlement:
+def state_of(pd: PrimitiveDesc[Any]) -> PdState:
     """The side of a pd that only prim itself works with."""
-    return pd._settlement
+    return pd._state
 
 
 def without_cycle(pd: PrimitiveDesc[Op]) -> PrimitiveDesc[Op]:
     """A copy of `pd` that takes over its implementation, which goes on referring to `pd`."""
     owner = copy.copy(pd)
-    owner._settlement = attrs.evolve(pd._settlement)
-    pd._settlement.impl = None
+    owner._state = attrs.evolve(pd._state)
+    pd._state.impl = None
     return owner
 
 
@@ -231,7 +236,7 @@ def needed_support(pd: PrimitiveDesc[Any]) -> set[str]:
         needs.update(changed_fields(pd.attr))
         if any(isinstance(post_op, Select) for post_op in pd.attr.post_ops):
             needs.add("select")
-    for name, argument in pd._settlement.arguments.items():
+    for name, argument in pd._state.arguments.items():
         # The type of a tensor that the op derives, such as the loss, is not the user's choice.
         if hasattr(pd.op_desc, name) or name == "post_op_src":
             for md in members(argument):

@@ -5,8 +5,8 @@ from typing import Any
 
 from prim.desc.data_type import ALL_TYPES, DataType
 from prim.desc.errors import InvalidArguments
-from prim.desc.memory_desc import MemoryDesc
-from prim.desc.strides import Dims
+from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.layout.strides import Dims
 
 
 def tensor(

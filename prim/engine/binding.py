@@ -8,10 +8,10 @@ import numpy as np
 
 from prim.desc.data_type import find_data_type
 from prim.desc.errors import DataNotBound, InvalidArguments
-from prim.desc.memory_desc import MemoryDesc
-from prim.desc.primitive_desc import PrimitiveDesc, settlement_of
+from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.pd_state import flatten
+from prim.desc.primitive_desc import PrimitiveDesc, state_of
 from prim.desc.rounding import cast
-from prim.desc.settlement import flatten
 from prim.engine.arrays import shared_array
 from prim.engine.memory import Memory, storage_of
 
@@ -23,7 +23,7 @@ def bind_arguments(
     pd: PrimitiveDesc[Any], given: dict[str, Any], scratchpad: Memory | None
 ) -> Bound:
     """The pd's arguments as Memory objects, in its order."""
-    arguments = settlement_of(pd).arguments
+    arguments = state_of(pd).arguments
     takes = list(arguments)
     if pd.attr.scratchpad == "user":
         takes.append("scratchpad")
@@ -128,7 +128,7 @@ def _check_overlaps(pd: PrimitiveDesc[Any], bound: Bound, scratchpad: Memory | N
     outputs = dict(flatten({name: bound[name] for name in pd.outputs}))
     if scratchpad is not None:
         outputs["scratchpad"] = scratchpad
-    replaceable = inputs.keys() - settlement_of(pd).never_in_place
+    replaceable = inputs.keys() - state_of(pd).never_in_place
     others = inputs.copy()
     for name, output in outputs.items():
         for other_name, other in others.items():

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from prim.desc.errors import DataNotBound, InvalidArguments, PrimError
-from prim.desc.primitive_desc import PrimitiveDesc, settlement_of
-from prim.desc.settlement import flatten
+from prim.desc.pd_state import flatten
+from prim.desc.primitive_desc import PrimitiveDesc, state_of
 from prim.engine import log
 from prim.engine.binding import bind_arguments
 from prim.engine.memory import Memory, aligned, storage_of
@@ -104,7 +104,7 @@ class ExecContext:
         try:
             run(self)
         except Exception as error:
-            blame(error, type(settlement_of(self._pd).impl))
+            blame(error, type(state_of(self._pd).impl))
             raise
         finally:
             for pin in self._pins:
@@ -125,7 +125,7 @@ class ExecContext:
 
     def scratch(self, name: str) -> Memory:
         """The memory that the implementation booked under `name`."""
-        bookings = settlement_of(self._pd).bookings
+        bookings = state_of(self._pd).bookings
         if name not in bookings:
             raise InvalidArguments(
                 f"scratch: expected a booked name ({', '.join(bookings)}), got {name!r}"

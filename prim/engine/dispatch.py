@@ -11,7 +11,7 @@ from prim.desc.primitive_desc import (
     EngineLike,
     PrimitiveDesc,
     needed_support,
-    settlement_of,
+    state_of,
     without_cycle,
 )
 from prim.engine import log
@@ -72,7 +72,7 @@ class Dispatch:
             if pd := self.offer(entry):
                 listed = successors or entries
                 later = listed[listed.index(entry) + 1 :]
-                settlement_of(pd).find_next = functools.partial(self.first, later)
+                state_of(pd).find_next = functools.partial(self.first, later)
                 if issubclass(entry.cls, NativeImplementation):
                     # Its plan can be large, and must not wait for the cycle collector.
                     return without_cycle(pd)
@@ -84,15 +84,15 @@ class Dispatch:
         # Each gets a pd of its own, without the layouts and bookings of the one before.
         pd = self._unused or self._new_pd()
         self._unused = None
-        settlement = settlement_of(pd)
-        settlement.impl_name = entry.cls.name_on(self._engine)
+        state = state_of(pd)
+        state.impl_name = entry.cls.name_on(self._engine)
         try:
             lacking = self._needs - entry.supports
             if entry.cls.op is not type(pd.op_desc):  # a family's takes any member's options
                 lacking -= pd.op_desc.options().keys()
             if lacking:
                 raise Unimplemented(f"does not support {', '.join(sorted(lacking))}")
-            settlement.impl = entry.cls(pd)
+            state.impl = entry.cls(pd)
         except Unimplemented as refusal:
             reason = str(refusal) or "no reason given"
             self.verdicts.append(Verdict(pd.impl_name, reason))

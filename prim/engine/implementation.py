@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-from prim.desc.memory_desc import MemoryDesc
+from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc
-from prim.desc.primitive_desc import EngineLike, PrimitiveDesc, settlement_of
-from prim.desc.settlement import Settlement
+from prim.desc.pd_state import PdState
+from prim.desc.primitive_desc import EngineLike, PrimitiveDesc, state_of
 from prim.engine.context import ExecContext
 from prim.engine.runner import NativeRunner
 
@@ -42,17 +42,17 @@ class Implementation(Generic[PD]):
 
     def choose_layout(self, name: str, md: MemoryDesc) -> None:
         """Settle a tensor that was left as "any". Declines if the user fixed another layout."""
-        self._unsettled("choose_layout").choose_layout(name, md)
+        self._open_state("choose_layout").choose_layout(name, md)
 
     def book_scratch(self, name: str, md: MemoryDesc) -> None:
         """Reserve `ctx.scratch(name)`. It is 64-byte aligned and holds anything at first."""
-        self._unsettled("book_scratch").book_scratch(name, md)
+        self._open_state("book_scratch").book_scratch(name, md)
 
-    def _unsettled(self, action: str) -> Settlement:
-        settlement = settlement_of(self.pd)
-        if settlement.impl is not None:
+    def _open_state(self, action: str) -> PdState:
+        state = state_of(self.pd)
+        if state.impl is not None:
             raise RuntimeError(f"{action} belongs in __init__, before the pd is handed out")
-        return settlement
+        return state
 
     def build(self) -> Callable[[ExecContext], object] | NativeRunner:
         """Do the costly work, once, and return the function that runs on a context."""

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from prim.desc.errors import InvalidArguments
-from prim.desc.memory_desc import MemoryDesc
+from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.tensors import tensor, writable
 from prim.engine.arrays import Pin, real_array, shared_array
 from prim.engine.storage import Storage, without_repeats
@@ -101,16 +101,21 @@ class Memory:
     def __reduce__(self) -> tuple[Any, ...]:
         # Only the tensor's own values: the gaps between them may hold other data.
         own = storage_of(self)._replace(md=without_repeats(self._md))
-        return _unpickled, (self._md, own.read().view(self._md.data_type.storage).copy())
+        return Memory, (self._md,), (own.read().view(self._md.data_type.storage).copy(),)
+
+    def __setstate__(self, state: tuple[np.ndarray]) -> None:
+        (bits,) = state
+        own = storage_of(self)._replace(md=without_repeats(self._md))
+        own.write(bits.view(self._md.data_type.numpy))
 
     def __repr__(self) -> str:
         return f"Memory({self._md!r})"
 
 
 def _unpickled(md: MemoryDesc, bits: np.ndarray) -> Memory:
-    """Pickles name this function, so it must keep its name and its arguments."""
+    """Pickles of 0.1.0 and 0.2.0 name this function."""
     memory = Memory(md)
-    storage_of(memory)._replace(md=without_repeats(md)).write(bits.view(md.data_type.numpy))
+    memory.__setstate__((bits,))
     return memory
 
 

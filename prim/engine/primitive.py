@@ -6,7 +6,7 @@ from typing import Any
 
 from prim.desc.errors import InvalidArguments
 from prim.desc.identity import identity
-from prim.desc.primitive_desc import PrimitiveDesc, settlement_of
+from prim.desc.primitive_desc import PrimitiveDesc, state_of
 from prim.engine import cache, log
 from prim.engine.binding import bind_scratchpad
 from prim.engine.context import ExecContext
@@ -25,11 +25,11 @@ class Primitive:
     __slots__ = ("_pd", "_runner")
 
     def __init__(self, pd: PrimitiveDesc[Any]) -> None:
-        if not isinstance(pd, PrimitiveDesc) or settlement_of(pd).impl is None:
+        if not isinstance(pd, PrimitiveDesc) or state_of(pd).impl is None:
             raise InvalidArguments(f"pd: expected a result of Engine.primitive_desc, got {pd!r}")
         self._pd = pd
         started = time.perf_counter()
-        cls = type(settlement_of(pd).impl)
+        cls = type(state_of(pd).impl)
         key: Any = cls, identity(pd.op_desc), identity(pd.attr), pd.engine.isa, pd.engine.threads
         self._runner, hit = cache.get_or_build(key, self._build, pd.n_inputs)
         if "create" in log.events:
@@ -37,7 +37,7 @@ class Primitive:
             log.timed(operation, pd.info, time.perf_counter() - started)
 
     def _build(self) -> Runner:
-        impl = settlement_of(self._pd).impl
+        impl = state_of(self._pd).impl
         try:
             runner = impl.build()
             if not (callable(runner) or isinstance(runner, NativeRunner)):

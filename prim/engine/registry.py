@@ -15,6 +15,7 @@ from prim.desc.locks import setup_lock
 from prim.desc.op_desc import OpDesc, family_of
 from prim.engine import cache
 from prim.engine.implementation import Implementation
+from prim.engine.runner import is_plugin
 
 ENTRY_POINT_GROUP = "prim.implementations"
 
@@ -107,7 +108,8 @@ def entries(op: type) -> tuple[Entry, ...]:
 
 
 def _in_order(listed: Iterable[Entry]) -> tuple[Entry, ...]:
-    return tuple(sorted(listed, key=lambda entry: -entry.cls.priority))
+    """By priority. The built-ins count as registered first, although they are imported late."""
+    return tuple(sorted(listed, key=lambda entry: (-entry.cls.priority, is_plugin(entry.cls))))
 
 
 def _is_registered(cls: Any) -> bool:

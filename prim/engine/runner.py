@@ -14,7 +14,7 @@ class NativeRunner(NamedTuple):
     It returns nonzero, having written nothing, if it finds bad values or a number out of range.
     """
     numbers: tuple[float, ...]
-    """The descriptor's own. The first is the *shortfall*, 0: see `capacity`."""
+    """The descriptor's own. The first is the spare length, 0: see `capacity`."""
     shrinks: frozenset[int]
     """The places of the arrays whose rows may fall short of the planned length."""
     is_small: bool
@@ -25,7 +25,7 @@ class NativeRunner(NamedTuple):
 def capacity(length: int) -> int:
     """The row length to plan for, so that one plan serves all the lengths just below it.
 
-    Such a run passes dense arrays, and the difference in length as its shortfall.
+    Such a run passes dense arrays, and the difference in length as its spare length.
     """
     if length < 2:
         return length
@@ -33,9 +33,13 @@ def capacity(length: int) -> int:
     return (length + step - 1) & -step
 
 
+def is_plugin(cls: type) -> bool:
+    return not cls.__module__.startswith("prim.")
+
+
 def blame(error: Exception, cls: Any) -> None:
     """Put a plugin's name on an exception that came out of it, which keeps its type."""
-    if not cls.__module__.startswith("prim."):
+    if is_plugin(cls):
         error.add_note(f"raised in the prim implementation {cls.name!r}")
         if len(error.args) == 1 and isinstance(error.args[0], str):
             error.args = (f"{error.args[0]} (in the implementation {cls.name!r})",)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from prim.desc.blocking import block_cuts, index_offset, runs
-from prim.desc.memory_desc import MemoryDesc
+from prim.desc.layout.blocking import block_cuts, index_offset, runs
+from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.rounding import cast
 
 Window = Sequence[range]

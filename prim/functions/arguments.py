@@ -7,9 +7,9 @@ import numpy as np
 
 from prim.desc.data_type import DataType, data_type_of, find_data_type
 from prim.desc.errors import InvalidArguments
-from prim.desc.memory_desc import MemoryDesc
-from prim.desc.row_options import RowOption
-from prim.desc.strides import overlaps_itself, stride_order
+from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.layout.strides import overlaps_itself, stride_order
+from prim.desc.ops.row_options import RowOption
 from prim.engine.arrays import real_array, shared_array
 from prim.engine.binding import overlap
 from prim.engine.torch_data import is_torch_tensor, mark_written

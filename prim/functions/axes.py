@@ -8,7 +8,7 @@ import numpy as np
 
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
-from prim.desc.strides import stride_order
+from prim.desc.layout.strides import stride_order
 from prim.functions.plans import Numbers, Ran, Rows, run
 
 Axis = int | Sequence[int] | None

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from prim.desc import checks
-from prim.desc.divergence import ALGORITHMS, Divergence, checked_beta
-from prim.desc.entropy import Entropy
 from prim.desc.errors import InvalidArguments
-from prim.desc.labels import checked_reduction, class_axis
-from prim.desc.memory_desc import MemoryDesc
-from prim.desc.softmax import checked_temperature
-from prim.desc.strides import without_axis
+from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.layout.strides import without_axis
+from prim.desc.ops.divergence import ALGORITHMS, Divergence, checked_beta
+from prim.desc.ops.entropy import Entropy
+from prim.desc.ops.labels import checked_reduction, class_axis
+from prim.desc.ops.softmax import checked_temperature
 from prim.functions import shortcuts
 from prim.functions.arguments import Destination, floats, numbers, real_type
 from prim.functions.axes import Axis, fold_if_several, run_reducing

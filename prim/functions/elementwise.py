@@ -8,9 +8,9 @@ import numpy as np
 from prim.desc import checks
 from prim.desc.data_type import data_type_of
 from prim.desc.errors import InvalidArguments
-from prim.desc.memory_desc import MemoryDesc
-from prim.desc.reorder import Reorder
-from prim.desc.sum import MAX_SOURCES, Sum, check_scale_count, checked_scales
+from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.ops.reorder import Reorder
+from prim.desc.ops.sum import MAX_SOURCES, Sum, check_scale_count, checked_scales
 from prim.functions import shortcuts
 from prim.functions.arguments import Destination, floats, numbers
 from prim.functions.plans import Numbers, Rows, run

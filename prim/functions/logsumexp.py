@@ -7,11 +7,11 @@ import numpy as np
 
 from prim.desc import checks
 from prim.desc.attr import Attr, Binary
-from prim.desc.logsumexp import LogSumExp
-from prim.desc.memory_desc import MemoryDesc
-from prim.desc.samples import Problem
-from prim.desc.softmax import SoftmaxForward, check_mask, checked_temperature
-from prim.desc.strides import with_extent
+from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.layout.strides import with_extent
+from prim.desc.ops.logsumexp import LogSumExp
+from prim.desc.ops.softmax import SoftmaxForward, check_mask, checked_temperature
+from prim.desc.primitive_desc import Problem
 from prim.functions import shortcuts
 from prim.functions.arguments import Destination, floats, new_like, numbers, real_type
 from prim.functions.axes import Axis, fold_if_several, run_along, run_reducing

@@ -7,7 +7,9 @@ import numpy as np
 
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
-from prim.desc.labels import (
+from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.layout.strides import without_axis
+from prim.desc.ops.labels import (
     DEFAULT_IGNORE_INDEX,
     check_labels,
     checked_ignore_index,
@@ -19,10 +21,8 @@ from prim.desc.labels import (
     class_axis,
     warn_if_nothing_to_ignore,
 )
-from prim.desc.loss import SoftmaxLossBackward, SoftmaxLossForward
-from prim.desc.memory_desc import MemoryDesc
-from prim.desc.softmax import checked_temperature
-from prim.desc.strides import without_axis
+from prim.desc.ops.loss import SoftmaxLossBackward, SoftmaxLossForward
+from prim.desc.ops.softmax import checked_temperature
 from prim.engine.arrays import real_array
 from prim.functions import shortcuts
 from prim.functions.arguments import Destination, floats, numbers, real_type

@@ -16,11 +16,10 @@ import numpy as np
 
 from prim.desc.errors import PrimError
 from prim.desc.identity import identity
-from prim.desc.memory_desc import MemoryDesc
+from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.layout.tags import MAX_NDIMS
 from prim.desc.op_desc import OpDesc
-from prim.desc.primitive_desc import settlement_of
-from prim.desc.samples import Problem
-from prim.desc.tags import MAX_NDIMS
+from prim.desc.primitive_desc import Problem, state_of
 from prim.engine import cache, log, registry
 from prim.engine.dispatch import Dispatch
 from prim.engine.engine import Engine
@@ -113,7 +112,7 @@ class ExactPlan:
         remaining = iter(arrays)
         arguments = {
             name: [next(remaining) for _ in md] if isinstance(md, tuple) else next(remaining)
-            for name, md in settlement_of(pd).arguments.items()
+            for name, md in state_of(pd).arguments.items()
         }
         self._primitive.execute(**arguments)
 

@@ -9,10 +9,10 @@ from prim.desc import checks
 from prim.desc.attr import Attr
 from prim.desc.data_type import FLOATS, FP8, DataType, data_type_of
 from prim.desc.errors import InvalidArguments
-from prim.desc.memory_desc import MemoryDesc
-from prim.desc.reorder import Reorder
+from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.ops.reorder import Reorder
+from prim.desc.primitive_desc import Problem
 from prim.desc.rounding import cast
-from prim.desc.samples import Problem
 from prim.engine.arrays import real_array
 from prim.functions import shortcuts
 from prim.functions.arguments import Destination, floats, numbers

@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import prim.desc.rowwise.samples  # noqa: F401  Gives the test kit its problems.
 from prim.desc import checks
 from prim.desc.data_type import FLOATS, DataType, data_type_of
 from prim.desc.errors import InvalidArguments
-from prim.desc.memory_desc import MemoryDesc
-from prim.desc.rowwise.definition import Definition, Traced
-from prim.desc.rowwise.descriptor import Rowwise, descriptor_class, per_result
-from prim.desc.rowwise.tracing import Symbol
-from prim.desc.strides import without_axis
+from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.layout.strides import without_axis
+from prim.desc.ops.rowwise.definition import Definition, Traced
+from prim.desc.ops.rowwise.descriptor import Rowwise, descriptor_class, per_result
+from prim.desc.ops.rowwise.tracing import Symbol
 from prim.desc.tensors import check_broadcast
 from prim.engine.binding import overlap
 from prim.functions import shortcuts
@@ -155,7 +154,7 @@ class RowwiseFunction:
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
-        return RowwiseFunction, (self._definition.function,)
+        return rowwise, (self._definition.function,)
 
     def __repr__(self) -> str:
         return f"<rowwise {self._definition.name}{self._definition.signature}>"

@@ -7,9 +7,9 @@ import numpy as np
 
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
-from prim.desc.memory_desc import MemoryDesc
-from prim.desc.row_options import UNIFORMS, RowOption
-from prim.desc.sampling import FILTER_OPTIONS, SAMPLE_OPTIONS, FilterLogits, Sample
+from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.ops.row_options import UNIFORMS, RowOption
+from prim.desc.ops.sampling import FILTER_OPTIONS, SAMPLE_OPTIONS, FilterLogits, Sample
 from prim.functions import shortcuts
 from prim.functions.arguments import Destination, floats, is_per_row, numbers, per_row, real_type
 from prim.functions.plans import Numbers, run

@@ -7,9 +7,10 @@ import numpy as np
 
 from prim.desc.data_type import data_type_of
 from prim.desc.errors import InvalidArguments
-from prim.desc.memory_desc import MemoryDesc
-from prim.desc.row_options import TEMPERATURE
-from prim.desc.softmax import (
+from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.layout.strides import without_axes
+from prim.desc.ops.row_options import TEMPERATURE
+from prim.desc.ops.softmax import (
     SoftmaxBackward,
     SoftmaxForward,
     check_mask,
@@ -18,7 +19,6 @@ from prim.desc.softmax import (
     checked_masked_rows,
     checked_temperature,
 )
-from prim.desc.strides import without_axes
 from prim.functions import shortcuts
 from prim.functions.arguments import Destination, floats, is_per_row, numbers, per_row
 from prim.functions.axes import Axis, Folding, axes_of, is_single, run_along

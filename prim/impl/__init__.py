@@ -1,18 +1,16 @@
-"""How: the built-in implementations. Importing one registers it, through a plugin's own door."""
+"""How: the three implementations, `simd`, `njit` and `ref`, and what `simd` is made with.
 
-import prim.impl.ref.distributions
-import prim.impl.ref.elementwise
-import prim.impl.ref.logsumexp
-import prim.impl.ref.loss
-import prim.impl.ref.rowwise
-import prim.impl.ref.sampling
-import prim.impl.ref.softmax
-import prim.impl.simd.divergence.plan
-import prim.impl.simd.entropy.plan
-import prim.impl.simd.logsumexp.plan
-import prim.impl.simd.loss.plan
-import prim.impl.simd.reorder.plan
-import prim.impl.simd.rowwise.plan
-import prim.impl.simd.sampling.plan
-import prim.impl.simd.softmax.plan
-import prim.impl.simd.sum.plan  # noqa: F401
+Their modules load LLVM or Numba, so they are imported at the first dispatch. Each then registers
+itself, as a plugin does.
+"""
+
+from prim.engine.registry import register_late
+
+for _op in ("softmax", "logsumexp", "loss", "distributions", "sampling", "elementwise", "rowwise"):
+    register_late(f"prim.impl.ref.{_op}")
+for _op in (
+    *("softmax", "logsumexp", "loss", "entropy", "divergence"),
+    *("sampling", "reorder", "sum", "rowwise"),
+):
+    register_late(f"prim.impl.simd.{_op}.plan")
+register_late("prim.impl.njit.implementations")

@@ -9,12 +9,13 @@ import numpy as np
 
 from prim.desc import checks
 from prim.desc.attr import DEFAULT_ATTR
-from prim.desc.draws import Unavailable
 from prim.desc.errors import InvalidArguments
+from prim.desc.layout.strides import Dims, with_extent
 from prim.desc.op_desc import OpDesc
-from prim.desc.samples import Problem, samples_of
-from prim.desc.settlement import flatten
-from prim.desc.strides import Dims, with_extent
+from prim.desc.pd_state import flatten
+from prim.desc.primitive_desc import Problem
+from prim.desc.problems.base import problems_of
+from prim.desc.problems.draws import Unavailable
 from prim.engine import registry
 from prim.engine.dispatch import Dispatch, Verdict
 from prim.engine.engine import Engine
@@ -190,7 +191,7 @@ class Checker:
                 return self.reference(pd, values)
         op = type(pd.op_desc)
         known = [entry for entry in registry.entries(op) if entry.cls.name.startswith("ref")]
-        dispatch = Dispatch(self.engine, samples_of(op).for_reference(pd.op_desc), pd.attr)
+        dispatch = Dispatch(self.engine, problems_of(op).for_reference(pd.op_desc), pd.attr)
         if not (reference := dispatch.first(known[::-1])):
             raise _NoReference(f"reference: expected one for {pd.op_desc!r}, got none")
         return Trial(reference, values).outputs()

@@ -7,10 +7,10 @@ import numpy as np
 
 from prim.desc.axis_desc import AxisPrimitiveDesc
 from prim.desc.data_type import DataType
-from prim.desc.memory_desc import MemoryDesc
+from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.pd_state import flatten
+from prim.desc.problems.base import problems_of
 from prim.desc.rounding import cast
-from prim.desc.samples import samples_of
-from prim.desc.settlement import flatten
 
 
 def map_arguments(
@@ -28,14 +28,14 @@ def map_arguments(
 @np.errstate(all="ignore")
 def input_values(pd: Any, rng: np.random.Generator, special: bool = False) -> dict[str, np.ndarray]:
     """Values for each input, by flattened name. `special` adds infinities and NaN to the data."""
-    samples = samples_of(type(pd.op_desc))
+    problems = problems_of(type(pd.op_desc))
     values: dict[str, np.ndarray] = {}
-    read_outputs = {name: pd.outputs[name] for name in samples.read_outputs(pd)}
+    read_outputs = {name: pd.outputs[name] for name in problems.read_outputs(pd)}
     for name, md in flatten({**pd.inputs, **read_outputs}):
-        drawn = samples.input_values(pd, name, rng, values)
+        drawn = problems.input_values(pd, name, rng, values)
         if drawn is None:
             drawn = _like_logits(md, rng)
-        kinds = samples.special_values(pd, name.partition("[")[0])
+        kinds = problems.special_values(pd, name.partition("[")[0])
         if special and kinds and md.data_type.is_float:
             drawn = _with_special_values(pd, drawn, kinds, rng)
         once = tuple(slice(None if stride else 1) for stride in md.strides)  # of a broadcast tensor

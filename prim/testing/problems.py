@@ -2,9 +2,10 @@
 
 from collections.abc import Collection
 
-from prim.desc.draws import Draws
-from prim.desc.samples import Problem, Samples, samples_of
-from prim.desc.strides import Dims
+from prim.desc.layout.strides import Dims
+from prim.desc.primitive_desc import Problem
+from prim.desc.problems.base import Problems, problems_of
+from prim.desc.problems.draws import Draws
 
 # Lengths round every vector width, with short, strided, long, many and no rows.
 SHAPES: tuple[tuple[Dims, int], ...] = (
@@ -23,9 +24,9 @@ SHAPES: tuple[tuple[Dims, int], ...] = (
 
 
 def has_problems(op: type) -> bool:
-    return type(samples_of(op)).draw is not Samples.draw
+    return type(problems_of(op)).draw is not Problems.draw
 
 
 def generate(op: type, supports: Collection[str], seed: int, dims: Dims, axis: int) -> Problem:
     """The problem with the types, layouts and options that `seed` stands for."""
-    return samples_of(op).draw(op, Draws(supports, seed, dims, axis))
+    return problems_of(op).draw(op, Draws(supports, seed, dims, axis))

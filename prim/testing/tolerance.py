@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from prim.desc.data_type import DataType
-from prim.desc.samples import samples_of
-from prim.desc.settlement import flatten
+from prim.desc.pd_state import flatten
+from prim.desc.problems.base import problems_of
 
 
 class _Precision(NamedTuple):
@@ -26,7 +26,7 @@ _PRECISIONS = {
 
 
 def _allowance(pd: Any, name: str, data_type: DataType, expected: np.ndarray) -> Any:
-    tolerance = samples_of(type(pd.op_desc)).tolerance(pd, name)
+    tolerance = problems_of(type(pd.op_desc)).tolerance(pd, name)
     if not tolerance.roundings or data_type is DataType.bool:
         return 0
     if not data_type.is_float:
@@ -57,7 +57,7 @@ def first_difference(
     good = np.where(
         np.isfinite(theirs), close, (mine == theirs) | np.isnan(mine) & np.isnan(theirs)
     )
-    good |= samples_of(type(pd.op_desc)).unspecified(name, theirs)
+    good |= problems_of(type(pd.op_desc)).unspecified(name, theirs)
     if good.all():
         return None
     index = tuple(map(int, np.unravel_index(np.argmin(good), good.shape)))

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from prim.desc.data_type import DataType
-from prim.desc.memory_desc import MemoryDesc
-from prim.desc.primitive_desc import settlement_of
-from prim.desc.settlement import flatten
+from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.pd_state import flatten
+from prim.desc.primitive_desc import state_of
 from prim.engine.context import ExecContext, execute_leaving_padding
 from prim.engine.memory import Memory, storage_of
 from prim.engine.primitive import Primitive, runner_of
@@ -63,7 +63,7 @@ def possible_aliases(pd: Any) -> list[Alias]:
         Alias(output, name)
         for output, md in flatten(pd.outputs)
         for name, other in flatten(pd.inputs)
-        if md.same_layout(other) and name not in settlement_of(pd).never_in_place and md.size
+        if md.same_layout(other) and name not in state_of(pd).never_in_place and md.size
     ]
 
 
@@ -79,7 +79,7 @@ class Trial:
     ) -> None:
         self.pd = pd
         self._alias = alias or ()
-        mds = settlement_of(pd).arguments
+        mds = state_of(pd).arguments
         self._tensors = {name: _Guarded(md, allocate) for name, md in flatten(mds)}
         if alias:
             self._tensors[alias.output] = self._tensors[alias.input]

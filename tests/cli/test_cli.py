@@ -7,7 +7,7 @@ from helpers import run, thorough
 
 import prim
 from prim.cli import bench, main
-from prim.desc.samples import commands
+from prim.desc.problems.base import commands
 
 
 def test_info(capsys):

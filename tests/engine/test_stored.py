@@ -1,10 +1,12 @@
 """What a released version pickled opens whole."""
 
+import io
 import pickle
 
 import numpy as np
 import pytest
-from helpers import ROOT, logits
+import stored_functions
+from helpers import ROOT, logits, run
 from numpy.testing import assert_array_equal
 
 import prim
@@ -58,6 +60,62 @@ def test_memory(stored):
     assert stored["blocked"].md == MemoryDesc((3, 5), "bf16", "aB4b")
     assert_array_equal(stored["blocked"].numpy(), np.arange(15).reshape(3, 5))
     assert stored["column"].numpy().tolist() == [1, 6, 11]
+
+
+ROWS = MemoryDesc((3,), "f32")
+EXPECTED_SINCE_0_2 = {
+    "softmax": prim.SoftmaxForward(MD, row_temperature=ROWS),
+    "softmax_backward": prim.SoftmaxBackward(MD, causal=True, mask=MemoryDesc((5,), "bool")),
+    "logsumexp": prim.LogSumExp(MD, weight=MD, return_sign=True, temperature=2),
+    "loss": prim.SoftmaxLossForward(MD, LABELS, softcap=30, z_loss=1e-4, temperature=2),
+    "loss_backward": prim.SoftmaxLossBackward(LABELS, src=MD, softcap=30),
+    "entropy": prim.Entropy(MD, diff_src="any", temperature=2),
+    "divergence": prim.Divergence(
+        MD, MD, algorithm="js", beta=0.25, row_mask=MemoryDesc((3,), "bool")
+    ),
+    "filter_logits": prim.FilterLogits(MD, top_k=2, top_p=ROWS),
+    "sample": prim.Sample(MD, min_p=0.1, return_log_probs=True),
+    "sum": EXPECTED["sum"],
+    "reorder": prim.Reorder(MD, MemoryDesc((3, 5), "f8_e5m2")),
+    "attr": prim.Attr(
+        ["dst"],
+        [prim.Accumulate(0.5)],
+        runtime_zero_points=["dst"],
+        vary_along={"dst_scale": [0]},
+        saturate=True,
+    ),
+    "select": prim.Select(MD, MemoryDesc((3, 5), "bool")),
+    "rowwise": stored_functions.rms_norm.descriptor(MD, MemoryDesc((5,), "f32"), eps=0.5),
+    "data_type": prim.DataType.bf16,
+}
+STORED_BY_0_2 = ROOT / "tests/stored/0.2.0.pickle"
+
+
+def assert_is_what_0_2_stored(stored):
+    assert {name: stored[name] for name in EXPECTED_SINCE_0_2} == EXPECTED_SINCE_0_2
+    assert stored["engine"] == prim.Engine(max_isa="portable", threads=2)
+    assert_array_equal(stored["memory"].numpy(), np.arange(15).reshape(3, 5))
+    assert stored["row_function"]([1.0, 3.0]).tolist() == [-1, 1]
+    assert type(stored["error"]) is prim.InvalidArguments
+
+
+@pytest.mark.everywhere
+def test_what_0_2_stored():
+    assert_is_what_0_2_stored(pickle.loads(STORED_BY_0_2.read_bytes()))
+
+
+def test_an_old_pickle_loads_before_prim_is_imported():
+    run("-c", "import pickle; pickle.loads(b'cprim.desc.rowwise.descriptor\\n_unpickled\\n.')")
+
+
+def test_new_pickles_name_only_public_paths():
+    class PublicOnly(pickle.Unpickler):
+        def find_class(self, module, name):
+            assert not module.startswith("prim") or (module == "prim" and name in prim.__all__)
+            return super().find_class(module, name)
+
+    again = pickle.dumps(pickle.loads(STORED_BY_0_2.read_bytes()))
+    assert_is_what_0_2_stored(PublicOnly(io.BytesIO(again)).load())
 
 
 X = logits((256, 400))

@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 
 import prim
 from prim import InvalidArguments, MemoryDesc
-from prim.desc.sum import MAX_SOURCES
+from prim.desc.ops.sum import MAX_SOURCES
 from prim.engine.runner import capacity
 
 

@@ -48,6 +48,8 @@ def test_imports_point_one_way():
     layers = ["prim.desc", "prim.engine", "prim.impl"]
     for count, layer in enumerate(layers, 1):
         for name in filter(lambda name: name.startswith(layer), MODULES):
+            if name.startswith("prim.impl.njit"):  # it is written as a plugin is
+                continue
             for module in imported_modules(MODULES[name]):
                 assert not module.startswith("prim") or module.startswith(tuple(layers[:count])), (
                     name
@@ -55,12 +57,11 @@ def test_imports_point_one_way():
                 assert not module.startswith("numba"), name
 
 
-def test_the_row_engine_names_no_op():
-    ops = (
-        r"prim\.impl\.(simd|ref)|prim\.desc\.(softmax|loss|logsumexp|sum|reorder|rowwise|sampling)"
-    )
-    for name in filter(lambda name: name.startswith("prim.impl.rows"), MODULES):
-        assert not [each for each in imported_modules(MODULES[name]) if re.match(ops, each)], name
+def test_the_shared_machinery_names_no_op():
+    machinery = ("prim.engine", "prim.impl.rows", "prim.impl.planning", "prim.impl.tiles")
+    for name in filter(lambda name: name.startswith(machinery), MODULES):
+        for module in imported_modules(MODULES[name]):
+            assert not re.match(r"prim\.impl\.(simd|ref)|prim\.desc\.(ops|problems)", module), name
 
 
 def is_private(name):

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from prim.desc.memory_desc import MemoryDesc
-from prim.desc.strides import with_extent
+from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.layout.strides import with_extent
 from prim.engine.memory import Memory, storage_of
 
 CHUNK_ELEMENTS = 1 << 16

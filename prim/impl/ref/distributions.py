@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from prim.desc.data_type import DataType, arithmetic_type
-from prim.desc.divergence import Divergence, DivergencePrimitiveDesc
-from prim.desc.entropy import Entropy, EntropyPrimitiveDesc
+from prim.desc.ops.divergence import Divergence, DivergencePrimitiveDesc
+from prim.desc.ops.entropy import Entropy, EntropyPrimitiveDesc
 from prim.engine.context import ExecContext
 from prim.engine.memory import Memory, storage_of
 from prim.engine.registry import register

@@ -4,8 +4,8 @@ import numpy as np
 
 from prim.desc.attr import runtime_values
 from prim.desc.data_type import LARGEST_FP8, DataType, arithmetic_type
-from prim.desc.reorder import Reorder, ReorderPrimitiveDesc, has_arithmetic
-from prim.desc.sum import Sum, SumPrimitiveDesc
+from prim.desc.ops.reorder import Reorder, ReorderPrimitiveDesc, has_arithmetic
+from prim.desc.ops.sum import Sum, SumPrimitiveDesc
 from prim.engine.context import ExecContext
 from prim.engine.memory import Memory, storage_of
 from prim.engine.registry import register

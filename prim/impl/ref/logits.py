@@ -3,8 +3,8 @@
 import numpy as np
 
 from prim.desc.data_type import DataType
-from prim.desc.loss import soft_capped
-from prim.desc.strides import Dims
+from prim.desc.layout.strides import Dims
+from prim.desc.ops.loss import soft_capped
 from prim.engine.memory import Memory
 from prim.impl.ref.chunks import Chunk, RowGroup, remembers_last_chunk
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from prim.desc.data_type import arithmetic_type
-from prim.desc.logsumexp import LogSumExp, LogSumExpPrimitiveDesc
+from prim.desc.ops.logsumexp import LogSumExp, LogSumExpPrimitiveDesc
 from prim.engine.context import ExecContext
 from prim.engine.registry import register
 from prim.impl.ref.base import TYPES_AND_LAYOUTS, Reference

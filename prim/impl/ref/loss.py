@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from prim.desc.data_type import arithmetic_type
-from prim.desc.loss import (
+from prim.desc.ops.loss import (
     LossPrimitiveDesc,
     SoftmaxLossBackward,
     SoftmaxLossBackwardPrimitiveDesc,

@@ -4,8 +4,8 @@ import numpy as np
 
 from prim.desc.data_type import DataType
 from prim.desc.errors import InvalidArguments
-from prim.desc.rowwise.descriptor import Rowwise, RowwisePrimitiveDesc, present_program
-from prim.desc.strides import with_extent
+from prim.desc.layout.strides import with_extent
+from prim.desc.ops.rowwise.descriptor import Rowwise, RowwisePrimitiveDesc, present_program
 from prim.engine.context import ExecContext
 from prim.engine.memory import Memory
 from prim.engine.registry import register

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from prim.desc.data_type import DataType, arithmetic_type
-from prim.desc.sampling import (
+from prim.desc.ops.sampling import (
     FILTER_OPTIONS,
     FilterLogits,
     FilterLogitsPrimitiveDesc,

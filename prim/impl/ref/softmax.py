@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from prim.desc.data_type import DataType, arithmetic_type
-from prim.desc.softmax import (
+from prim.desc.ops.softmax import (
     SoftmaxBackward,
     SoftmaxBackwardPrimitiveDesc,
     SoftmaxForward,

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from prim.impl.jit.frame import Frame
-from prim.impl.rows.base import Body, Part, Patch, Rows, Step, Tensor, Terms, Visit
-from prim.impl.rows.geometry import SEGMENT_STRIDE
-from prim.impl.rows.layout import SPAN, UNROLL, Access, Passes, Role, RowLayout
+from prim.impl.compiler.frame import Frame
+from prim.impl.planning.geometry import SEGMENT_STRIDE
+from prim.impl.planning.lanes import UNROLL
+from prim.impl.planning.records import Tensor
+from prim.impl.planning.tensors import Access, Role
+from prim.impl.rows.base import Body, Part, Patch, Rows, Step, Terms, Visit
+from prim.impl.rows.layout import SPAN, Passes, RowLayout
 from prim.impl.rows.reductions import SUM, Reduction, Total
 from prim.impl.rows.staging import Transposer
 from prim.impl.vector.control import Var, loop, when
@@ -13,7 +16,7 @@ from prim.impl.vector.convert import Narrowing
 from prim.impl.vector.emitter import I64
 from prim.impl.vector.lanes import any_lane
 from prim.impl.vector.pointer import Pointer
-from prim.impl.vector.value import Operand, Value, as_value, maximum, minimum, opaque, where
+from prim.impl.vector.value import Value, ValueLike, as_value, maximum, minimum, opaque, where
 
 _BLOCK = 12  # so many additions in a row cannot lose a millionth of an f32 sum
 _PREFETCH_BYTES = 128
@@ -57,7 +60,7 @@ class Across(Rows):
                 self._stage([tensor for tensor in staged if not tensor.role.is_read])
         self.contract.check_complete()
 
-    def part(self, number: Operand) -> Part:
+    def part(self, number: ValueLike) -> Part:
         if not self.overlaps:
             return super().part(number)
         start = minimum(self.start + number * self.lanes, self.stop - self.lanes)
@@ -80,7 +83,7 @@ class Across(Rows):
                     ).move(part.rows, minimum(segment, self.length - j))
                 passed.value += tensor.record[SEGMENT_STRIDE]
 
-    def _first_lanes(self) -> Iterator[Operand]:
+    def _first_lanes(self) -> Iterator[ValueLike]:
         """Where each step starts within the strip."""
         if self.is_wide:
             yield from loop(0, self.stop - self.start, UNROLL * self.lanes)
@@ -191,7 +194,7 @@ class _AcrossStep(Step):
 
     _rows: Across
 
-    def __init__(self, rows: Across, j: Value, lane: Operand, patch: Patch | None) -> None:
+    def __init__(self, rows: Across, j: Value, lane: ValueLike, patch: Patch | None) -> None:
         super().__init__(rows, min(rows.layout.width, UNROLL))
         self.j = j
         self.lane = lane

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from prim.desc.data_type import DataType
-from prim.impl.jit.frame import Frame, number
-from prim.impl.rows import geometry
+from prim.impl.compiler.frame import Frame, number
+from prim.impl.planning.records import Tensor, plane_offsets, row_length, scratch_slot
 from prim.impl.rows.contract import Contract
-from prim.impl.rows.layout import Keep, Passes, RowLayout, TensorSpec
-from prim.impl.rows.records import plane_offsets, record, row_length, scratch_slot
+from prim.impl.rows.layout import Keep, Passes, RowLayout
 from prim.impl.rows.reductions import MAX, SUM, Reduction
 from prim.impl.rows.share import Share
 from prim.impl.rows.staging import copy_rows
@@ -16,26 +15,8 @@ from prim.impl.vector.control import loop, spans, when
 from prim.impl.vector.convert import Narrowing, narrow, widen
 from prim.impl.vector.emitter import I32, builder
 from prim.impl.vector.lanes import constants
-from prim.impl.vector.pointer import Pointer, VectorType
-from prim.impl.vector.value import Operand, Value, maximum, minimum, where
-
-
-class Tensor:
-    """An operand, with its run-time strides. `offset` is its first row in the present plane."""
-
-    def __init__(self, frame: Frame, place: int, vector: VectorType, spec: TensorSpec) -> None:
-        self.spec = spec
-        self.name, self.data_type, self.role, self.access = spec
-        self.record = record(frame, place)
-        self.data = frame.array(self.record[geometry.SLOT], self.data_type, vector)
-        self.unit = where(self.record[geometry.IN_ROWS] != 0, row_length(frame), 1)
-        self.row_stride = self.record[geometry.ROW_STRIDE] * self.unit
-        self.step = self.record[geometry.STEP]
-        self.offset = self.record[geometry.OFFSET]
-
-    def row(self, index: Operand) -> Pointer:
-        """The first element of a row of the present plane."""
-        return self.data + (self.offset + index * self.row_stride)
+from prim.impl.vector.pointer import Pointer
+from prim.impl.vector.value import Value, ValueLike, maximum, minimum
 
 
 class Patch(NamedTuple):
@@ -54,7 +35,7 @@ class Store(NamedTuple):
 class Part(NamedTuple):
     """The rows that one vector of a per-row value stands for."""
 
-    number: Operand
+    number: ValueLike
     start: Value
     rows: Value
 
@@ -86,7 +67,7 @@ class Step:
         data_type = self._rows.tensors[name].data_type
         self.pending.append(Store(lambda y: self.write(name, narrow(y, data_type, narrowing)), x))
 
-    def full(self, scalar: Operand) -> Value:
+    def full(self, scalar: ValueLike) -> Value:
         """`scalar` for each element here."""
         return self._rows.vector.full(scalar, self.parts)
 
@@ -208,7 +189,7 @@ class Rows:
         """One of the launch's numbers, as an f64 scalar."""
         return number(self.frame, name)
 
-    def full(self, scalar: Operand) -> Value:
+    def full(self, scalar: ValueLike) -> Value:
         """The per-row value that is the same for every row."""
         return self.vector.full(scalar, self.layout.width)
 
@@ -270,7 +251,7 @@ class Rows:
                 tensor.offset = offset * tensor.unit
             yield start, stop
 
-    def scratch(self, region: str, slot: Operand, data_type: DataType | None = None) -> Pointer:
+    def scratch(self, region: str, slot: ValueLike, data_type: DataType | None = None) -> Pointer:
         data_type = data_type or self.layout.real
         return scratch_slot(self.frame, self.share.area, region, slot, data_type, self.vector)
 
@@ -290,7 +271,7 @@ class Rows:
         vector = self.vector.of(loaded) if loaded else self.vector
         return Pointer.stack(vector, self.layout.width * self.lanes, stored)
 
-    def part(self, number: Operand) -> Part:
+    def part(self, number: ValueLike) -> Part:
         start = self.start + number * self.lanes
         return Part(number, start, maximum(minimum(self.stop - start, self.lanes), 0))
 

@@ -7,7 +7,8 @@ write outside its scratch, or leave rows unwritten.
 import contextlib
 from collections.abc import Iterator
 
-from prim.impl.rows.layout import Passes, Role, TensorSpec
+from prim.impl.planning.tensors import Role, TensorSpec
+from prim.impl.rows.layout import Passes
 
 
 class BrokenContract(TypeError):

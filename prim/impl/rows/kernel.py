@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from prim.desc.data_type import DataType
-from prim.impl.jit.frame import Frame
-from prim.impl.jit.kernel import Kernel
+from prim.impl.compiler.frame import Frame
+from prim.impl.compiler.kernel import Kernel
 from prim.impl.rows.across import Across
 from prim.impl.rows.along import Along
 from prim.impl.rows.base import Rows

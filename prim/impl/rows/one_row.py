@@ -2,13 +2,15 @@
 
 import enum
 
+from prim.impl.planning.geometry import SEGMENT_STRIDE
+from prim.impl.planning.lanes import UNROLL
+from prim.impl.planning.tensors import Access, Role
 from prim.impl.rows.base import Rows, Step
-from prim.impl.rows.geometry import SEGMENT_STRIDE
-from prim.impl.rows.layout import UNROLL, Access, Keep, Role
+from prim.impl.rows.layout import Keep
 from prim.impl.vector.control import loop
 from prim.impl.vector.emitter import I64
 from prim.impl.vector.pointer import Pointer, copy_elements
-from prim.impl.vector.value import Operand, Value, as_value, maximum, minimum, where
+from prim.impl.vector.value import Value, ValueLike, as_value, maximum, minimum, where
 
 
 class Row:
@@ -29,7 +31,7 @@ class Row:
         """This row's lane of a per-row value, as a scalar."""
         return self.rows.in_memory(per_row)[self.number]
 
-    def element(self, name: str, index: Operand) -> Pointer:
+    def element(self, name: str, index: ValueLike) -> Pointer:
         """The element at `index`. Unless the tensor is segmented, the next ones follow from it."""
         tensor = self.rows.tensors[name]
         first = tensor.row(self.rows.start + self.number)

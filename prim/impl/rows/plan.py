@@ -5,15 +5,15 @@ rows, one row to a lane, and tensors whose rows are not neighbours in memory are
 transposed through a tile in scratch.
 
 What decides a result's bits (along or across, long or not) changes only at lengths that are
-their own `runner.capacity`, so a plan gives the same bits when its rows fall short.
+their own `runner.capacity`, so a plan gives the same bits when its rows are shorter.
 """
 
 from collections.abc import Sequence
 
 from prim.desc.errors import Unimplemented
-from prim.impl.jit.lanes import vector_lanes
-from prim.impl.jit.launch_plan import LaunchPlan
-from prim.impl.rows.geometry import Box, Loop, Operand, boxes, shared_cuts
+from prim.impl.planning.geometry import Box, Loop, Operand, boxes, shared_cuts
+from prim.impl.planning.lanes import vector_lanes
+from prim.impl.planning.launch_plan import LaunchPlan
 from prim.impl.rows.plan_across import plan_across
 from prim.impl.rows.plan_along import plan_along
 from prim.impl.rows.problem import RowProblem

@@ -1,12 +1,13 @@
 """Plans the walk across rows."""
 
-from prim.impl.jit.lanes import vector_lanes
-from prim.impl.jit.launch_plan import LaunchPlan, Stage
-from prim.impl.jit.work import count_workers
-from prim.impl.rows.geometry import Box, Loop, Planes
-from prim.impl.rows.layout import SPAN, UNROLL, Access, Keep, RowLayout, TensorSpec, Walk
+from prim.impl.planning.geometry import Box, Loop, Planes
+from prim.impl.planning.lanes import UNROLL, vector_lanes
+from prim.impl.planning.launch_plan import LaunchPlan, Stage
+from prim.impl.planning.scratch import Region, lay_out
+from prim.impl.planning.tensors import Access, TensorSpec
+from prim.impl.planning.work import count_workers
+from prim.impl.rows.layout import SPAN, Keep, RowLayout, Walk
 from prim.impl.rows.problem import KEPT_BYTES, RowProblem, add_stages, count_slices, plane_values
-from prim.impl.rows.scratch import Region, lay_out
 
 _CONFLICTING_STRIDE = 1024  # its multiples put a whole strip into a few cache sets
 _SHORT = 64  # the staged rows of several vectors fit in L1 up to this length

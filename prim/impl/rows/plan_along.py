@@ -1,21 +1,13 @@
 """Plans the walk along rows."""
 
-from prim.impl.jit.lanes import vector_lanes
-from prim.impl.jit.launch_plan import LaunchPlan, Stage
-from prim.impl.jit.work import count_workers
-from prim.impl.rows.geometry import Box, Loop, Planes
-from prim.impl.rows.layout import (
-    BLOCK,
-    STREAMING_BYTES,
-    Access,
-    Keep,
-    Role,
-    RowLayout,
-    TensorSpec,
-    Walk,
-)
+from prim.impl.planning.geometry import Box, Loop, Planes
+from prim.impl.planning.lanes import BLOCK, vector_lanes
+from prim.impl.planning.launch_plan import LaunchPlan, Stage
+from prim.impl.planning.scratch import Region, lay_out
+from prim.impl.planning.tensors import STREAMING_BYTES, Access, Role, TensorSpec
+from prim.impl.planning.work import count_workers
+from prim.impl.rows.layout import Keep, RowLayout, Walk
 from prim.impl.rows.problem import KEPT_BYTES, RowProblem, add_stages, count_slices, plane_values
-from prim.impl.rows.scratch import Region, lay_out
 
 _GROUP_BYTES = 16 << 10  # the rows that go through each pass together stay in L1
 _STREAMED_GROUP_BYTES = 4 << 10  # short bursts of stores drain behind the next rows' arithmetic

@@ -1,24 +1,24 @@
 """What an op's planner hands to the row engine."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from prim.desc.data_type import DataType
-from prim.impl.jit.launch_plan import LaunchPlan, Stage
-from prim.impl.jit.work import count_workers
-from prim.impl.rows.geometry import Operand, Planes
+from prim.impl.planning.geometry import Operand, Planes
+from prim.impl.planning.launch_plan import LaunchPlan, Stage
+from prim.impl.planning.work import count_workers
+from prim.impl.rows.kernel import Options, RowKernel
 from prim.impl.rows.layout import Passes
 
 KEPT_BYTES = 1 << 20
 """Past this, computing again beats keeping values between passes."""
 
 
-class RowProblem(NamedTuple):
+class RowProblem(NamedTuple, Generic[Options]):
     """A row kernel on some tensors. The first operand leads the choice of the walk."""
 
-    kernel: Any
-    """A `RowKernel`."""
-    options: Any
+    kernel: RowKernel[Options]
+    options: Options
     operands: Sequence[Operand]
     real: DataType
     """The type of the arithmetic."""
@@ -31,7 +31,7 @@ class RowProblem(NamedTuple):
 
 
 def plane_values(launch: LaunchPlan, problem: RowProblem, planes: Planes) -> dict[str, Any]:
-    """The values that describe the planes. Dense rows are made to follow the shortfall."""
+    """The values that describe the planes. Dense rows may be shorter than planned."""
     in_rows = [
         number
         for number, each in enumerate(problem.operands)

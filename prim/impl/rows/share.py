@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from prim.impl.jit.frame import Frame
+from prim.impl.compiler.frame import Frame
 from prim.impl.vector.control import Var, when
 from prim.impl.vector.value import Value, as_value
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from prim.impl.vector.control import either, loop
 from prim.impl.vector.lanes import concatenate, cut, regroup, transpose_quads
 from prim.impl.vector.pointer import Pointer, copy_elements
-from prim.impl.vector.value import Operand, Value, minimum
+from prim.impl.vector.value import Value, ValueLike, minimum
 
 
 def copy_rows(memory: Pointer, stride: Value, count: Value, tile: Pointer, inward: bool) -> None:
@@ -29,7 +29,7 @@ class Transposer:
         row_stride: Value,
         step: Value,
         tile: Pointer,
-        pitch: Operand,
+        pitch: ValueLike,
         inward: bool,
     ) -> None:
         self.memory = memory

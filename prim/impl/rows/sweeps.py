@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from prim.engine.tiers import LINE_BYTES
-from prim.impl.rows.base import Step, Tensor, Terms, Visit
-from prim.impl.rows.layout import BLOCK, UNROLL, Role
+from prim.impl.planning.lanes import BLOCK, UNROLL
+from prim.impl.planning.records import Tensor
+from prim.impl.planning.tensors import Role
+from prim.impl.rows.base import Step, Terms, Visit
 from prim.impl.rows.one_row import AlongStep, PartialStep, Place, Row
 from prim.impl.rows.reductions import SUM, Reduction, Total
 from prim.impl.vector.control import Var, either, loop, when

@@ -4,17 +4,18 @@ from typing import Any
 
 from prim.desc.data_type import DataType
 from prim.desc.errors import Unimplemented
-from prim.desc.locks import import_late
-from prim.desc.primitive_desc import EngineLike, settlement_of
-from prim.desc.row_options import RowOption
-from prim.desc.settlement import members
+from prim.desc.ops.row_options import RowOption
+from prim.desc.pd_state import members
+from prim.desc.primitive_desc import EngineLike, state_of
 from prim.engine import environment
 from prim.engine.implementation import PD, NativeImplementation
 from prim.engine.runner import NativeRunner
-from prim.impl.jit.launch_plan import LaunchPlan, Stage
-from prim.impl.jit.work import is_small
-from prim.impl.rows.geometry import Operand, Planes, boxes, operand, require_plain, row_operand
-from prim.impl.rows.layout import Role
+from prim.impl.compiler.parallel import program
+from prim.impl.planning.geometry import Operand, Planes, boxes, operand, require_plain, row_operand
+from prim.impl.planning.launch_plan import LaunchPlan, Stage
+from prim.impl.planning.tensors import Role
+from prim.impl.planning.work import is_small
+from prim.impl.simd.shared.range_check import check_range
 
 LAYOUTS = frozenset({"strided", "blocked", "scratchpad"})
 # The types are spelt out, so that a new one is declined until the vector layer converts it.
@@ -35,7 +36,7 @@ class Simd(NativeImplementation[PD]):
         super().__init__(pd)
         if environment.jit_disabled():
             raise Unimplemented("NUMBA_DISABLE_JIT is set")
-        self.arguments: dict[str, Any] = settlement_of(pd).arguments
+        self.arguments: dict[str, Any] = state_of(pd).arguments
         for name, argument in self.arguments.items():
             if not all(md.nbytes for md in members(argument)):
                 raise Unimplemented(f"{name} has no elements")
@@ -48,14 +49,6 @@ class Simd(NativeImplementation[PD]):
 
     def plan(self) -> None:
         raise NotImplementedError
-
-    @property
-    def kernels(self) -> Any:
-        return self.beside("kernel")
-
-    def beside(self, module: str) -> Any:
-        """A module in the planner's folder. Kernels load LLVM, which `import prim` must not."""
-        return import_late(f"{type(self).__module__.rpartition('.')[0]}.{module}")
 
     def operand(self, name: str, dims: tuple[int, ...], role: Role = Role.IN) -> Operand:
         """One of the pd's arguments, broadcast to `dims`."""
@@ -83,22 +76,13 @@ class Simd(NativeImplementation[PD]):
             "high": option.high,
             "also": 0.0 if option.allows_zero else option.low,
         }
-        kernel = import_late("prim.impl.simd.range_check").check_range
-        self.launch.stages.append(Stage(kernel, (md.data_type,), values))
+        self.launch.stages.append(Stage(check_range, (md.data_type,), values))
 
     def build(self) -> NativeRunner:
         launch = self.launch
-        stages = [
-            stage._replace(
-                kernel=stage.kernel.compile(launch.tier, *stage.options),
-                values=launch.values | stage.values,
-            )
-            for stage in launch.stages
-        ]
+        stages = launch.compiled_stages()
         return NativeRunner(
-            run=import_late("prim.impl.jit.parallel").program(
-                stages, launch.threads, launch.ranges
-            ),
+            run=program(stages, launch.threads, launch.ranges),
             numbers=tuple(launch.numbers),
             shrinks=frozenset(launch.shrinks),
             is_small=all(is_small(stage.work) for stage in stages),

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from prim.impl.vector.emitter import I64, builder, current
-from prim.impl.vector.value import Operand, Value, as_value, maximum, minimum
+from prim.impl.vector.value import Value, ValueLike, as_value, maximum, minimum
 
 
 class Var:
     """A Value that a loop or a branch may change. The `initial` one fixes its type."""
 
-    def __init__(self, initial: Operand) -> None:
+    def __init__(self, initial: ValueLike) -> None:
         self._first = as_value(initial)
         self._slots = [current().allocate(part.type) for part in self._first.parts]
         self.value = self._first
@@ -31,7 +31,7 @@ class Var:
             builder().store(part, slot)
 
 
-def loop(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+def loop(start: ValueLike, stop: ValueLike, step: ValueLike = 1) -> Iterator[Value]:
     """`range(start, stop, step)` at run time, for a positive step.
 
     The body is run once, to emit it, and must not `break`.

@@ -13,8 +13,8 @@ from prim.impl.vector.convert import round_even, rounder
 from prim.impl.vector.emitter import F32, F64, I32, can
 from prim.impl.vector.lanes import lookup_in_memory
 from prim.impl.vector.value import (
-    Operand,
     Value,
+    ValueLike,
     is_whole_vector,
     maximum,
     minimum,
@@ -47,7 +47,7 @@ _TAYLOR = tuple(1 / math.factorial(power) for power in range(1, 14))  # 4e-18
 _F64_POLYNOMIALS = {1: _TAYLOR, 16: _TAYLOR[:7], 256: _TAYLOR[:4]}
 
 
-def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[ValueLike]) -> Value:
     """c0 + c1 x + c2 x^2 + ..."""
     if len(coefficients) > 8:  # two chains of half the length keep the FMA units busier
         first, second, *others = coefficients
@@ -70,7 +70,7 @@ def _format(x: Value) -> _Format:
     return _Format(32, 23, 127) if x.element == F32 else _Format(64, 52, 1023)
 
 
-def exp_nonpositive(x: Value, scale: Operand = 1.0, stored_as: DataType | None = None) -> Value:
+def exp_nonpositive(x: Value, scale: ValueLike = 1.0, stored_as: DataType | None = None) -> Value:
     """exp(x * scale) for x <= 0 and a scalar scale from 1e-9 to 1e9. NaN stays NaN.
 
     In f32, results below the normal range are 0 or some subnormal. A result that is only
@@ -198,7 +198,7 @@ def _biased_exponent(x: Value) -> Value:
     return (x.bits + shift) >> _format(x).mantissa_bits
 
 
-def _assemble_log(biased: Value, fraction: Value, offset: Operand = 0.0) -> Value:
+def _assemble_log(biased: Value, fraction: Value, offset: ValueLike = 0.0) -> Value:
     """log(2^(e + offset) * (1 + fraction)), from the series of 2 atanh(s)."""
     width, _, bias = _format(fraction)
     s = fraction / (fraction + 2.0)
@@ -245,7 +245,7 @@ def log1p(x: Value) -> Value:
     return where(x == 0.0, x, log(rounded) + where(is_ordinary, lost, 0.0))
 
 
-def power(x: Value, exponent: Operand) -> Value:
+def power(x: Value, exponent: ValueLike) -> Value:
     """x to the power of `exponent`, with C's special cases.
 
     A Python number that is a small integer, or a half, costs only products or a square root.

@@ -12,7 +12,7 @@ from prim.impl.vector.control import loop
 from prim.impl.vector.convert import Narrowing, narrow, storage, widen
 from prim.impl.vector.emitter import I32, I64, POINTER, VOID, builder, can, current, mangled
 from prim.impl.vector.lanes import concatenate, constants
-from prim.impl.vector.value import Operand, Value, as_value, splat, where
+from prim.impl.vector.value import Value, ValueLike, as_value, splat, where
 
 
 @attrs.frozen
@@ -31,12 +31,12 @@ class VectorType:
         """As many lanes of another type."""
         return VectorType(data_type, self.lanes)
 
-    def full(self, scalar: Operand, parts: int = 1) -> Value:
+    def full(self, scalar: ValueLike, parts: int = 1) -> Value:
         """`scalar` in every lane."""
         converted = as_value(scalar).to(self.element).ir
         return Value(*[splat(converted, self.lanes) if self.lanes else converted] * parts)
 
-    def first(self, count: Operand) -> Value:
+    def first(self, count: ValueLike) -> Value:
         """The condition that holds in the first `count` lanes."""
         return constants(I32, range(self.lanes)) < count
 
@@ -52,7 +52,7 @@ class Pointer:
     address: Any
     data_type: DataType
     vector: VectorType
-    stride: Operand = 1
+    stride: ValueLike = 1
 
     @staticmethod
     def stack(vector: VectorType, count: int, data_type: DataType | None = None) -> "Pointer":
@@ -81,11 +81,11 @@ class Pointer:
         """The same address, read as another type."""
         return Pointer(self.address, data_type_of(data_type), vector or self.vector)
 
-    def every(self, stride: Operand) -> "Pointer":
+    def every(self, stride: ValueLike) -> "Pointer":
         """The same address with elements `stride` apart; 0 repeats the first."""
         return Pointer(self.address, self.data_type, self.vector, stride)
 
-    def __add__(self, index: Operand) -> "Pointer":
+    def __add__(self, index: ValueLike) -> "Pointer":
         if isinstance(index, int) and index == 0:
             return self
         offset = index if self._stride_is(1) else as_value(index) * self.stride
@@ -93,15 +93,20 @@ class Pointer:
         address = builder().gep(self.address, position, source_etype=storage(self.data_type))
         return Pointer(address, self.data_type, self.vector, self.stride)
 
-    def __getitem__(self, index: Operand) -> Value:
+    def __getitem__(self, index: ValueLike) -> Value:
         """One element, as a scalar of the vector's type."""
         return widen(self.read(index, 0), self.data_type, self.vector.element)
 
-    def __setitem__(self, index: Operand, scalar: Operand) -> None:
+    def __setitem__(self, index: ValueLike, scalar: ValueLike) -> None:
         self.write(index, narrow(as_value(scalar), self.data_type))
 
     def load(
-        self, index: Operand = 0, count: Value | None = None, fill: Operand = 0, *, parts: int = 1
+        self,
+        index: ValueLike = 0,
+        count: Value | None = None,
+        fill: ValueLike = 0,
+        *,
+        parts: int = 1,
     ) -> Value:
         """A vector from `index` on. With `count`, only that many elements are read, then `fill`."""
         lanes = self.vector.lanes
@@ -114,7 +119,7 @@ class Pointer:
 
     def store(
         self,
-        index: Operand,
+        index: ValueLike,
         x: Value,
         count: Value | None = None,
         *,
@@ -124,7 +129,7 @@ class Pointer:
         stored = narrow(x if x.lanes else self.vector.full(x), self.data_type, narrowing)
         self.write(index, stored, count)
 
-    def read(self, index: Operand, lanes: int, count: Value | None = None) -> Value:
+    def read(self, index: ValueLike, lanes: int, count: Value | None = None) -> Value:
         """Elements as they are stored, without conversion; one scalar if `lanes` is 0."""
         here = self + index
         element = storage(self.data_type)
@@ -139,7 +144,12 @@ class Pointer:
         return Value(vector)
 
     def write(
-        self, index: Operand, stored: Value, count: Value | None = None, *, streaming: bool = False
+        self,
+        index: ValueLike,
+        stored: Value,
+        count: Value | None = None,
+        *,
+        streaming: bool = False,
     ) -> None:
         """The inverse of `read`. A streaming write skips the cache, and must be aligned."""
         here = self + index
@@ -160,7 +170,7 @@ class Pointer:
             if streaming:
                 store.set_metadata("nontemporal", builder().module.add_metadata([I32(1)]))
 
-    def prefetch(self, index: Operand = 0, level: int = 3, *, count: int = 1) -> None:
+    def prefetch(self, index: ValueLike = 0, level: int = 3, *, count: int = 1) -> None:
         """Ask for `count` elements from `index` on, a cache line at a time. Any address is safe."""
         for offset in range(0, count, LINE_BYTES // self.data_type.itemsize):
             address = (self + (index + offset)).address
@@ -190,7 +200,7 @@ class Pointer:
         return isinstance(self.stride, int) and self.stride == constant
 
 
-def copy_elements(source: Pointer, target: Pointer, count: Operand) -> None:
+def copy_elements(source: Pointer, target: Pointer, count: ValueLike) -> None:
     for index in loop(0, count):
         target.write(index, source.read(index, 0))
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from prim.impl.vector.control import loop, when
 from prim.impl.vector.pointer import VectorType
-from prim.impl.vector.value import Operand, Value, as_value
+from prim.impl.vector.value import Value, ValueLike, as_value
 
 
-def sweep(vector: VectorType, length: Operand) -> Iterator[tuple[Value, Value | None]]:
+def sweep(vector: VectorType, length: ValueLike) -> Iterator[tuple[Value, Value | None]]:
     """Yield (index, count) to pass to `load` and `store`, covering `length` elements.
 
     The body is emitted twice: for the whole vectors, with count None, and for the rest.

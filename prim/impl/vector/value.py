@@ -10,11 +10,11 @@ from llvmlite import ir
 from prim.engine.tiers import TIERS, Can
 from prim.impl.vector.emitter import F32, F64, I1, I32, I64, builder, can, current, mangled, width
 
-Operand: TypeAlias = "Value | float | int"
+ValueLike: TypeAlias = "Value | float | int"
 
 
 def _operator(floats: str, integers: str, reflected: bool = False) -> Callable[..., "Value"]:
-    def apply(self: "Value", other: Operand) -> "Value":
+    def apply(self: "Value", other: ValueLike) -> "Value":
         def emit(x: ir.Value, y: ir.Value) -> ir.Value:
             instruction = floats if _is_float(x.type) else integers
             if not instruction:
@@ -74,7 +74,7 @@ class Value:
         """The lanes in each part; 0 for a scalar."""
         return getattr(self.parts[0].type, "count", 0)
 
-    def like(self, other: Operand) -> "Value":
+    def like(self, other: ValueLike) -> "Value":
         """`other` in this value's type and shape."""
         return lanewise(lambda _, y: y, self, other)
 
@@ -95,7 +95,7 @@ class Value:
         """The same bits, as integers."""
         return self.view(ir.IntType(width(self.element)))
 
-    def lane(self, index: Operand) -> "Value":
+    def lane(self, index: ValueLike) -> "Value":
         """One lane, as a scalar."""
         return Value(builder().extract_element(self.ir, as_value(index).ir))
 
@@ -137,14 +137,14 @@ class Value:
         return f"<Value {len(self.parts)} x {self.parts[0].type}>"
 
 
-def as_value(operand: Operand) -> Value:
+def as_value(operand: ValueLike) -> Value:
     """A Python integer as an s64 scalar, a float as an f64 one."""
     if isinstance(operand, Value):
         return operand
     return Value(_constant(F64 if isinstance(operand, float | np.floating) else I64, operand))
 
 
-def lanewise(emit: Callable[..., ir.Value], *operands: Operand) -> Value:
+def lanewise(emit: Callable[..., ir.Value], *operands: ValueLike) -> Value:
     """Bring the operands to one type and shape, and emit one instruction for each part."""
     values = [operand for operand in operands if isinstance(operand, Value)]
     if not any(value.lanes for value in values):
@@ -157,7 +157,7 @@ def lanewise(emit: Callable[..., ir.Value], *operands: Operand) -> Value:
     return Value(*(emit(*row) for row in zip(*columns, strict=True)))
 
 
-def _matched(operand: Operand, leader: Value) -> tuple[ir.Value, ...]:
+def _matched(operand: ValueLike, leader: Value) -> tuple[ir.Value, ...]:
     wanted = leader.parts[0].type
     count = len(leader.parts)
     if not isinstance(operand, Value):
@@ -221,14 +221,14 @@ def _convert(x: ir.Value, element: Any, signed: bool) -> ir.Value:
     return convert(x, _shaped(element, x.type))
 
 
-def intrinsic(name: str, *operands: Operand) -> Value:
+def intrinsic(name: str, *operands: ValueLike) -> Value:
     def emit(*parts: ir.Value) -> ir.Value:
         return current().call(f"llvm.{name}.{mangled(parts[0].type)}", parts[0].type, *parts)
 
     return lanewise(emit, *operands)
 
 
-def where(condition: Value, x: Operand, y: Operand) -> Value:
+def where(condition: Value, x: ValueLike, y: ValueLike) -> Value:
     """x in the lanes where the condition holds, else y."""
     shape = lanewise(lambda first, _: first, x, y)
     if condition.lanes and (not shape.lanes or len(shape.parts) < len(condition.parts)):
@@ -239,43 +239,43 @@ def where(condition: Value, x: Operand, y: Operand) -> Value:
     return Value(*(builder().select(*row) for row in rows))
 
 
-def maximum(x: Operand, y: Operand) -> Value:
+def maximum(x: ValueLike, y: ValueLike) -> Value:
     """The larger of x and y, lane by lane; y if either is NaN."""
     if _is_number(x) and _propagates_nan(y):
         return intrinsic("maximum", x, y)
     return where(lanewise(lambda first, _: first, x, y) > y, x, y)
 
 
-def minimum(x: Operand, y: Operand) -> Value:
+def minimum(x: ValueLike, y: ValueLike) -> Value:
     """The smaller of x and y, lane by lane; y if either is NaN."""
     if _is_number(x) and _propagates_nan(y):
         return intrinsic("minimum", x, y)
     return where(lanewise(lambda first, _: first, x, y) < y, x, y)
 
 
-def quick_maximum(x: Operand, y: Value) -> Value:
+def quick_maximum(x: ValueLike, y: Value) -> Value:
     """The larger in one instruction: NaN if y is, and either of them if only x is."""
     return intrinsic("maximum", x, y) if _propagates_nan(y) else maximum(x, y)
 
 
-def quick_minimum(x: Operand, y: Value) -> Value:
+def quick_minimum(x: ValueLike, y: Value) -> Value:
     return intrinsic("minimum", x, y) if _propagates_nan(y) else minimum(x, y)
 
 
-def maximum_or_nan(x: Value, y: Operand) -> Value:
+def maximum_or_nan(x: Value, y: ValueLike) -> Value:
     """As NumPy's maximum: NaN if either is."""
     return intrinsic("maximum", x, y) if _propagates_nan(x) else where(is_nan(x), x, maximum(x, y))
 
 
-def minimum_or_nan(x: Value, y: Operand) -> Value:
+def minimum_or_nan(x: Value, y: ValueLike) -> Value:
     return intrinsic("minimum", x, y) if _propagates_nan(x) else where(is_nan(x), x, minimum(x, y))
 
 
-def _is_number(x: Operand) -> bool:
+def _is_number(x: ValueLike) -> bool:
     return not isinstance(x, Value) and not math.isnan(x)
 
 
-def _propagates_nan(x: Operand) -> bool:
+def _propagates_nan(x: ValueLike) -> bool:
     return isinstance(x, Value) and _is_float(x.element) and can(Can.PROPAGATE_NAN)
 
 
@@ -283,7 +283,7 @@ def with_sign_of(x: Value, magnitude: Value) -> Value:
     return intrinsic("copysign", magnitude, x)
 
 
-def muladd(x: Operand, y: Operand, z: Operand) -> Value:
+def muladd(x: ValueLike, y: ValueLike, z: ValueLike) -> Value:
     """x * y + z, with one rounding where the tier has FMA."""
     return intrinsic("fmuladd", x, y, z)
 

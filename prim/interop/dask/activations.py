@@ -14,8 +14,8 @@ import numpy as np
 import prim
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
-from prim.desc.row_options import TEMPERATURE
-from prim.desc.strides import without_axes
+from prim.desc.layout.strides import without_axes
+from prim.desc.ops.row_options import TEMPERATURE
 from prim.functions.arguments import floats, is_per_row, per_row
 from prim.functions.axes import Axis, axes_of
 from prim.interop.dask.blocks import blockwise, lazy, one_per_block, sample

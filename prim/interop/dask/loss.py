@@ -7,13 +7,13 @@ import numpy as np
 
 import prim
 from prim.desc.errors import InvalidArguments
-from prim.desc.labels import (
+from prim.desc.ops.labels import (
     DEFAULT_IGNORE_INDEX,
     check_labels,
     class_axis,
     warn_if_nothing_to_ignore,
 )
-from prim.desc.loss import soft_capped
+from prim.desc.ops.loss import soft_capped
 from prim.functions.arguments import floats
 from prim.functions.loss import LossOptions
 from prim.interop.dask.activations import log_softmax, logsumexp

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import prim
-from prim.desc.sum import checked_scales
+from prim.desc.ops.sum import checked_scales
 from prim.functions.elementwise import check_same_shapes, summand, summands
 from prim.interop.dask.blocks import blockwise, lazy, sample
 

@@ -22,7 +22,7 @@ _IGNORE_INDEX = -100
 
 def _rows() -> Any:
     """Every user of Numba loads this module, and only those who call prim need that one."""
-    return import_late("prim.njit.rows")
+    return import_late("prim.impl.njit.rows")
 
 
 def _is_absent(argument: Any) -> bool:

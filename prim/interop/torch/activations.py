@@ -9,7 +9,7 @@ from torch import Tensor
 
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
-from prim.desc.softmax import checked_causal, checked_masked_rows, checked_temperature
+from prim.desc.ops.softmax import checked_causal, checked_masked_rows, checked_temperature
 from prim.functions.arguments import floats, numbers
 from prim.functions.plans import Ran
 from prim.functions.softmax import BackwardCall, ForwardCall, run_backward, run_forward

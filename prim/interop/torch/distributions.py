@@ -9,9 +9,9 @@ from torch import Tensor
 
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
-from prim.desc.labels import class_axis
-from prim.desc.softmax import checked_temperature
-from prim.desc.strides import without_axes, without_axis
+from prim.desc.layout.strides import without_axes, without_axis
+from prim.desc.ops.labels import class_axis
+from prim.desc.ops.softmax import checked_temperature
 from prim.functions import plans
 from prim.functions.arguments import floats
 from prim.functions.axes import axes_of

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments, Unimplemented
-from prim.desc.labels import check_labels
+from prim.desc.ops.labels import check_labels
 from prim.functions.loss import Loss, LossOptions
 from prim.interop.torch import bridge
 from prim.interop.torch.bridge import array, check_tensor, loss_type

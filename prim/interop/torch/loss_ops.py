@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from prim.desc.errors import Unimplemented
-from prim.desc.strides import without_axis
+from prim.desc.layout.strides import without_axis
 from prim.functions.loss import Loss, LossOptions
 from prim.interop.torch import bridge, eager
 from prim.interop.torch.activations import log_softmax

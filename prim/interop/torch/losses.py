@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from prim.desc.errors import InvalidArguments
-from prim.desc.labels import DEFAULT_IGNORE_INDEX, warn_if_nothing_to_ignore
+from prim.desc.ops.labels import DEFAULT_IGNORE_INDEX, warn_if_nothing_to_ignore
 from prim.functions.loss import LossOptions
 from prim.interop.torch import eager
 from prim.interop.torch.bridge import check_tensor

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from transformers import LogitsProcessor
 
-from prim.desc.sampling import SAMPLE_OPTIONS
+from prim.desc.ops.sampling import SAMPLE_OPTIONS
 from prim.functions.arguments import is_per_row
 from prim.functions.sampling import sample
 from prim.interop.torch.bridge import torch_threads

@@ -5,12 +5,13 @@ import pytest
 from helpers import assert_close, logits, wide
 
 import prim
-from prim.impl.jit.launch_plan import LaunchPlan
-from prim.impl.jit.parallel import program
+from prim.impl.compiler.parallel import program
+from prim.impl.planning.geometry import operand
+from prim.impl.planning.launch_plan import LaunchPlan
+from prim.impl.planning.tensors import Role
 from prim.impl.rows.contract import BrokenContract
-from prim.impl.rows.geometry import operand
 from prim.impl.rows.kernel import row_kernel
-from prim.impl.rows.layout import Passes, Role
+from prim.impl.rows.layout import Passes
 from prim.impl.rows.plan import plan_rows
 from prim.impl.rows.problem import RowProblem
 from prim.impl.rows.reductions import SUM
@@ -33,13 +34,7 @@ def run_kernel(passes, x, axis=1):
     operands = [operand("src", md, 0, md.dims), operand("dst", md, 1, md.dims, Role.OUT)]
     problem = RowProblem(row_kernel(lambda _: passes)(six_sums), None, operands, md.data_type)
     plan_rows(launch, problem, md.dims, axis)
-    stages = [
-        stage._replace(
-            kernel=stage.kernel.compile(launch.tier, *stage.options),
-            values=launch.values | stage.values,
-        )
-        for stage in launch.stages
-    ]
+    stages = launch.compiled_stages()
     result = np.zeros_like(x)
     scratch = np.zeros(pd.scratch_bytes + 4096, np.uint8)
     assert program(stages, 3)((x, result, scratch, 0.0)) == 0

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from prim import Memory, MemoryDesc, Unimplemented
-from prim.impl.rows.geometry import Loop, Planes, boxes, operand
+from prim.impl.planning.geometry import Loop, Planes, boxes, operand
 
 
 def operands(*mds):

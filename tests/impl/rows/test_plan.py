@@ -8,7 +8,8 @@ from numpy.testing import assert_array_equal
 
 import prim
 from prim import MemoryDesc
-from prim.impl.rows.layout import Access, Keep, Walk
+from prim.impl.planning.tensors import Access
+from prim.impl.rows.layout import Keep, Walk
 
 
 def stages(desc, threads=1):

@@ -14,8 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import prim
-from prim.desc.primitive_desc import settlement_of
-from prim.desc.samples import Problem
+from prim.desc.primitive_desc import Problem, state_of
 from prim.engine.isa import available_tiers
 from prim.testing import check_implementation
 from prim.testing.check import Checker
@@ -56,7 +55,7 @@ def test_a_plan_is_freed_as_soon_as_its_pd_is(cls):
     problem = generate(cls.op, {"f32", "s64", "src"}, 0, (5, 531), 1)
     pd = prim.Engine().primitive_desc(*problem, impl="simd")
     prim.Primitive(pd)
-    plan = weakref.ref(settlement_of(pd).impl.launch)
+    plan = weakref.ref(state_of(pd).impl.launch)
     del pd
     assert plan() is None
 

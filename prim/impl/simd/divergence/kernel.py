@@ -12,8 +12,8 @@ from prim.impl.rows.base import Rows, Step, Term
 from prim.impl.rows.kernel import row_kernel
 from prim.impl.rows.layout import Passes
 from prim.impl.rows.reductions import MAX, SUM
-from prim.impl.simd.loss_stages import reduction_factor
-from prim.impl.simd.normaliser import half_distance, narrowing, skip_ignored_rows, times
+from prim.impl.simd.shared.loss_stages import reduction_factor
+from prim.impl.simd.shared.normaliser import half_distance, narrowing, skip_ignored_rows, times
 from prim.impl.vector import maths
 from prim.impl.vector.value import Value, is_nan, maximum, muladd, where
 

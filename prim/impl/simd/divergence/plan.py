@@ -3,11 +3,12 @@
 import math
 
 from prim.desc.data_type import DataType
-from prim.desc.divergence import Divergence, DivergencePrimitiveDesc
+from prim.desc.ops.divergence import Divergence, DivergencePrimitiveDesc
 from prim.engine.registry import register
-from prim.impl.rows.layout import Role
+from prim.impl.planning.tensors import Role
 from prim.impl.simd.base import FLOAT_TYPES, LAYOUTS, require_moderate, require_s32
-from prim.impl.simd.loss_plan import SimdLoss
+from prim.impl.simd.divergence import kernel
+from prim.impl.simd.shared.loss_plan import SimdLoss
 
 
 @register
@@ -32,10 +33,10 @@ class SimdDivergence(SimdLoss[DivergencePrimitiveDesc]):
             self.operands.append(self.operand("diff_src", self.dims, Role.OUT))
         if op.diff_loss:
             self.operands.append(self.per_row("diff_loss"))
-        options = self.kernels.Options(
+        options = kernel.Options(
             op.algorithm,
             is_reduced=self.reduces,
             has_row_mask=op.row_mask is not None,
             writes_gradient=op.diff_src is not None,
         )
-        self.plan_with_total(self.kernels.divergence, options)
+        self.plan_with_total(kernel.divergence, options)

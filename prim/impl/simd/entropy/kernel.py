@@ -6,7 +6,7 @@ from prim.impl.rows.base import Rows, Step
 from prim.impl.rows.kernel import row_kernel
 from prim.impl.rows.layout import Passes
 from prim.impl.rows.reductions import SUM
-from prim.impl.simd.normaliser import Normaliser, narrowing, times
+from prim.impl.simd.shared.normaliser import Normaliser, narrowing, times
 from prim.impl.vector.maths import exp_nonpositive
 from prim.impl.vector.value import Value
 

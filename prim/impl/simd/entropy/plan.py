@@ -1,12 +1,13 @@
 """The plan for the entropy."""
 
 from prim.desc.data_type import arithmetic_type
-from prim.desc.entropy import Entropy, EntropyPrimitiveDesc
+from prim.desc.ops.entropy import Entropy, EntropyPrimitiveDesc
 from prim.engine.registry import register
-from prim.impl.rows.layout import Role
+from prim.impl.planning.tensors import Role
 from prim.impl.rows.plan import plan_rows
 from prim.impl.rows.problem import RowProblem
 from prim.impl.simd.base import FLOAT_TYPES, LAYOUTS, Simd
+from prim.impl.simd.entropy import kernel
 
 
 @register
@@ -23,7 +24,7 @@ class SimdEntropy(Simd[EntropyPrimitiveDesc]):
             operands.append(self.operand("diff_src", dims, Role.OUT))
         if op.diff_dst:
             operands.append(self.row_operand("diff_dst", len(dims), op.axis))
-        options = self.kernels.Options(writes_gradient=op.diff_src is not None)
+        options = kernel.Options(writes_gradient=op.diff_src is not None)
         real = arithmetic_type(op.src.data_type, self.pd.dst_md.data_type)
-        problem = RowProblem(self.kernels.entropy, options, operands, real)
+        problem = RowProblem(kernel.entropy, options, operands, real)
         plan_rows(self.launch, problem, dims, op.axis)

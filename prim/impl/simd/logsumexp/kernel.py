@@ -6,8 +6,8 @@ from prim.impl.rows.base import Rows, Step
 from prim.impl.rows.kernel import row_kernel
 from prim.impl.rows.layout import Passes
 from prim.impl.rows.reductions import SUM
-from prim.impl.simd.logits import Logits, Masking
-from prim.impl.simd.normaliser import Normaliser
+from prim.impl.simd.shared.logits import Logits, Masking
+from prim.impl.simd.shared.normaliser import Normaliser
 from prim.impl.vector.emitter import F32
 from prim.impl.vector.maths import exp, log, log1p, log1p_nonnegative
 from prim.impl.vector.value import Value, maximum, minimum, where

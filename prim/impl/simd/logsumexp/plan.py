@@ -1,13 +1,15 @@
 """The plan for logsumexp."""
 
 from prim.desc.data_type import DataType, arithmetic_type
-from prim.desc.logsumexp import LogSumExp, LogSumExpPrimitiveDesc
+from prim.desc.ops.logsumexp import LogSumExp, LogSumExpPrimitiveDesc
 from prim.engine.registry import register
-from prim.impl.rows.geometry import require_plain
-from prim.impl.rows.layout import Role
+from prim.impl.planning.geometry import require_plain
+from prim.impl.planning.tensors import Role
 from prim.impl.rows.plan import plan_rows
 from prim.impl.rows.problem import RowProblem
 from prim.impl.simd.base import BYTE_TYPES, FLOAT_TYPES, LAYOUTS, Simd
+from prim.impl.simd.logsumexp import kernel
+from prim.impl.simd.shared.logits import Masking
 
 
 @register
@@ -26,7 +28,7 @@ class SimdLogSumExp(Simd[LogSumExpPrimitiveDesc]):
         for name in self.pd.outputs:
             require_plain(name, self.arguments[name])
             operands.append(self.operand(name, dims, Role.ROW))
-        kernel = self.kernels.weighted if op.weight else self.kernels.plain
-        masking = self.kernels.Masking(op.mask and op.mask.data_type)
+        body = kernel.weighted if op.weight else kernel.plain
+        masking = Masking(op.mask.data_type if op.mask else None)
         real = arithmetic_type(op.src.data_type, self.pd.dst_md.data_type)
-        plan_rows(self.launch, RowProblem(kernel, masking, operands, real), dims, op.axis)
+        plan_rows(self.launch, RowProblem(body, masking, operands, real), dims, op.axis)

@@ -8,7 +8,13 @@ from prim.impl.rows.layout import Passes
 from prim.impl.rows.reductions import SUM
 from prim.impl.simd.loss.recipe import Recipe, RecipeOptions
 from prim.impl.simd.loss.targets import Label, TargetOptions, Targets
-from prim.impl.simd.normaliser import Normaliser, half_distance, narrowing, skip_ignored_rows, times
+from prim.impl.simd.shared.normaliser import (
+    Normaliser,
+    half_distance,
+    narrowing,
+    skip_ignored_rows,
+    times,
+)
 from prim.impl.vector.maths import exp_nonpositive, expm1_nonpositive
 from prim.impl.vector.value import Value, muladd, where
 

@@ -3,17 +3,17 @@
 from typing import Any, TypeVar
 
 from prim.desc.data_type import DataType
-from prim.desc.loss import (
+from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.ops.loss import (
     LossPrimitiveDesc,
     SoftmaxLossBackward,
     SoftmaxLossBackwardPrimitiveDesc,
     SoftmaxLossForward,
     SoftmaxLossForwardPrimitiveDesc,
 )
-from prim.desc.memory_desc import MemoryDesc
 from prim.engine.registry import register
-from prim.impl.rows.geometry import Operand, require_plain
-from prim.impl.rows.layout import Role
+from prim.impl.planning.geometry import Operand, require_plain
+from prim.impl.planning.tensors import Role
 from prim.impl.simd.base import (
     FLOAT_TYPES,
     LAYOUTS,
@@ -21,7 +21,10 @@ from prim.impl.simd.base import (
     require_moderate,
     require_s32,
 )
-from prim.impl.simd.loss_plan import SimdLoss
+from prim.impl.simd.loss import kernel
+from prim.impl.simd.loss.recipe import RecipeOptions
+from prim.impl.simd.loss.targets import TargetOptions
+from prim.impl.simd.shared.loss_plan import SimdLoss
 
 _SUPPORTS = LAYOUTS | {
     *(*FLOAT_TYPES, *WIDE_INTEGER_TYPES, DataType.u8),
@@ -47,12 +50,12 @@ class _SoftmaxLoss(SimdLoss[LossPD]):
             softcap=op.softcap or 0.0,
             z_loss=op.z_loss,
         )
-        self.targets = self.beside("targets").TargetOptions(
+        self.targets = TargetOptions(
             has_indices=self.pd.has_class_indices,
             smoothed=self.pd.has_class_indices and op.label_smoothing > 0,
             weighted=op.weight is not None,
         )
-        self.recipe = self.beside("recipe").RecipeOptions(bool(op.softcap), bool(op.z_loss))
+        self.recipe = RecipeOptions(bool(op.softcap), bool(op.z_loss))
         if op.weight:
             self.operands.append(self._class_weights(op.weight))
         if not self.pd.has_class_indices:
@@ -95,7 +98,7 @@ class SimdLossForward(_SoftmaxLoss[SoftmaxLossForwardPrimitiveDesc]):
             self.add_scratch_rows("penalties", self.real)
         if "workspace" in outputs:
             self.operands += self.workspace()
-        options = self.kernels.ForwardOptions(
+        options = kernel.ForwardOptions(
             self.targets,
             self.recipe,
             is_reduced=self.reduces,
@@ -103,7 +106,7 @@ class SimdLossForward(_SoftmaxLoss[SoftmaxLossForwardPrimitiveDesc]):
             writes_gradient="diff_src" in outputs,
             writes_workspace="workspace" in outputs,
         )
-        self.plan_with_total(self.kernels.forward, options)
+        self.plan_with_total(kernel.forward, options)
 
 
 @register
@@ -119,10 +122,10 @@ class SimdLossBackward(_SoftmaxLoss[SoftmaxLossBackwardPrimitiveDesc]):
             self.operands += self.workspace()
         if op.diff_loss:
             self.operands.append(self.per_row("diff_loss"))
-        options = self.kernels.BackwardOptions(
+        options = kernel.BackwardOptions(
             self.targets,
             self.recipe,
             has_logits=op.src is not None,
             has_diff_loss=op.diff_loss is not None,
         )
-        self.plan_main(self.kernels.backward, options)
+        self.plan_main(kernel.backward, options)

@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 from prim.desc.data_type import DataType
 from prim.engine.tiers import LINE_BYTES
-from prim.impl.jit.frame import Frame
-from prim.impl.jit.kernel import Kernel
-from prim.impl.rows.geometry import ROW_STRIDE, SLOT, STEP
-from prim.impl.rows.records import plane_offsets, record, scratch_slot
+from prim.impl.compiler.frame import Frame
+from prim.impl.compiler.kernel import Kernel
+from prim.impl.planning.geometry import ROW_STRIDE, SLOT, STEP
+from prim.impl.planning.records import plane_offsets, record, scratch_slot
 from prim.impl.rows.staging import Transposer
 from prim.impl.vector.control import loop, spans, when
 from prim.impl.vector.pointer import Pointer, fence
-from prim.impl.vector.value import Operand, Value, as_value, minimum, where
+from prim.impl.vector.value import Value, ValueLike, as_value, minimum, where
 
 SIDE = 64
 
@@ -29,10 +29,10 @@ class _Matrix(NamedTuple):
     first: Pointer
     stride: Value
 
-    def at(self, run: Operand, index: Operand) -> Pointer:
+    def at(self, run: ValueLike, index: ValueLike) -> Pointer:
         return self.first + (run * self.stride + index)
 
-    def prefetch(self, run: Operand, index: Operand) -> None:
+    def prefetch(self, run: ValueLike, index: ValueLike) -> None:
         self.at(run, index).prefetch(level=2, count=SIDE)
 
 

@@ -1,12 +1,12 @@
 """Copies that convert exactly, or not at all."""
 
-from prim.impl.jit.frame import Frame
-from prim.impl.jit.kernel import Kernel
+from prim.impl.compiler.frame import Frame
+from prim.impl.compiler.kernel import Kernel
 from prim.impl.rows.base import Rows
 from prim.impl.rows.kernel import row_kernel
 from prim.impl.rows.layout import Passes
-from prim.impl.simd.stream import Result, Stream
-from prim.impl.simd.stream_plan import StreamLayout
+from prim.impl.simd.shared.stream import Result, Stream
+from prim.impl.simd.shared.stream_plan import StreamLayout
 from prim.impl.vector.convert import recast
 
 _PREFETCH_BYTES = 2048

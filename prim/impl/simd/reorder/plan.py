@@ -1,24 +1,27 @@
 """The plan for a reorder."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from prim.desc.attr import runtime_values
-from prim.desc.blocking import runs
 from prim.desc.data_type import DataType, arithmetic_type
-from prim.desc.reorder import Reorder, ReorderPrimitiveDesc, has_arithmetic
+from prim.desc.layout.blocking import runs
+from prim.desc.ops.reorder import Reorder, ReorderPrimitiveDesc, has_arithmetic
 from prim.engine.registry import register
 from prim.engine.tiers import LINE_BYTES
-from prim.impl.jit.lanes import vector_lanes
-from prim.impl.jit.launch_plan import Stage
-from prim.impl.jit.work import count_workers
-from prim.impl.rows.geometry import Box, Loop, Operand, Planes, boxes
-from prim.impl.rows.layout import STREAMING_BYTES, Role
+from prim.impl.planning.geometry import Box, Loop, Operand, Planes, boxes
+from prim.impl.planning.lanes import vector_lanes
+from prim.impl.planning.launch_plan import Stage
+from prim.impl.planning.scratch import Region, lay_out
+from prim.impl.planning.tensors import STREAMING_BYTES, Role
+from prim.impl.planning.work import count_workers
 from prim.impl.rows.plan import plan_box
 from prim.impl.rows.plan_across import plan_across
 from prim.impl.rows.problem import RowProblem
-from prim.impl.rows.scratch import Region, lay_out
 from prim.impl.simd.base import BYTE_TYPES, FLOAT_TYPES, LAYOUTS, WIDE_INTEGER_TYPES, Simd
-from prim.impl.simd.stream_plan import plan_stream
+from prim.impl.simd.reorder import blocks as direct
+from prim.impl.simd.reorder import kernel, quantizing
+from prim.impl.simd.shared.stream_plan import plan_stream
 
 _TILE_LENGTH = 64
 _TRANSPOSE_COST = 0.5
@@ -48,14 +51,14 @@ class SimdReorder(Simd[ReorderPrimitiveDesc]):
                 planes = Planes.along_innermost(box)
                 plan_box(self.launch, problem, Box(box.offsets, box.loops[1:]), planes.axis)
             else:
-                plan_stream(self.launch, self.kernels.convert, operands, box, problem.real)
+                plan_stream(self.launch, kernel.convert, operands, box, problem.real)
 
-    def _plain(self, operands: list[Operand]) -> RowProblem:
+    def _plain(self, operands: list[Operand]) -> RowProblem[Any]:
         is_wide = any(each.data_type.itemsize == 8 for each in operands)
         real = DataType.f64 if is_wide else DataType.f32
-        return RowProblem(self.kernels.transpose, None, operands, real, may_shrink=False)
+        return RowProblem(kernel.transpose, None, operands, real, may_shrink=False)
 
-    def _quantizing(self, data: list[Operand]) -> RowProblem:
+    def _quantizing(self, data: list[Operand]) -> RowProblem[Any]:
         dims = self.pd.dst_md.dims
         operands = data.copy()
         for name, md, axes in runtime_values(self.pd.attr, dims):
@@ -67,12 +70,11 @@ class SimdReorder(Simd[ReorderPrimitiveDesc]):
         if self.pd.accumulation is not None:
             self.launch.values["accumulation"] = self.pd.accumulation
             operands.append(self.operand("dst", dims)._replace(name="old"))
-        kernels = self.beside("quantizing")
-        options = kernels.Options(self.pd.attr.saturate)
+        options = quantizing.Options(self.pd.attr.saturate)
         real = arithmetic_type(*(each.data_type for each in data))
-        return RowProblem(kernels.quantize, options, operands, real, may_shrink=False)
+        return RowProblem(quantizing.quantize, options, operands, real, may_shrink=False)
 
-    def _plan_transpose(self, problem: RowProblem, box: Box, rows: Loop, axis: Loop) -> None:
+    def _plan_transpose(self, problem: RowProblem[Any], box: Box, rows: Loop, axis: Loop) -> None:
         """The tensors are contiguous along different loops: dst along `rows`, src along `axis`."""
         lanes = vector_lanes(self.launch.tier, problem.real)
         if rows.size < lanes:
@@ -94,8 +96,7 @@ class SimdReorder(Simd[ReorderPrimitiveDesc]):
     def _plan_direct_transpose(
         self, operands: Sequence[Operand], planes: Planes, real: DataType
     ) -> None:
-        kernels = self.beside("blocks")
-        side = kernels.SIDE
+        side = direct.SIDE
         block_length = min(planes.axis.size, side)
         block_rows = side * (side // block_length)
         blocks = -(-planes.rows.size // block_rows) * -(-planes.axis.size // block_length)
@@ -122,4 +123,4 @@ class SimdReorder(Simd[ReorderPrimitiveDesc]):
             streams=streams,
         )
         options = data_type, real, inward
-        self.launch.stages.append(Stage(kernels.transpose, options, values, tasks, workers, work))
+        self.launch.stages.append(Stage(direct.transpose, options, values, tasks, workers, work))

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from prim.desc.rowwise.program import REDUCTIONS, Extent
+from prim.desc.ops.rowwise.program import REDUCTIONS, Extent
 from prim.impl.rows.base import Rows, Step, Term
 from prim.impl.rows.kernel import row_kernel
 from prim.impl.rows.reductions import ANY_NAN, MAX, MIN, SUM

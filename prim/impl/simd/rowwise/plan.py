@@ -1,15 +1,16 @@
 """The plan for a row function."""
 
 from prim.desc.data_type import DataType, arithmetic_type
-from prim.desc.primitive_desc import settlement_of
-from prim.desc.rowwise.descriptor import Rowwise, RowwisePrimitiveDesc
-from prim.desc.settlement import members
+from prim.desc.ops.rowwise.descriptor import Rowwise, RowwisePrimitiveDesc
+from prim.desc.pd_state import members
+from prim.desc.primitive_desc import state_of
 from prim.engine.registry import register
-from prim.impl.rows.geometry import Operand, operand, row_operand
-from prim.impl.rows.layout import Role
+from prim.impl.planning.geometry import Operand, operand, row_operand
+from prim.impl.planning.tensors import Role
 from prim.impl.rows.plan import plan_rows
 from prim.impl.rows.problem import RowProblem
 from prim.impl.simd.base import BYTE_TYPES, FLOAT_TYPES, LAYOUTS, WIDE_INTEGER_TYPES, Simd
+from prim.impl.simd.rowwise import kernel
 from prim.impl.simd.rowwise.schedule import RowwiseOptions, result_name
 
 
@@ -23,7 +24,7 @@ class SimdRowwise(Simd[RowwisePrimitiveDesc]):
         dims = op.leader().dims
         for name, number in op.numbers().items():
             self.launch.add_numbers(f"number {name}", number)
-        tables = settlement_of(self.pd).never_in_place
+        tables = state_of(self.pd).never_in_place
         operands = [
             self.operand(name, dims, Role.TABLE if name in tables else Role.IN)
             for name in op.tensors()
@@ -32,7 +33,7 @@ class SimdRowwise(Simd[RowwisePrimitiveDesc]):
         types = {each.data_type for each in operands}
         real = DataType.f64 if types & WIDE_INTEGER_TYPES else arithmetic_type(*types)
         options = RowwiseOptions(op.program, tuple(sorted(tables)))
-        problem = RowProblem(self.kernels.evaluate, options, operands, real)
+        problem = RowProblem(kernel.evaluate, options, operands, real)
         plan_rows(self.launch, problem, dims, op.axis)
 
     def _results(self) -> list[Operand]:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from prim.desc.rowwise.program import REDUCTIONS, Extent, Program
+from prim.desc.ops.rowwise.program import REDUCTIONS, Extent, Program
 from prim.impl.rows.layout import Passes
 
 # About the cycles that a vector takes. Other operations take one.

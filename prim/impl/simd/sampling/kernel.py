@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from prim.desc.data_type import DataType
-from prim.impl.jit.frame import Frame, number
-from prim.impl.jit.kernel import Kernel
-from prim.impl.rows.base import Tensor
-from prim.impl.rows.layout import Access, TensorSpec
-from prim.impl.rows.records import plane_offsets, scratch_slot
+from prim.impl.compiler.frame import Frame, number
+from prim.impl.compiler.kernel import Kernel
+from prim.impl.planning.records import Tensor, plane_offsets, scratch_slot
+from prim.impl.planning.tensors import Access, TensorSpec
 from prim.impl.simd.sampling.row import HeldRow
 from prim.impl.simd.sampling.selection import Selection
 from prim.impl.vector.control import Var, loop, spans, when

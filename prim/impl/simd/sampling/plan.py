@@ -3,8 +3,8 @@
 from typing import Any, TypeVar
 
 from prim.desc.data_type import DataType, arithmetic_type
-from prim.desc.memory_desc import MemoryDesc
-from prim.desc.sampling import (
+from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.ops.sampling import (
     FILTER_OPTIONS,
     FilteringPrimitiveDesc,
     FilterLogits,
@@ -13,13 +13,16 @@ from prim.desc.sampling import (
     SamplePrimitiveDesc,
 )
 from prim.engine.registry import register
-from prim.impl.jit.lanes import vector_lanes
-from prim.impl.jit.launch_plan import Stage
-from prim.impl.jit.work import count_workers
-from prim.impl.rows.geometry import Loop, Operand, Planes, boxes
-from prim.impl.rows.layout import BLOCK, UNROLL, Access, Role, TensorSpec
-from prim.impl.rows.scratch import Region, lay_out
+from prim.impl.compiler.kernel import Kernel
+from prim.impl.planning.geometry import Loop, Operand, Planes, boxes
+from prim.impl.planning.lanes import BLOCK, UNROLL, vector_lanes
+from prim.impl.planning.launch_plan import Stage
+from prim.impl.planning.scratch import Region, lay_out
+from prim.impl.planning.tensors import Access, Role, TensorSpec
+from prim.impl.planning.work import count_workers
 from prim.impl.simd.base import FLOAT_TYPES, WIDE_INTEGER_TYPES, Simd
+from prim.impl.simd.sampling import kernel
+from prim.impl.simd.sampling.selection import MOST_BIN_BITS
 
 _SUPPORTS = {
     *(*FLOAT_TYPES, *WIDE_INTEGER_TYPES, DataType.bool, "strided", "scratchpad"),
@@ -31,7 +34,7 @@ FilteringPD = TypeVar("FilteringPD", bound=FilteringPrimitiveDesc[Any])
 
 
 class _SimdFiltering(Simd[FilteringPD]):
-    def plan_rows(self, kernel: Any, others: list[Operand], real: DataType) -> None:
+    def plan_rows(self, body: Kernel, others: list[Operand], real: DataType) -> None:
         op = self.pd.op_desc
         dims = op.src.dims
         for option in self.pd.row_options:
@@ -54,8 +57,8 @@ class _SimdFiltering(Simd[FilteringPD]):
         work = op.src.size * _COST
         workers = count_workers(self.launch.threads, tasks, work)
         values = planes.values(operands) | lay_out(self.launch, self._regions(real), workers)
-        layout = self.kernels.Layout(real, tensors)
-        self.launch.stages.append(Stage(kernel, (layout,), values, tasks, workers, work))
+        layout = kernel.Layout(real, tensors)
+        self.launch.stages.append(Stage(body, (layout,), values, tasks, workers, work))
 
     def _options(self) -> list[Operand]:
         """Each is both a number and a tensor, so that one kernel serves whichever is given."""
@@ -84,7 +87,7 @@ class _SimdFiltering(Simd[FilteringPD]):
         return {
             "logits": Region(1, padded * real.itemsize),
             "candidates": Region(1, padded * real.itemsize),
-            "histogram": Region(1, 8 << self.beside("selection").MOST_BIN_BITS),
+            "histogram": Region(1, 8 << MOST_BIN_BITS),
             "block_sums": Region(1, 8 * (padded // (BLOCK * lanes) + 1)),
         }
 
@@ -97,7 +100,7 @@ class SimdFilterLogits(_SimdFiltering[FilterLogitsPrimitiveDesc]):
     def plan(self) -> None:
         dst = self.pd.dst_md
         real = arithmetic_type(self.pd.src_md.data_type, dst.data_type)
-        self.plan_rows(self.kernels.filter_logits, [self.operand("dst", dst.dims, Role.OUT)], real)
+        self.plan_rows(kernel.filter_logits, [self.operand("dst", dst.dims, Role.OUT)], real)
 
 
 @register
@@ -114,4 +117,4 @@ class SimdSample(_SimdFiltering[SamplePrimitiveDesc]):
             operands.append(self.per_row("log_probs"))
         else:
             operands.append(Operand("log_probs", real, 0, (0,) * self.pd.ndims, Role.ROW))
-        self.plan_rows(self.kernels.sample, operands, real)
+        self.plan_rows(kernel.sample, operands, real)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from prim.desc.data_type import DataType
-from prim.impl.rows.layout import BLOCK, UNROLL
-from prim.impl.simd.logits import headroom
+from prim.impl.planning.lanes import BLOCK, UNROLL
+from prim.impl.simd.shared.logits import headroom
 from prim.impl.vector.control import Var, loop, when
 from prim.impl.vector.emitter import F64
 from prim.impl.vector.lanes import any_lane, max_lanes, pairwise, sum_lanes

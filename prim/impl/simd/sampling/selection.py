@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from prim.desc.data_type import DataType
-from prim.impl.rows.layout import UNROLL
+from prim.impl.planning.lanes import UNROLL
 from prim.impl.simd.sampling.row import HeldRow, Run
 from prim.impl.vector.compress import compress
 from prim.impl.vector.control import Var, loop, when

@@ -8,8 +8,8 @@ from prim.impl.rows.base import Rows, Step, Term
 from prim.impl.rows.kernel import row_kernel
 from prim.impl.rows.layout import WIDE, Passes
 from prim.impl.rows.reductions import SUM
-from prim.impl.simd.logits import Logits, Masking, limit_to_diagonal
-from prim.impl.simd.normaliser import Normaliser, half_distance, narrowing
+from prim.impl.simd.shared.logits import Logits, Masking, limit_to_diagonal
+from prim.impl.simd.shared.normaliser import Normaliser, half_distance, narrowing
 from prim.impl.simd.softmax import post_ops
 from prim.impl.vector.convert import Narrowing
 from prim.impl.vector.maths import exp

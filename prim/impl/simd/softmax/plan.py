@@ -6,9 +6,9 @@ import attrs
 
 from prim.desc.attr import Eltwise, operands_of
 from prim.desc.data_type import DataType, arithmetic_type
-from prim.desc.memory_desc import MemoryDesc
-from prim.desc.row_options import TEMPERATURE
-from prim.desc.softmax import (
+from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.ops.row_options import TEMPERATURE
+from prim.desc.ops.softmax import (
     SoftmaxBackward,
     SoftmaxBackwardPrimitiveDesc,
     SoftmaxForward,
@@ -16,8 +16,8 @@ from prim.desc.softmax import (
 )
 from prim.engine.registry import register
 from prim.engine.runner import NativeRunner
-from prim.impl.rows.geometry import Operand, operand
-from prim.impl.rows.layout import Role
+from prim.impl.planning.geometry import Operand, operand
+from prim.impl.planning.tensors import Role
 from prim.impl.rows.plan import plan_rows
 from prim.impl.rows.problem import RowProblem
 from prim.impl.simd.base import (
@@ -28,6 +28,9 @@ from prim.impl.simd.base import (
     Simd,
     require_s32,
 )
+from prim.impl.simd.shared.logits import Masking
+from prim.impl.simd.softmax import kernel
+from prim.impl.simd.softmax.post_ops import PostStep
 
 _CHEAP_EXPONENTS = (-0.5, 0.5, *range(-4, 5))
 _LENGTH_OF_EACH_WALK = (2, 64, 1024)
@@ -56,26 +59,25 @@ class SimdSoftmaxForward(Simd[SoftmaxForwardPrimitiveDesc]):
             operands.append(self.row_operand("row_temperature", len(dims), op.axis))
         if op.causal:
             operands.append(_diagonal(dims))
-        options = self.kernels.ForwardOptions(
+        options = kernel.ForwardOptions(
             is_log=op.algorithm == "log_softmax",
-            masking=self.kernels.Masking(
-                op.mask and op.mask.data_type, op.causal, op.row_temperature is not None
+            masking=Masking(
+                op.mask.data_type if op.mask else None, op.causal, op.row_temperature is not None
             ),
             post_steps=self._plan_post_ops(operands),
         )
         real = arithmetic_type(op.src.data_type, self.pd.dst_md.data_type)
-        problem = RowProblem(self.kernels.forward, options, operands, real)
+        problem = RowProblem(kernel.forward, options, operands, real)
         plan_rows(self.launch, problem, dims, op.axis)
 
-    def _plan_post_ops(self, operands: list[Operand]) -> tuple[Any, ...]:
+    def _plan_post_ops(self, operands: list[Operand]) -> tuple[PostStep, ...]:
         """Add the post-ops' operands and values, and give the steps."""
         attr = self.pd.attr
         slots = self.launch.slots
         values = self.launch.values
-        step = self.beside("post_ops").PostStep
         for name in attr.runtime_scales:
             values[f"{name}_scale"] = slots[f"{name}_scale"]
-        steps = [step("src_scale")] if "src" in attr.runtime_scales else []
+        steps = [PostStep("src_scale")] if "src" in attr.runtime_scales else []
         slot = slots.get("post_op_src", 0)
         for number, post_op in enumerate(attr.post_ops, len(steps)):
             for role, md in zip(("operand", "condition"), operands_of(post_op), strict=False):
@@ -87,9 +89,9 @@ class SimdSoftmaxForward(Simd[SoftmaxForwardPrimitiveDesc]):
                 values[f"beta{number}"] = post_op.beta
                 if post_op.algorithm == "pow" and post_op.beta in _CHEAP_EXPONENTS:
                     exponent = post_op.beta
-            steps.append(step(post_op.algorithm, exponent))
+            steps.append(PostStep(post_op.algorithm, exponent))
         if "dst" in attr.runtime_scales:
-            steps.append(step("dst_scale"))
+            steps.append(PostStep("dst_scale"))
         return tuple(steps)
 
     def build(self) -> NativeRunner:
@@ -144,9 +146,9 @@ class SimdSoftmaxBackward(Simd[SoftmaxBackwardPrimitiveDesc]):
             operands.append(self.operand("mask", dims))
         if op.causal:
             operands.append(_diagonal(dims))
-        options = self.kernels.BackwardOptions(
+        options = kernel.BackwardOptions(
             is_log=op.algorithm == "log_softmax",
-            masking=self.kernels.Masking(op.mask and op.mask.data_type, op.causal),
+            masking=Masking(op.mask.data_type if op.mask else None, op.causal),
         )
-        problem = RowProblem(self.kernels.backward, options, operands, real)
+        problem = RowProblem(kernel.backward, options, operands, real)
         plan_rows(self.launch, problem, dims, op.axis)

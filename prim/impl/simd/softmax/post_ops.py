@@ -11,8 +11,8 @@ from prim.impl.vector import maths
 from prim.impl.vector.convert import round_even
 from prim.impl.vector.erfc import erfc_nonnegative
 from prim.impl.vector.value import (
-    Operand,
     Value,
+    ValueLike,
     maximum,
     maximum_or_nan,
     minimum,
@@ -30,7 +30,7 @@ class PostStep(NamedTuple):
     """That of a power which is cheap enough to compile for."""
 
 
-def _clip(x: Value, low: Operand, high: Operand) -> Value:
+def _clip(x: Value, low: ValueLike, high: ValueLike) -> Value:
     return minimum(high, maximum(low, x))
 
 
@@ -63,7 +63,7 @@ def _test(compare: Callable[[Value, Value], Value]) -> Callable[[Value, Value], 
     return lambda x, y: where(compare(x, y), x.like(1.0), 0.0)
 
 
-_ELTWISE: dict[str, Callable[[Value, Value, Operand], Value]] = {
+_ELTWISE: dict[str, Callable[[Value, Value, ValueLike], Value]] = {
     "relu": lambda x, a, b: where(x > 0.0, x, x * a),
     "elu": lambda x, a, b: where(x > 0.0, x, maths.expm1_nonpositive(x) * a),
     "linear": muladd,

@@ -3,15 +3,15 @@
 from typing import Any, NamedTuple
 
 from prim.desc.data_type import DataType
-from prim.impl.jit.frame import Frame, number
-from prim.impl.jit.kernel import Kernel
-from prim.impl.rows.records import scratch_slot
-from prim.impl.simd.stream import Piece, Stream
-from prim.impl.simd.stream_plan import TYPE_CODES, StreamLayout
+from prim.impl.compiler.frame import Frame, number
+from prim.impl.compiler.kernel import Kernel
+from prim.impl.planning.records import scratch_slot
+from prim.impl.simd.shared.stream import Piece, Stream
+from prim.impl.simd.shared.stream_plan import TYPE_CODES, StreamLayout
 from prim.impl.vector.control import Var, loop, when
 from prim.impl.vector.convert import Narrowing, narrow
 from prim.impl.vector.double_double import Pair
-from prim.impl.vector.value import Operand, Value
+from prim.impl.vector.value import Value, ValueLike
 
 _PREFETCH_BYTES = 256  # many sources share the cache
 
@@ -54,11 +54,11 @@ def scaled_sum(frame: Frame, layout: StreamLayout) -> None:
     rounding = Narrowing.FROM_BF16 if layout.sources == (DataType.bf16,) else Narrowing.MAY_FLUSH
     needs_pairs = DataType.s64 in (*layout.sources, layout.dst)
 
-    def load(piece: Piece, tensor: Operand, data_type: DataType) -> Pair | _Floats:
+    def load(piece: Piece, tensor: ValueLike, data_type: DataType) -> Pair | _Floats:
         row = stream.row(tensor, data_type)
         return Pair.of(piece.read(row), data_type) if needs_pairs else _Floats(piece.load(row))
 
-    def term(piece: Piece, tensor: Operand) -> Any:
+    def term(piece: Piece, tensor: ValueLike) -> Any:
         if len(layout.sources) == 1:
             return load(piece, tensor, layout.sources[0]).times(scales[tensor])
         zero = stream.vector.full(0.0, piece.parts)

@@ -1,12 +1,13 @@
 """The plan for a sum."""
 
 from prim.desc.data_type import DataType, arithmetic_type
-from prim.desc.sum import Sum, SumPrimitiveDesc
+from prim.desc.ops.sum import Sum, SumPrimitiveDesc
 from prim.engine.registry import register
-from prim.impl.rows.geometry import boxes, operand
-from prim.impl.rows.layout import Role
+from prim.impl.planning.geometry import boxes, operand
+from prim.impl.planning.tensors import Role
 from prim.impl.simd.base import BYTE_TYPES, FLOAT_TYPES, LAYOUTS, WIDE_INTEGER_TYPES, Simd
-from prim.impl.simd.stream_plan import plan_stream
+from prim.impl.simd.shared.stream_plan import plan_stream
+from prim.impl.simd.sum import kernel
 
 
 @register
@@ -22,4 +23,4 @@ class SimdSum(Simd[SumPrimitiveDesc]):
         types = {each.data_type for each in operands}
         real = DataType.f64 if types & WIDE_INTEGER_TYPES else arithmetic_type(*types)
         for box in boxes(dims, operands):
-            plan_stream(self.launch, self.kernels.scaled_sum, operands, box, real)
+            plan_stream(self.launch, kernel.scaled_sum, operands, box, real)

@@ -1,0 +1,1 @@
+"""Where a tensor's elements lie: memory descriptors, strides, blocks and format tags."""

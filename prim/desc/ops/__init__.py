@@ -1,0 +1,1 @@
+"""Each op's descriptor and pd, and the checks on its options."""

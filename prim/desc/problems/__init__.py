@@ -1,0 +1,1 @@
+"""Each op's problems for the test kit and the `prim` command."""

@@ -1,0 +1,133 @@
+"""How an op tells the test kit and the `prim` command about its problems.
+
+Each op has a module in this folder, with a subclass of `Problems`.
+"""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import attrs
+import numpy as np
+from numpy.random import Generator
+
+from prim.desc.axis_desc import AxisPrimitiveDesc
+from prim.desc.data_type import DataType
+from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.layout.strides import Dims
+from prim.desc.locks import import_late
+from prim.desc.op_desc import OpDesc
+from prim.desc.primitive_desc import Problem
+from prim.desc.problems.draws import Draws
+
+SPECIAL_VALUES = (-np.inf, -np.inf, np.inf, np.nan, 0.0, 100.0)
+MASKED = -1e30
+"""What people put in place of a logit. An op that has no axis may overflow on it."""
+
+
+class Request(NamedTuple):
+    """A problem as the command line gives it."""
+
+    command: str
+    src: MemoryDesc
+    axis: int
+    dst_type: DataType | None
+    dst_layout: str
+    sources: int
+
+    def dst(self, dims: Dims | None = None, default_type: DataType | None = None) -> MemoryDesc:
+        """The output that was asked for; by default with the dims and the type of `src`."""
+        data_type = self.dst_type or default_type or self.src.data_type
+        return MemoryDesc(self.src.dims if dims is None else dims, data_type, self.dst_layout)
+
+
+class Tolerance(NamedTuple):
+    """How far from the reference an output may be."""
+
+    roundings: float = 1.0
+    """A multiple of the usual error of the arithmetic. 0 asks for equal values."""
+    cancelling: float = 4.0
+    """The size of the terms whose error remains when they cancel."""
+
+
+class Problems:
+    """A subclass that names an `op` is found by `problems_of`. The defaults serve a plugin's op."""
+
+    commands: ClassVar[tuple[str, ...]] = ()
+    """The op's names on the command line."""
+    command_options: ClassVar[tuple[str, ...]] = ("axis",)
+    """Which of --axis and --sources apply."""
+
+    def __init_subclass__(cls, op: type | None = None) -> None:
+        if op is not None:
+            _by_op[op] = cls()
+
+    def draw(self, op: Any, draws: Draws) -> Problem:
+        """A problem of the class `op`, with the types, layouts and options that `draws` picks."""
+        raise NotImplementedError
+
+    def from_command(self, request: Request) -> OpDesc[Any]:
+        raise NotImplementedError
+
+    def input_values(
+        self, pd: Any, name: str, rng: Generator, earlier: Mapping[str, np.ndarray]
+    ) -> np.ndarray | None:
+        """Values for an input that random logits would not suit; `earlier` has those before it."""
+        if name == "weight":
+            return rng.uniform(0.5, 2, pd.arg_md(name).dims)
+        return None
+
+    def read_outputs(self, pd: Any) -> tuple[str, ...]:
+        """The outputs whose earlier values count, and so are filled as the inputs are."""
+        return ()
+
+    def special_values(self, pd: Any, name: str) -> tuple[float, ...]:
+        """What to scatter over a float input, to check the op at its edges."""
+        if name not in ("src", "mask"):
+            return ()
+        return (*SPECIAL_VALUES, MASKED) if isinstance(pd, AxisPrimitiveDesc) else SPECIAL_VALUES
+
+    def for_reference(self, desc: Any) -> OpDesc[Any]:
+        """The problem that gives the expected values."""
+        return desc
+
+    def tolerance(self, pd: Any, name: str) -> Tolerance:
+        return Tolerance()
+
+    def unspecified(self, name: str, expected: np.ndarray) -> np.ndarray | bool:
+        """Where an output may hold anything."""
+        return False
+
+
+_by_op: dict[type, Problems] = {}
+
+
+@functools.cache
+def _import_all() -> None:
+    for path in sorted(Path(__file__).parent.glob("[a-z]*.py")):
+        import_late(f"{__package__}.{path.stem}")
+
+
+def problems_of(op: type) -> Problems:
+    _import_all()
+    return next((_by_op[base] for base in op.__mro__ if base in _by_op), Problems())
+
+
+def commands() -> dict[str, Problems]:
+    """Each op's names on the command line."""
+    _import_all()
+    return {command: problems for problems in _by_op.values() for command in problems.commands}
+
+
+def with_unrounded_dst(desc: Any, default: MemoryDesc) -> OpDesc[Any]:
+    """The problem with f64 for an integer dst: only the unrounded value shows a near tie."""
+    dst = desc.dst or default
+    if dst.data_type.is_float or dst.data_type is DataType.bool:
+        return desc
+    return attrs.evolve(desc, dst=MemoryDesc(dst.dims, DataType.f64, "any"))
+
+
+def random_log_probabilities(rng: Generator, dims: Dims, axis: int) -> np.ndarray:
+    logits = rng.normal(0, 3, dims)
+    return logits - np.log(np.exp(logits).sum(axis, keepdims=True))

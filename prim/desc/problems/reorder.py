@@ -1,0 +1,58 @@
+"""Problems for the reorder."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+
+from prim.desc.attr import Accumulate, Attr, runtime_values
+from prim.desc.data_type import ALL_TYPES, INTEGERS
+from prim.desc.ops.reorder import Reorder
+from prim.desc.primitive_desc import PrimitiveDesc, Problem
+from prim.desc.problems.base import Problems, Request, Tolerance
+from prim.desc.problems.draws import Draws
+
+
+class _Problems(Problems, op=Reorder):
+    commands = ("reorder",)
+    command_options = ()
+
+    def draw(self, op: Any, draws: Draws) -> Problem:
+        others = Draws(draws.supports, -draws.seed, draws.dims, draws.axis)  # the two should differ
+        desc = Reorder(draws.tensor("src", ALL_TYPES), others.tensor("dst", ALL_TYPES))
+        if not draws.pick("attributes", (False, True)):
+            return Problem(desc, draws.attr())
+        fields = draws.options(
+            runtime_scales=[["src"], ["dst"], ["src", "dst"]],
+            post_ops=[[Accumulate(0.3)]],
+            saturate=[True],
+        )
+        if "runtime_zero_points" in draws.supports:
+            integers = [
+                name for name in ("src", "dst") if getattr(desc, name).data_type in INTEGERS
+            ]
+            fields["runtime_zero_points"] = [n for n in integers if draws.pick(n, (True, False))]
+        if "vary_along" in draws.supports:
+            axes = range(len(draws.dims))
+            fields["vary_along"] = {
+                each.name: [
+                    axis for axis in axes if draws.pick(f"{each.name} {axis}", (False, True))
+                ]
+                for each in runtime_values(Attr(**fields), draws.dims)
+            }
+        return Problem(desc, draws.attr(**fields))
+
+    def read_outputs(self, pd: Any) -> tuple[str, ...]:
+        return () if pd.accumulation is None else ("dst",)
+
+    def input_values(
+        self, pd: Any, name: str, rng: Generator, earlier: Mapping[str, np.ndarray]
+    ) -> np.ndarray | None:
+        return rng.uniform(0.05, 2, pd.arg_md(name).dims) if name.endswith("_scale") else None
+
+    def from_command(self, request: Request) -> Reorder:
+        return Reorder(request.src, PrimitiveDesc.follow(request.dst(), request.src))
+
+    def tolerance(self, pd: Any, name: str) -> Tolerance:
+        return Tolerance(roundings=0)

@@ -1,0 +1,90 @@
+"""Problems for filtering and sampling."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+
+from prim.desc.data_type import FLOATS, DataType
+from prim.desc.errors import InvalidArguments
+from prim.desc.ops.sampling import (
+    FILTER_OPTIONS,
+    FilterLogits,
+    Sample,
+)
+from prim.desc.primitive_desc import Problem
+from prim.desc.problems.base import Problems, Request, Tolerance
+from prim.desc.problems.draws import Draws, Unavailable
+from prim.desc.problems.softmax import draw_mask
+
+_TYPICAL_VALUES = {
+    "temperature": (0.7, 2.0),
+    "top_k": (3, 50),
+    "top_p": (0.9, 0.63),
+    "min_p": (0.05, 0.003),
+}
+
+
+class _FilteringProblems(Problems):
+    command_options = ()
+
+    def shared_fields(self, draws: Draws) -> dict[str, Any]:
+        fields = draws.options(**_TYPICAL_VALUES)
+        for option in FILTER_OPTIONS:
+            has_type = any(each in draws.supports for each in option.data_types)
+            if option.name in fields and has_type and draws.pick(f"{option.name}s", (False, True)):
+                fields[option.name] = draws.tensor(option.name, option.data_types, draws.dims[:-1])
+        return fields | {"src": draws.tensor("src", FLOATS), "mask": draw_mask(draws)}
+
+    def input_values(
+        self, pd: Any, name: str, rng: Generator, earlier: Mapping[str, np.ndarray]
+    ) -> np.ndarray | None:
+        md = pd.arg_md(name)
+        if name == "src":  # with ties, and few boundaries that a rounding could cross
+            return np.rint(rng.normal(0, 24, md.dims)) / 4
+        if name == "mask" and md.data_type is DataType.bool:
+            keeps = np.atleast_1d(rng.random(md.dims) < 0.7)
+            keeps[..., :1] = True
+            return keeps.reshape(md.dims)
+        if name == "uniforms":
+            return rng.random(md.dims)
+        return rng.choice(_TYPICAL_VALUES[name], md.dims) if name in _TYPICAL_VALUES else None
+
+
+class _FilterProblems(_FilteringProblems, op=FilterLogits):
+    commands = ("filter_logits",)
+
+    def draw(self, op: Any, draws: Draws) -> Problem:
+        desc = FilterLogits(dst=draws.output("dst", FLOATS), **self.shared_fields(draws))
+        return Problem(desc, draws.attr())
+
+    def from_command(self, request: Request) -> FilterLogits:
+        return FilterLogits(request.src, request.dst(), top_p=0.9)
+
+
+class _SampleProblems(_FilteringProblems, op=Sample):
+    commands = ("sample",)
+
+    def draw(self, op: Any, draws: Draws) -> Problem:
+        if not draws.dims[-1]:
+            raise Unavailable("an empty row has nothing to draw")
+        fields = self.shared_fields(draws) | draws.options(return_log_probs=[True])
+        return Problem(Sample(**fields), draws.attr())
+
+    def from_command(self, request: Request) -> Sample:
+        if request.dst_type or request.dst_layout != "any":
+            raise InvalidArguments("--dst-type, --dst-layout: sample's tokens are row-major s64")
+        return Sample(request.src, top_p=0.9)
+
+    def special_values(self, pd: Any, name: str) -> tuple[float, ...]:
+        """Infinities and NaN would make it raise."""
+        if name != "src":
+            return ()
+        mask = pd.op_desc.mask
+        if mask and mask.data_type.is_float:  # beside -1e4, the last place of the sum would show
+            return 0.0, 100.0
+        return 0.0, 100.0, -1e4
+
+    def tolerance(self, pd: Any, name: str) -> Tolerance:
+        return Tolerance(roundings=0 if name == "tokens" else 5)

@@ -1,0 +1,29 @@
+"""Problems for the sum."""
+
+from typing import Any
+
+from prim.desc.data_type import ALL_TYPES
+from prim.desc.op_desc import OpDesc
+from prim.desc.ops.sum import (
+    Sum,
+)
+from prim.desc.primitive_desc import Problem
+from prim.desc.problems.base import Problems, Request, with_unrounded_dst
+from prim.desc.problems.draws import Draws
+
+
+class _Problems(Problems, op=Sum):
+    commands = ("sum",)
+    command_options = ("sources",)
+
+    def draw(self, op: Any, draws: Draws) -> Problem:
+        count = draws.pick("sources", (2, 1, 3, 5, 18))
+        sources = [draws.tensor(f"src {n % 3}", ALL_TYPES) for n in range(count)]
+        scales = draws.options(scales=[[(-1) ** n * (0.3 + n / 7) for n in range(count)]])
+        return Problem(Sum(sources, draws.output("dst", ALL_TYPES), **scales), draws.attr())
+
+    def from_command(self, request: Request) -> Sum:
+        return Sum([request.src] * request.sources, request.dst())
+
+    def for_reference(self, desc: Any) -> OpDesc[Any]:
+        return with_unrounded_dst(desc, desc.src[0])

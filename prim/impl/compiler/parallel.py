@@ -1,0 +1,105 @@
+"""Binds compiled kernels to their values and to the thread pool."""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from prim.desc import checks
+from prim.desc.errors import InvalidArguments
+from prim.engine import pool
+from prim.impl.compiler.kernel import CompiledKernel
+from prim.impl.compiler.launcher import STAGE_HEADER, launcher
+from prim.impl.planning.work import WORK_PER_THREAD, count_workers
+
+
+class Range(NamedTuple):
+    """The launch fails, before any stage runs, if the number in this slot is outside it."""
+
+    slot: int
+    low: float
+    high: float
+
+
+class CompiledStage(NamedTuple):
+    kernel: CompiledKernel
+    values: dict[str, Any]
+    tasks: int
+    workers: int
+    work: float
+
+
+def program(
+    stages: Sequence[CompiledStage], threads: int, ranges: Sequence[Range] = ()
+) -> Callable[[tuple[Any, ...]], int]:
+    """A function of a launch that runs the stages until one fails."""
+    packed = [struct.pack("3q", ctypes.addressof(pool.state), len(ranges), len(stages))]
+    packed += [struct.pack("qdd", *each) for each in ranges]
+    packed += [_packed(stage, threads) for stage in stages]
+    return functools.partial(launcher(), b"".join(packed))
+
+
+def _packed(stage: CompiledStage, threads: int) -> bytes:
+    kernel = stage.kernel
+    words = [stage.values[name] for name in kernel.parameters]
+    for place in kernel.tables:  # a table goes to the end, and its word says where
+        table = words[place]
+        words[place] = len(words)
+        words += table
+    team = _team_size(stage, threads)
+    header = kernel.address, stage.tasks, stage.workers, team, STAGE_HEADER + len(words)
+    codes = f"{STAGE_HEADER}q{kernel.codes}{len(words) - len(kernel.codes)}q"
+    return struct.pack(codes, *header, *words)
+
+
+def _team_size(stage: CompiledStage, threads: int) -> int:
+    shared = pool.get_pool() if stage.workers > 1 and stage.work else None
+    if shared is None or stage.work < 2 * WORK_PER_THREAD[shared.layer]:
+        return 1
+    # OpenMP ends and restarts threads when a team shrinks and grows, so keep it whole.
+    return min(threads if shared.layer == "omp" else stage.workers, shared.size)
+
+
+def parallel(
+    kernel: CompiledKernel, tasks: int, *, threads: int, work: float, **values: Any
+) -> Callable[..., None]:
+    """Prepare `kernel` to run its tasks on up to `threads` threads, with these values.
+
+    `work` is about the number of elements; small work stays on the calling thread. The result
+    is called with the kernel's NumPy arrays. `Frame.worker` stays below `threads`.
+    """
+    if not isinstance(kernel, CompiledKernel):
+        raise InvalidArguments(f"kernel: expected a result of Kernel.compile, got {kernel!r}")
+    if values.keys() != kernel.parameters.keys():
+        raise InvalidArguments(
+            f"values: the kernel reads {sorted(kernel.parameters)}, got {sorted(values)}"
+        )
+    check: dict[str, Any] = {
+        "integer": checks.integer,
+        "real": checks.real,
+        "table": checks.integers,
+    }
+    values = {name: check[kind](name, values[name]) for name, kind in kernel.parameters.items()}
+    tasks = checks.integer("tasks", tasks)
+    threads = checks.integer("threads", threads)
+    if tasks < 0 or threads < 1:
+        raise InvalidArguments(
+            f"tasks, threads: expected at least 0 and 1, got {tasks} and {threads}"
+        )
+    workers = count_workers(threads, tasks, checks.finite("work", work))
+    stage = CompiledStage(kernel, values, tasks, workers, work)
+    run = program([stage] if tasks else [], threads)
+
+    def launch(*arrays: np.ndarray) -> None:
+        if len(arrays) < kernel.array_count or not all(isinstance(a, np.ndarray) for a in arrays):
+            raise InvalidArguments(
+                f"arrays: expected {kernel.array_count} NumPy arrays (such as memory.raw()), "
+                f"got {[type(array).__name__ for array in arrays]}"
+            )
+        if run(arrays):
+            raise InvalidArguments("the kernel rejected its data")
+
+    return launch

@@ -1,0 +1,1 @@
+"""What every planner uses: geometry, scratch, threads' shares and the list of stages."""

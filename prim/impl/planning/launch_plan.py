@@ -1,0 +1,67 @@
+"""What a planner makes of a pd: kernel stages, and the places of their arguments in a launch.
+
+A launch is a tuple: the pd's arrays, the scratchpad, and then the *numbers*, which are floats
+that the kernels read on each run.
+"""
+
+from typing import Any, NamedTuple
+
+from prim.desc.pd_state import members
+from prim.desc.primitive_desc import PrimitiveDesc, state_of
+from prim.impl.compiler.kernel import Kernel
+from prim.impl.compiler.parallel import CompiledStage, Range
+
+
+class Stage(NamedTuple):
+    """One kernel, run to its end before the next begins."""
+
+    kernel: Kernel
+    options: tuple[Any, ...]
+    """What the kernel is compiled for."""
+    values: dict[str, Any]
+    """What it reads at run time."""
+    tasks: int = 1
+    workers: int = 1
+    work: float = 0
+
+
+class LaunchPlan:
+    def __init__(self, pd: PrimitiveDesc[Any]) -> None:
+        self.tier = pd.engine.isa
+        self.threads = pd.engine.threads
+        self.reserve = state_of(pd).reserve
+        """Sets so many bytes of scratch aside, and gives their offset."""
+        self.slots: dict[str, int] = {}
+        """The place of each argument's first array."""
+        self.scratch_slot = 0
+        for name, argument in state_of(pd).arguments.items():
+            self.slots[name] = self.scratch_slot
+            self.scratch_slot += len(members(argument))
+        self.values: dict[str, Any] = {"scratch": self.scratch_slot}
+        """The values that every stage may read."""
+        self.stages: list[Stage] = []
+        self.numbers: list[float] = []
+        self.ranges: list[Range] = []
+        self.shrinks: set[int] = set()
+        """The slots of the arrays whose rows may be shorter than planned."""
+        self.add_numbers("spare_length", 0.0)
+
+    def add_numbers(self, name: str, *numbers: float) -> None:
+        """Make them `number(frame, name, index)`. Nothing else in the plan may depend on them."""
+        self.values[name] = self.scratch_slot + 1 + len(self.numbers)
+        self.numbers += numbers
+
+    def restrict(self, name: str, low: float, high: float) -> None:
+        self.ranges.append(Range(self.values[name], low, high))
+
+    def compiled_stages(self) -> list[CompiledStage]:
+        return [
+            CompiledStage(
+                stage.kernel.compile(self.tier, *stage.options),
+                self.values | stage.values,
+                stage.tasks,
+                stage.workers,
+                stage.work,
+            )
+            for stage in self.stages
+        ]

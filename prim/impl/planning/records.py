@@ -1,0 +1,65 @@
+"""Reads, in a kernel, the values that `geometry` and `scratch` make."""
+
+from collections.abc import Sequence
+
+from prim.desc.data_type import DataType
+from prim.impl.compiler.frame import Frame, number
+from prim.impl.planning import geometry
+from prim.impl.planning.geometry import OFFSET, RECORD
+from prim.impl.planning.tensors import TensorSpec
+from prim.impl.vector.control import Var, loop
+from prim.impl.vector.emitter import I64, current
+from prim.impl.vector.pointer import Pointer, VectorType
+from prim.impl.vector.value import Value, ValueLike, where
+
+
+def record(frame: Frame, tensor: ValueLike) -> Pointer:
+    return frame.table("records") + tensor * (frame.integer("depth") + RECORD)
+
+
+def row_length(frame: Frame) -> Value:
+    """The planned length, less the part of it that this launch leaves spare."""
+    with current().at_entry():
+        return frame.integer("length") - number(frame, "spare_length").to(I64)
+
+
+def plane_offsets(frame: Frame, plane: Value, records: Sequence[Pointer]) -> list[Value]:
+    """Where each tensor's plane of this number starts."""
+    rest = Var(plane)
+    offsets = [Var(each[OFFSET]) for each in records]
+    for depth in loop(0, frame.integer("depth")):
+        size = frame.table("sizes")[depth]
+        digit = rest.value % size
+        rest.value = rest.value // size
+        for offset, each in zip(offsets, records, strict=True):
+            offset.value += digit * each[depth + RECORD]
+    return [offset.value for offset in offsets]
+
+
+def scratch_slot(
+    frame: Frame, area: Value, region: str, slot: ValueLike, data_type: DataType, vector: VectorType
+) -> Pointer:
+    """The start of one slot of a region, in the area with this number."""
+    scratchpad = frame.array(frame.integer("scratch"), DataType.u8, vector)
+    alignment = -scratchpad.as_integer() & 63
+    area_start = frame.integer("area_start") + area * frame.integer("area_bytes")
+    slot_start = frame.integer(f"{region}_start") + slot * frame.integer(f"{region}_pitch")
+    return (scratchpad + (alignment + area_start + slot_start)).cast(data_type)
+
+
+class Tensor:
+    """An operand, with its run-time strides. `offset` is its first row in the present plane."""
+
+    def __init__(self, frame: Frame, place: int, vector: VectorType, spec: TensorSpec) -> None:
+        self.spec = spec
+        self.name, self.data_type, self.role, self.access = spec
+        self.record = record(frame, place)
+        self.data = frame.array(self.record[geometry.SLOT], self.data_type, vector)
+        self.unit = where(self.record[geometry.IN_ROWS] != 0, row_length(frame), 1)
+        self.row_stride = self.record[geometry.ROW_STRIDE] * self.unit
+        self.step = self.record[geometry.STEP]
+        self.offset = self.record[geometry.OFFSET]
+
+    def row(self, index: ValueLike) -> Pointer:
+        """The first element of a row of the present plane."""
+        return self.data + (self.offset + index * self.row_stride)

@@ -1,0 +1,1 @@
+"""Plans, stages and maths that several ops use."""

@@ -1,0 +1,80 @@
+"""What the plans of the losses share: check the labels, walk the rows, add their losses up."""
+
+import math
+from typing import Any
+
+from prim.desc.data_type import DataType, arithmetic_type
+from prim.desc.layout.memory_desc import MemoryDesc
+from prim.engine.implementation import PD
+from prim.impl.planning.geometry import Operand, Planes, boxes, operand, require_plain, row_operand
+from prim.impl.planning.launch_plan import Stage
+from prim.impl.rows.kernel import Options, RowKernel
+from prim.impl.rows.plan import plan_rows
+from prim.impl.rows.problem import RowProblem
+from prim.impl.simd.base import Simd
+from prim.impl.simd.shared import loss_stages
+
+
+class SimdLoss(Simd[PD]):
+    """For an op with a class axis and a `reduction`. The planner adds to `operands`."""
+
+    pd: Any
+
+    def start_plan(self, data_name: str) -> None:
+        data = self.arguments[data_name]
+        self.dims = data.dims
+        self.real = arithmetic_type(data.data_type)
+        self.operands = [self.operand(data_name, self.dims)]
+        self.reduces = self.pd.op_desc.reduction != "none"
+        self._is_mean = self.pd.op_desc.reduction == "mean"
+        count = math.prod(self.pd.row_dims)
+        self.launch.values.update(count=count, factor=1 / count if self._is_mean else 1.0)
+
+    def plan_labels(
+        self, name: str, label_type: DataType, weight_type: DataType | None = None, **values: int
+    ) -> None:
+        """Add the stage that checks and counts labels, and their copies as the operand "indices".
+
+        The `values` are its `classes` and `ignore_index`, and with weights `smoothed_classes`.
+        """
+        row_dims = self.pd.row_dims
+        require_plain(name, self.arguments[name])
+        self.add_scratch_rows("indices", DataType.s32)
+        self.launch.values["summary"] = self.launch.reserve(24)
+        copies = operand("indices", MemoryDesc(row_dims, "s32"), self.launch.scratch_slot, row_dims)
+        operands = [self._in_scratch(copies), self.operand(name, row_dims)]
+        (box,) = boxes(row_dims, operands)
+        planes = Planes.along_innermost(box)
+        values |= planes.values(operands) | {"planes": planes.planes, "is_mean": self._is_mean}
+        options = loss_stages.LabelOptions(label_type, planes.axis.strides[1] != 1, weight_type)
+        self.launch.stages.append(Stage(loss_stages.prepare, (options,), values))
+
+    def per_row(self, name: str) -> Operand:
+        return self.row_operand(name, len(self.dims), self.pd.axis)
+
+    def add_scratch_rows(self, name: str, data_type: DataType) -> None:
+        """Add a dense operand of the rows' dims, in the scratchpad."""
+        md = MemoryDesc(self.pd.row_dims, data_type)
+        self.launch.values[name] = self.launch.reserve(md.nbytes)
+        rows = row_operand(name, md, self.launch.scratch_slot, len(self.dims), self.pd.axis)
+        self.operands.append(self._in_scratch(rows))
+
+    def _in_scratch(self, tensor: Operand) -> Operand:
+        return tensor._replace(offset=self.launch.values[tensor.name] // tensor.data_type.itemsize)
+
+    def plan_main(self, kernel: RowKernel[Options], options: Options) -> None:
+        problem = RowProblem(kernel, options, self.operands, self.real, may_shrink=False)
+        plan_rows(self.launch, problem, self.dims, self.pd.axis)
+
+    def plan_with_total(self, kernel: RowKernel[Options], options: Options) -> None:
+        """For a kernel that stores "losses": halved if they are then reduced."""
+        if not self.reduces:
+            self.operands.append(self.per_row("loss")._replace(name="losses"))
+            self.plan_main(kernel, options)
+            return
+        self.add_scratch_rows("losses", self.real)
+        self.plan_main(kernel, options)
+        values = self.launch.values
+        total_options = self.real, "summary" in values, "penalties" in values
+        stage = Stage(loss_stages.total, total_options, {"loss": self.launch.slots["loss"]})
+        self.launch.stages.append(stage)

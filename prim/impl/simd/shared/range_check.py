@@ -1,0 +1,24 @@
+"""The stage that checks a per-row option before anything is written."""
+
+from prim.desc.data_type import DataType
+from prim.impl.compiler.frame import Frame
+from prim.impl.compiler.kernel import Kernel
+from prim.impl.planning.geometry import ROW_STRIDE, SLOT, STEP
+from prim.impl.planning.records import plane_offsets, record
+from prim.impl.vector.control import loop, when
+from prim.impl.vector.pointer import VectorType
+
+
+@Kernel
+def check_range(frame: Frame, data_type: DataType) -> None:
+    """Fails unless each value lies from `low` to `high`, or is `also`."""
+    tensor = record(frame, 0)
+    values = frame.array(tensor[SLOT], data_type, VectorType(DataType.f64, 0))
+    for plane in loop(0, frame.integer("planes")):
+        (offset,) = plane_offsets(frame, plane, [tensor])
+        for row in loop(0, frame.integer("rows")):
+            for index in loop(0, frame.integer("length")):
+                value = values[offset + row * tensor[ROW_STRIDE] + index * tensor[STEP]]
+                is_inside = (value >= frame.real("low")) & (value <= frame.real("high"))
+                with when(~is_inside & (value != frame.real("also")), likely=False):
+                    frame.stop(failed=True)

@@ -1,0 +1,59 @@
+"""Plans one pass over tensors that have no axis, as a sum or a conversion makes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from prim.desc.data_type import DataType
+from prim.impl.compiler.kernel import Kernel
+from prim.impl.planning.geometry import Box, Operand, Planes
+from prim.impl.planning.launch_plan import LaunchPlan, Stage
+from prim.impl.planning.scratch import Region, lay_out
+from prim.impl.planning.tensors import STREAMING_BYTES
+from prim.impl.planning.work import count_workers
+
+TYPE_CODES = {data_type: code for code, data_type in enumerate(DataType)}
+
+_CHUNK = 2048  # about the elements in one task
+_COST_PER_TENSOR = 0.1
+
+
+class StreamLayout(NamedTuple):
+    """The part of a plan that the kernel is compiled for."""
+
+    real: DataType
+    sources: tuple[DataType, ...]
+    """The distinct types among the sources."""
+    dst: DataType
+    is_strided: bool
+    is_streaming: bool
+
+
+def plan_stream(
+    launch: LaunchPlan, kernel: Kernel, operands: Sequence[Operand], box: Box, real: DataType
+) -> None:
+    """`operands` are dst and then the sources."""
+    planes = Planes.along_innermost(box)
+    length = planes.axis.size
+    rows = planes.planes * planes.rows.size
+    dst_type, *source_types = types = [each.data_type for each in operands]
+    itemsizes = [each.itemsize for each in types]
+    is_strided = set(planes.axis.strides) != {1}
+    is_large = rows * length * sum(itemsizes) >= STREAMING_BYTES and length >= _CHUNK
+    layout = StreamLayout(
+        real, tuple(sorted(set(source_types))), dst_type, is_strided, is_large and not is_strided
+    )
+    chunks = -(-length // _CHUNK)
+    work = rows * length * len(operands) * (1 if is_strided else _COST_PER_TENSOR)
+    workers = count_workers(launch.threads, rows * chunks, work)
+    word_each = Region(1, 8 * len(operands))
+    regions = dict.fromkeys(("plane_starts", "row_starts", "factors"), word_each)
+    values = planes.values(operands) | lay_out(launch, regions, workers)
+    values.update(
+        tensors=len(operands),
+        chunks=chunks,
+        itemsizes=itemsizes,
+        types=[TYPE_CODES[each] for each in types],
+    )
+    if rows == 1 and not is_strided:
+        launch.shrinks.update(each.slot for each in operands)
+    launch.stages.append(Stage(kernel, (layout,), values, rows * chunks, workers, work))
