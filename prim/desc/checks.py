@@ -60,6 +60,8 @@ def finite(name: str, value: Any) -> float:
 
 
 def positive(name: str, value: Any) -> float:
+    if type(value) is float and 0 < value < math.inf:
+        return value
     number = finite(name, value)
     if number <= 0:
         raise InvalidArguments(f"{name}: expected a positive number, got {number}")

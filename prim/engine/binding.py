@@ -60,7 +60,7 @@ def _bind(name: str, md: MemoryDesc, value: Any, is_output: bool) -> Memory:
     if memory.md is not md:
         if is_scalar_input and memory.md.size == 1:
             memory = Memory.wrap(storage_of(memory).read().reshape(()))
-        _check_match(name, md, memory.md)
+        check_match(name, md, memory.md)
     if is_output and not memory._first.flags.writeable:
         raise InvalidArguments(f"{name}: expected a writable output, got a read-only one")
     return memory
@@ -93,7 +93,7 @@ def _bind_array(name: str, md: MemoryDesc, array: np.ndarray) -> Memory:
         raise InvalidArguments(f"{name}: {error}") from None
 
 
-def _check_match(name: str, expected: MemoryDesc, got: MemoryDesc) -> None:
+def check_match(name: str, expected: MemoryDesc, got: MemoryDesc) -> None:
     if expected.same_layout(got):
         return
     for field in ("dims", "data_type", "inner_blocks", "padded_dims", "strides"):

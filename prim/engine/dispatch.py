@@ -56,6 +56,7 @@ class Dispatch:
         if not isinstance(attr, Attr | None):
             raise InvalidArguments(f"attr: expected an Attr, got {attr!r}")
         self._engine = engine
+        self._desc = desc
         self._new_pd = functools.partial(desc.pd_class, desc, attr or DEFAULT_ATTR, engine)
         self._unused: PrimitiveDesc[Any] | None = self._new_pd()
         if hint is not None:
@@ -79,6 +80,13 @@ class Dispatch:
                 return pd
         return None
 
+    def lacking(self, entry: Entry) -> set[str]:
+        """What this problem needs, and the entry's `supports` does not list."""
+        lacking = self._needs - entry.supports
+        if entry.cls.op is not type(self._desc):  # a family's takes any member's options
+            lacking -= self._desc.options().keys()
+        return lacking
+
     def offer(self, entry: Entry) -> Any:
         """The entry's pd, or None if it declines."""
         # Each gets a pd of its own, without the layouts and bookings of the one before.
@@ -87,10 +95,7 @@ class Dispatch:
         state = state_of(pd)
         state.impl_name = entry.cls.name_on(self._engine)
         try:
-            lacking = self._needs - entry.supports
-            if entry.cls.op is not type(pd.op_desc):  # a family's takes any member's options
-                lacking -= pd.op_desc.options().keys()
-            if lacking:
+            if lacking := self.lacking(entry):
                 raise Unimplemented(f"does not support {', '.join(sorted(lacking))}")
             state.impl = entry.cls(pd)
         except Unimplemented as refusal:

@@ -15,6 +15,8 @@ class NativeRunner(NamedTuple):
     """
     numbers: tuple[float, ...]
     """The descriptor's own. The first is the spare length, 0: see `capacity`."""
+    number_names: tuple[str, ...]
+    """The descriptor's fields that the numbers after the first come from, in order."""
     shrinks: frozenset[int]
     """The places of the arrays whose rows may fall short of the planned length."""
     is_small: bool

@@ -1,5 +1,7 @@
 """NumPy views of PyTorch's CPU tensors. PyTorch is used only if the caller has imported it."""
 
+import ctypes
+import functools
 import sys
 from typing import Any
 
@@ -9,30 +11,23 @@ from prim.desc.data_type import ML_DTYPES
 from prim.desc.errors import InvalidArguments
 
 
-class TorchData:
-    """A tensor's array interface: several times cheaper than its DLPack export."""
+class TorchData(ctypes.c_char * sys.maxsize):  # type: ignore[misc]
+    """A tensor's memory, as a buffer: many times cheaper than its DLPack export.
 
-    def __init__(self, tensor: Any, storage: Any, dtype: np.dtype) -> None:
-        self.tensor = tensor
-        self._storage = storage
-        self._address = storage.data_ptr()
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": tuple(tensor.shape),
-            "strides": tuple([stride * dtype.itemsize for stride in tensor.stride()]),
-            "typestr": dtype.str,
-            "data": (tensor.data_ptr(), False),
-        }
+    Its own length is a formality. The array that is laid over it has the tensor's dims.
+    """
+
+    __slots__ = ("storage", "storage_address", "tensor")
 
     def has_moved(self) -> bool:
         """Whether resize_() or share_memory_() has freed the memory that this points to."""
-        return bool(self._storage.data_ptr() != self._address)
+        return bool(self.storage.data_ptr() != self.storage_address)
 
     def refuse_resizing(self) -> None:
         """For good. PyTorch does so for any storage of which it gives NumPy a view."""
-        if self._storage.resizable():
+        if self.storage.resizable():
             torch = sys.modules["torch"]
-            torch.empty(0, dtype=torch.uint8, device="cpu").set_(self._storage).numpy()
+            torch.empty(0, dtype=torch.uint8, device="cpu").set_(self.storage).numpy()
 
 
 def is_torch_tensor(value: Any) -> bool:
@@ -56,27 +51,44 @@ def from_torch(name: str, tensor: Any) -> np.ndarray:
     """An array over the tensor's memory, whether or not it requires grad."""
     if not tensor.is_cpu:
         raise not_on_cpu(name, tensor.device)
-    dtype_name = str(tensor.dtype).removeprefix("torch.")
-    foreign = ML_DTYPES.get(dtype_name)
     try:
-        array = _view(tensor, foreign.storage if foreign else np.dtype(dtype_name))
+        if tensor.is_neg():
+            raise TypeError("its negation is pending; call resolve_neg()")
+        return _view(tensor)
     except (RuntimeError, TypeError) as error:
+        dtype_name = str(tensor.dtype).removeprefix("torch.")
         raise InvalidArguments(
             f"{name}: cannot read this {dtype_name} tensor as a dense array: {error}"
         ) from error
-    return array.view(foreign.numpy) if foreign else array
 
 
-def _view(tensor: Any, dtype: np.dtype) -> np.ndarray:
-    if dtype.isbuiltin != 1:  # ml_dtypes teaches NumPy the names of more types
+@functools.cache
+def numpy_dtype(torch_dtype: Any) -> np.dtype:
+    name = str(torch_dtype).removeprefix("torch.")
+    if name in ML_DTYPES:
+        return ML_DTYPES[name].numpy
+    if np.dtype(name).isbuiltin != 1:  # ml_dtypes teaches NumPy the names of more types
         raise TypeError("prim has no such data type")
-    if tensor.is_neg():
-        raise TypeError("its negation is pending; call resolve_neg()")
+    return np.dtype(name)
+
+
+def _view(tensor: Any) -> np.ndarray:
+    dtype = numpy_dtype(tensor.dtype)
     storage = tensor.untyped_storage()
-    if tensor.numel() == 0:
+    strides = None
+    nbytes = tensor.nbytes
+    if not nbytes:
         return np.empty(tensor.shape, dtype)
-    last = sum([(n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True)])
-    needed = (tensor.storage_offset() + last + 1) * dtype.itemsize
-    if not storage.data_ptr() or storage.nbytes() < needed:
+    if not tensor.is_contiguous():
+        strides = [stride * dtype.itemsize for stride in tensor.stride()]
+        reaches = [(size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True)]
+        nbytes = sum(reaches) + dtype.itemsize
+    address = tensor.data_ptr()
+    start = storage.data_ptr()
+    if not start or address + nbytes > start + storage.nbytes():
         raise TypeError("its storage does not hold its elements")
-    return np.asarray(TorchData(tensor, storage, dtype))
+    data = TorchData.from_address(address)
+    data.tensor = tensor
+    data.storage = storage
+    data.storage_address = start
+    return np.ndarray(tensor.shape, dtype, data, 0, strides)

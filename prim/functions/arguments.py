@@ -1,6 +1,6 @@
 """Turns the functions' arguments into arrays that a descriptor can describe."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,25 +12,22 @@ from prim.desc.layout.strides import overlaps_itself, stride_order
 from prim.desc.ops.row_options import RowOption
 from prim.engine.arrays import real_array, shared_array
 from prim.engine.binding import overlap
-from prim.engine.torch_data import is_torch_tensor, mark_written
 
 _FLOATS = frozenset(map(np.dtype, ("float32", "float64", "float16")))
 _NUMBERS = _FLOATS | frozenset(map(np.dtype, ("int8", "uint8", "int32", "int64")))
-_F32 = np.dtype(np.float32)
-_F64 = np.dtype(np.float64)
 
 
-def floats(name: str, value: Any) -> np.ndarray:
+def as_floats(name: str, value: Any) -> np.ndarray:
     """Floats keep their type; integers and booleans become f64."""
     if type(value) is np.ndarray and value.dtype in _FLOATS and value.flags.forc:
         return value
     array = real_array(name, value)
     if array.dtype.kind in "iub":
         array = array.astype(np.float64)
-    return numbers(name, array)
+    return as_reals(name, array)
 
 
-def numbers(name: str, value: Any) -> np.ndarray:
+def as_reals(name: str, value: Any) -> np.ndarray:
     """Any real array. An integer type that prim lacks widens to one that it has."""
     if type(value) is np.ndarray and value.dtype in _NUMBERS and value.flags.forc:
         return value
@@ -53,7 +50,7 @@ def is_per_row(value: Any) -> bool:
 
 def per_row(option: RowOption, value: Any, row_dims: tuple[int, ...]) -> np.ndarray:
     """An option's values in one type, whatever they came in, so that they share a kernel."""
-    array = numbers(option.name, value)
+    array = as_reals(option.name, value)
     if array.shape != row_dims:
         raise InvalidArguments(
             f"{option.name}: expected one value for each row, in the shape {row_dims}, "
@@ -63,11 +60,6 @@ def per_row(option: RowOption, value: Any, row_dims: tuple[int, ...]) -> np.ndar
         expected = "integers" if option.is_count else "numbers"
         raise InvalidArguments(f"{option.name}: expected {expected}, got {array.dtype}")
     return array.astype(np.int64 if option.is_count else np.float64, copy=False)
-
-
-def real_type(array: np.ndarray) -> np.dtype:
-    """The type of the arithmetic on a float array, and of its per-row results."""
-    return _F64 if array.dtype == _F64 else _F32
 
 
 def _is_describable(array: np.ndarray) -> bool:
@@ -90,73 +82,41 @@ def new_like(
     return np.empty(permuted, dtype or array.dtype).transpose(np.argsort(order))
 
 
-class Destination:
-    """Where a result goes. `array` is safe to write while the inputs are read.
-
-    It is `out` itself if that can be, and else a new array that `finish` copies.
-    """
-
-    __slots__ = ("_out", "_target", "array")
-
-    def __init__(
-        self,
-        out: Any,
-        dtype: Any,
-        inputs: Sequence[np.ndarray],
-        never_in_place: Sequence[np.ndarray] = (),
-    ) -> None:
-        wanted = None if dtype is None else data_type_of(dtype, "dtype")
-        self._out = out
-        self._target = None
-        like = inputs[0]
-        if out is None:
-            self.array = new_like(like, wanted and wanted.numpy)
-            return
-        target = shared_array("out", out)
-        data_type = _check_out(target, like, wanted)
-        if target.dtype.isnative and _is_describable(target):
-            kept_apart = [*never_in_place, *[a for a in inputs if not _is_same(a, target)]]
-            if not any([np.may_share_memory(a, target) and overlap(a, target) for a in kept_apart]):
-                self.array = target
-                return
-        self._target = target
-        self.array = new_like(like, data_type.numpy)
-
-    @property
-    def final(self) -> np.ndarray:
-        """Where the result ends up."""
-        return self.array if self._target is None else self._target
-
-    def finish(self) -> Any:
-        if self._target is not None:
-            self._target[...] = self.array
-        if self._out is None:
-            return self.array
-        if is_torch_tensor(self._out):
-            mark_written(self._out)
-        return self._out
+def check_shape(name: str, array: Any, shape: tuple[int, ...]) -> None:
+    if array.shape != shape:
+        raise InvalidArguments(f"{name}: expected shape {shape}, got {array.shape}")
 
 
-def _check_out(out: np.ndarray, like: np.ndarray, wanted: DataType | None) -> DataType:
-    if out.shape != like.shape:
-        raise InvalidArguments(f"out: expected shape {like.shape}, got {out.shape}")
-    dtype = out.dtype if out.dtype.isnative else out.dtype.newbyteorder("=")
-    data_type = data_type_of(dtype, "out's dtype")
+def checked_out(out: Any, shape: tuple[int, ...], wanted: DataType | None) -> np.ndarray:
+    """The array behind `out`, if a result of this shape, and of any `wanted` type, can go there."""
+    array = shared_array("out", out)
+    check_shape("out", array, shape)
+    data_type = data_type_of(array.dtype.newbyteorder("="), "out's dtype")
     if wanted not in (None, data_type):
         raise InvalidArguments(f"out: expected the data type {wanted}, got {data_type}")
-    if not out.flags.writeable:
+    if not array.flags.writeable:
         raise InvalidArguments("out: expected a writable array, got a read-only one")
-    if not out.flags.forc:
-        steps = [abs(step) for step in out.strides]
-        repeats = any(step == 0 and size > 1 for step, size in zip(steps, out.shape, strict=True))
-        if repeats or overlaps_itself((*out.shape, out.itemsize), (*steps, 1)):
-            raise InvalidArguments(f"out: its elements overlap one another (strides {out.strides})")
-    return data_type
+    if not array.flags.forc:
+        steps = [abs(step) for step in array.strides]
+        repeats = any(step == 0 and size > 1 for step, size in zip(steps, shape, strict=True))
+        if repeats or overlaps_itself((*shape, array.itemsize), (*steps, 1)):
+            raise InvalidArguments(
+                f"out: its elements overlap one another (strides {array.strides})"
+            )
+    return array
+
+
+def can_write_directly(out: np.ndarray, inputs: Iterable[tuple[np.ndarray, bool]]) -> bool:
+    """Whether a kernel can write to `out`. Each input comes with whether `out` may replace it."""
+    if not (out.dtype.isnative and _is_describable(out)):
+        return False
+    return not any(
+        np.may_share_memory(array, out)
+        and not (may_replace and _is_same(array, out))
+        and overlap(array, out)
+        for array, may_replace in inputs
+    )
 
 
 def _is_same(a: np.ndarray, b: np.ndarray) -> bool:
-    if a is b:
-        return True
-    if not np.may_share_memory(a, b) or a.ctypes.data != b.ctypes.data:
-        return False
-    return MemoryDesc.of(a).same_layout(MemoryDesc.of(b))
+    return a.ctypes.data == b.ctypes.data and MemoryDesc.of(a).same_layout(MemoryDesc.of(b))

@@ -1,90 +1,16 @@
-"""Runs a call along an axis, or along several as if they were one."""
+"""Treats several axes as if they were one."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.strides import stride_order
-from prim.functions.plans import Numbers, Ran, Rows, run
 
 Axis = int | Sequence[int] | None
-
-
-def run_along(
-    call: Any,
-    axis: Axis,
-    inputs: Sequence[np.ndarray],
-    result: np.ndarray,
-    numbers: Numbers = (),
-    *,
-    per_row: Sequence[np.ndarray] = (),
-) -> Ran | None:
-    """As `plans.run`, for a call whose field `axis` is still -1. The inputs broadcast to the first.
-
-    `per_row` are further inputs, with the rows' dims.
-    """
-    data = inputs[0]
-    if not is_single(axis, data.ndim):
-        folding = Folding(data, axis)
-        folded = folding.fold(result)
-        run_along(
-            call, -1, [folding.fold(array) for array in inputs], folded, numbers, per_row=per_row
-        )
-        folding.unfold_into(result, folded)
-        return None
-    along = checks.axis(axis, data.ndim)
-    arrays = (*inputs, *per_row, result)
-    if along != data.ndim - 1:
-        return run(call._replace(axis=along), arrays, numbers)
-    rows = last_axis_rows(inputs, [len(arrays) - 1])
-    return run(call, arrays, numbers, rows)
-
-
-def run_reducing(
-    call: Any,
-    axis: int,
-    inputs: Sequence[np.ndarray],
-    results: Sequence[np.ndarray],
-    numbers: Numbers,
-) -> Ran | None:
-    """As `run_along`, for one checked axis and results that have a value for each row."""
-    arrays = (*inputs, *results)
-    if axis != inputs[0].ndim - 1:
-        return run(call._replace(axis=axis), arrays, numbers)
-    return run(call, arrays, numbers, last_axis_rows(inputs, []))
-
-
-class Folded(NamedTuple):
-    arrays: Sequence[np.ndarray]
-    axis: int
-    """The one axis of those arrays that stands for `axes`."""
-    axes: tuple[int, ...]
-
-
-def fold_if_several(arrays: Sequence[np.ndarray], axis: Axis) -> Folded:
-    """The arrays broadcast to the first. For a single axis they stay as they are."""
-    ndim = arrays[0].ndim
-    if is_single(axis, ndim):
-        along = checks.axis(axis, ndim)
-        return Folded(arrays, along, (along,))
-    folding = Folding(arrays[0], axis)
-    return Folded([folding.fold(array) for array in arrays], ndim - len(folding.axes), folding.axes)
-
-
-def last_axis_rows(inputs: Sequence[np.ndarray], full_results: list[int]) -> Rows | None:
-    """The inputs that span the first one's last axis, and the results at these places."""
-    last = inputs[0].shape[-1:]
-    places = []
-    for place, array in enumerate(inputs):
-        if array.shape[-1:] == last:
-            places.append(place)
-        elif array.shape[-1:] not in ((1,), ()):
-            return None  # it does not broadcast, as the descriptor will say
-    return Rows(places + full_results)
 
 
 def is_single(axis: Any, ndims: int) -> bool:
@@ -93,6 +19,8 @@ def is_single(axis: Any, ndims: int) -> bool:
 
 def axes_of(axis: Any, ndims: int) -> tuple[int, ...]:
     """The axes counted from the front. A scalar has none, but may be said to have axis 0 or -1."""
+    if type(axis) is int and -ndims <= axis < ndims:
+        return (axis % ndims,)
     if axis is None:
         return tuple(range(ndims))
     listed = axis if isinstance(axis, (tuple, list)) else [axis]

@@ -1,28 +1,49 @@
 """scaled_sum and convert."""
 
+import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from prim.desc import checks
 from prim.desc.data_type import data_type_of
 from prim.desc.errors import InvalidArguments
-from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.ops.reorder import Reorder
 from prim.desc.ops.sum import MAX_SOURCES, Sum, check_scale_count, checked_scales
-from prim.functions import shortcuts
-from prim.functions.arguments import Destination, floats, numbers
-from prim.functions.plans import Numbers, Rows, run
-from prim.functions.shortcuts import Vetted
+from prim.functions.arguments import (
+    as_reals,
+    check_shape,
+)
+from prim.functions.calls import call
+from prim.functions.signature import (
+    Input,
+    Result,
+    Signature,
+    optional_type,
+)
+
+CONVERT = Signature(
+    Reorder,
+    inputs={"src": Input("x", as_reals)},
+    results={"dst": Result()},
+    options={"dtype": lambda value: data_type_of(value, "dtype")},
+    varying="size",
+)
 
 
-class _SumCall(NamedTuple):
-    has_scales: bool
-
-    def describe(self, mds: Sequence[MemoryDesc], numbers: Numbers) -> Sum:
-        *sources, dst = mds
-        return Sum(sources, dst, scales=numbers if self.has_scales else None)
+@functools.lru_cache(64)
+def _sum_signature(sources: int) -> Signature:
+    ones = (1.0,) * sources
+    return Signature(
+        Sum,
+        inputs={f"src[{n}]": Input(f"arrays[{n}]", summand) for n in range(sources)},
+        results={"dst": Result()},
+        options={"dtype": optional_type},
+        numbers={"scales": lambda scales: scales or ones},
+        prepare=lambda inputs, _: check_same_shapes(list(inputs.values())),
+        varying="size",
+    )
 
 
 def scaled_sum(
@@ -40,21 +61,12 @@ def scaled_sum(
     Without `scales` they are 1. Bad arguments raise InvalidArguments.
     """
     given = summands(arrays)
-    call = _SumCall(has_scales=scales is not None)
-    factors = (1.0,) * len(given) if scales is None else checked_scales(scales)
-    assert factors is not None
-    check_scale_count(factors, len(given))
-    data_type = None if dtype is None else data_type_of(dtype, "dtype")
-
-    def vet_and_run() -> Vetted:
-        inputs = [summand(f"arrays[{index}]", each) for index, each in enumerate(given)]
-        check_same_shapes(inputs)
-        destination = Destination(out, data_type, inputs)
-        everything = Rows(range(len(inputs) + 1), is_flat=True)
-        ran = run(call, (*inputs, destination.array), factors, everything)
-        return Vetted([destination.finish()], ran)
-
-    return shortcuts.run((_SumCall, call, data_type), given, out, factors, None, vet_and_run)[0]
+    factors = checked_scales(scales)
+    if factors is not None:
+        check_scale_count(factors, len(given))
+    signature = _sum_signature(len(given))
+    tensors = dict(zip(signature.inputs, given, strict=True), dst=out)
+    return call(signature, tensors, {"scales": factors, "dtype": dtype})["dst"]
 
 
 def summands(arrays: Iterable[Any]) -> tuple[Any, ...]:
@@ -67,20 +79,13 @@ def summands(arrays: Iterable[Any]) -> tuple[Any, ...]:
 def summand(name: str, value: Any) -> np.ndarray:
     """An array keeps its type; Python's own numbers become f64."""
     if isinstance(value, list | tuple | int):
-        return floats(name, value)
-    return numbers(name, value)
+        return as_floats(name, value)
+    return as_reals(name, value)
 
 
 def check_same_shapes(arrays: Sequence[Any]) -> None:
-    shape = arrays[0].shape
     for index, array in enumerate(arrays):
-        if array.shape != shape:
-            raise InvalidArguments(f"arrays[{index}]: expected shape {shape}, got {array.shape}")
-
-
-class _ConvertCall(NamedTuple):
-    def describe(self, mds: Sequence[MemoryDesc], numbers: Numbers) -> Reorder:
-        return Reorder(*mds)
+        check_shape(f"arrays[{index}]", array, arrays[0].shape)
 
 
 def convert(x: Any, dtype: Any, *, out: Any = None) -> np.ndarray:
@@ -90,12 +95,4 @@ def convert(x: Any, dtype: Any, *, out: Any = None) -> np.ndarray:
 
     `dtype` is anything that `DataType` takes. Bad arguments raise InvalidArguments.
     """
-    data_type = data_type_of(dtype, "dtype")
-
-    def vet_and_run() -> Vetted:
-        source = numbers("x", x)
-        destination = Destination(out, data_type, [source])
-        ran = run(_ConvertCall(), (source, destination.array), rows=Rows((0, 1), is_flat=True))
-        return Vetted([destination.finish()], ran)
-
-    return shortcuts.run((_ConvertCall, data_type), (x,), out, (), None, vet_and_run)[0]
+    return call(CONVERT, {"src": x, "dst": out}, {"dtype": dtype})["dst"]

@@ -1,7 +1,7 @@
 """quantize and dequantize."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -11,13 +11,11 @@ from prim.desc.data_type import FLOATS, FP8, DataType, data_type_of
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.ops.reorder import Reorder
-from prim.desc.primitive_desc import Problem
 from prim.desc.rounding import cast
 from prim.engine.arrays import real_array
-from prim.functions import shortcuts
-from prim.functions.arguments import Destination, floats, numbers
-from prim.functions.plans import Numbers, run
-from prim.functions.shortcuts import Vetted
+from prim.functions.arguments import as_floats, as_reals
+from prim.functions.calls import call
+from prim.functions.signature import Fields, Input, Result, Signature, unchecked
 
 _ZERO_POINTS = {
     DataType.s8: range(-128, 128),
@@ -42,7 +40,16 @@ def quantize(
     point that does not fit in `dtype`.
     """
     data_type = _quantized_type("dtype", data_type_of(dtype, "dtype"))
-    return _reorder("dst", floats("x", x), data_type, data_type, scale, zero_point, axis, out)
+    x = as_floats("x", x)
+    along = None if axis is None else checks.axis(axis, x.ndim)
+    length = None if along is None else x.shape[along]
+    tensors = {
+        "src": x,
+        "dst_scale": _scales(scale, length, _POSITIVE_F32_BITS),
+        "dst_zero_point": _zero_points(zero_point, length, data_type),
+        "dst": out,
+    }
+    return call(_QUANTIZE, tensors, {"along": along, "dtype": data_type})["dst"]
 
 
 def dequantize(
@@ -56,14 +63,23 @@ def dequantize(
 ) -> np.ndarray:
     """(x - zero_point) * scale as the float type `dtype`: ONNX's DequantizeLinear.
 
-    `x` is s8, u8, s32 or fp8. The other arguments and the errors are those of `quantize`.
+    `x` is s8, u8, s32 or fp8. The other arguments and the errors are those of `quantize`,
+    except that a scale may be 0.
     """
-    source = numbers("x", x)
+    source = as_reals("x", x)
     data_type = _quantized_type("x", data_type_of(source.dtype, "x"))
     result_type = data_type_of(dtype, "dtype")
     if result_type not in FLOATS:
         raise InvalidArguments(f"dtype: expected one of {', '.join(FLOATS)}; got {result_type}")
-    return _reorder("src", source, data_type, result_type, scale, zero_point, axis, out)
+    along = None if axis is None else checks.axis(axis, source.ndim)
+    length = None if along is None else source.shape[along]
+    tensors = {
+        "src": source,
+        "src_scale": _scales(scale, length, range(_POSITIVE_F32_BITS.stop)),
+        "src_zero_point": _zero_points(zero_point, length, data_type),
+        "dst": out,
+    }
+    return call(_DEQUANTIZE, tensors, {"along": along, "dtype": result_type})["dst"]
 
 
 def _quantized_type(name: str, data_type: DataType) -> DataType:
@@ -74,47 +90,30 @@ def _quantized_type(name: str, data_type: DataType) -> DataType:
     return data_type
 
 
-class _Call(NamedTuple):
-    side: str
-    """The tensor that is quantised."""
-    axis: int | None
+def _signature(side: str) -> Signature:
+    """`side` is the tensor that is quantised. The option "along" is the axis of the scales."""
+    values = f"{side}_scale", f"{side}_zero_point"
 
-    def describe(self, mds: Sequence[MemoryDesc], numbers: Numbers) -> Problem:
-        src, *values, dst = mds
-        named = dict(zip((f"{self.side}_scale", f"{self.side}_zero_point"), values, strict=False))
-        attr = Attr(
-            runtime_scales=[self.side],
-            runtime_zero_points=[self.side] if len(values) > 1 else [],
-            vary_along={name: self.axis for name, md in named.items() if md.dims},
-            saturate=dst.data_type in FP8,
+    def attr(mds: Mapping[str, MemoryDesc], fields: Fields) -> Attr:
+        return Attr(
+            runtime_scales=[side],
+            runtime_zero_points=[side] if f"{side}_zero_point" in mds else [],
+            vary_along={name: fields["along"] for name in mds.keys() & values if mds[name].dims},
+            saturate=fields["dtype"] in FP8,
         )
-        return Problem(Reorder(src, dst), attr)
+
+    inputs = {name: Input(name, as_reals, in_place=False, optional=True) for name in values}
+    return Signature(
+        Reorder,
+        inputs={"src": Input("x", as_reals)} | inputs,
+        results={"dst": Result()},
+        options={"along": unchecked, "dtype": unchecked},
+        attr=attr,
+    )
 
 
-def _reorder(
-    side: str,
-    x: np.ndarray,
-    quantized_type: DataType,
-    result_type: DataType,
-    scale: Any,
-    zero_point: Any,
-    axis: int | None,
-    out: Any,
-) -> np.ndarray:
-    call = _Call(side, None if axis is None else checks.axis(axis, x.ndim))
-    length = None if call.axis is None else x.shape[call.axis]
-    values = [_scales(scale, length)]
-    if type(zero_point) is not int or zero_point != 0:
-        zero_points = _zero_points(zero_point, length, quantized_type)
-        if quantized_type not in FP8:
-            values.append(zero_points)
-
-    def vet_and_run() -> Vetted:
-        destination = Destination(out, result_type, [x], never_in_place=values)
-        ran = run(call, (x, *values, destination.array))
-        return Vetted([destination.finish()], ran)
-
-    return shortcuts.run((_Call, call, result_type), (x, *values), out, (), None, vet_and_run)[0]
+_QUANTIZE = _signature("dst")
+_DEQUANTIZE = _signature("src")
 
 
 def _number_or_vector(name: str, value: Any, length: int | None) -> np.ndarray:
@@ -129,23 +128,25 @@ def _number_or_vector(name: str, value: Any, length: int | None) -> np.ndarray:
     return array
 
 
-def _scales(value: Any, length: int | None) -> np.ndarray:
+def _scales(value: Any, length: int | None, allowed_bits: range) -> np.ndarray:
     if type(value) in _FLOAT_SCALARS and 1e-37 < float(value) < 1e38:
         return np.array(value, np.float32)
     given = _number_or_vector("scale", value, length)
     scales = np.asarray(cast(given, DataType.f32), order="C")
     # As integers, the positive finite floats are a range, whatever the caller's float mode.
     bits = scales.view(np.int32)
-    if not _lie_in(bits, _POSITIVE_F32_BITS):
-        is_good = (bits >= _POSITIVE_F32_BITS.start) & (bits < _POSITIVE_F32_BITS.stop)
-        _require("scale", is_good, "a positive number in the range of f32", given)
+    if not _lie_in(bits, allowed_bits):
+        is_good = (bits >= allowed_bits.start) & (bits < allowed_bits.stop)
+        expected = "0 or a positive number" if 0 in allowed_bits else "a positive number"
+        _require("scale", is_good, f"{expected} in the range of f32", given)
     return scales
 
 
-def _zero_points(value: Any, length: int | None, data_type: DataType) -> np.ndarray:
+def _zero_points(value: Any, length: int | None, data_type: DataType) -> np.ndarray | None:
+    """None if there is nothing to add."""
     allowed = _ZERO_POINTS[data_type]
     if type(value) in _INTEGER_SCALARS and int(value) in allowed:
-        return np.array(value, np.int32)
+        return np.array(value, np.int32) if value else None
     given = _number_or_vector("zero_point", value, length)
     fits_by_type = given.dtype == data_type.numpy and data_type not in FP8
     if not (fits_by_type or (given.dtype.kind in "iu" and _lie_in(given, allowed))):
@@ -153,7 +154,7 @@ def _zero_points(value: Any, length: int | None, data_type: DataType) -> np.ndar
         is_good = (wide >= allowed.start) & (wide < allowed.stop) & (wide == np.rint(wide))
         expected = "0" if data_type in FP8 else f"an integer from {allowed[0]} to {allowed[-1]}"
         _require("zero_point", is_good, f"{expected} for {data_type}", given)
-    return given.astype(np.int32, order="C")
+    return None if data_type in FP8 else given.astype(np.int32, order="C")
 
 
 def _lie_in(integers: np.ndarray, allowed: range) -> bool:

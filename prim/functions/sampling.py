@@ -1,21 +1,51 @@
 """sample and filter_logits."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from prim.desc import checks
+from prim.desc.data_type import DataType
 from prim.desc.errors import InvalidArguments
-from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.ops.row_options import UNIFORMS, RowOption
 from prim.desc.ops.sampling import FILTER_OPTIONS, SAMPLE_OPTIONS, FilterLogits, Sample
-from prim.functions import shortcuts
-from prim.functions.arguments import Destination, floats, is_per_row, numbers, per_row, real_type
-from prim.functions.plans import Numbers, run
-from prim.functions.shortcuts import Vetted
+from prim.functions.arguments import (
+    as_floats,
+    as_reals,
+    is_per_row,
+    per_row,
+)
+from prim.functions.calls import call
+from prim.functions.signature import (
+    PER_ROW,
+    Fields,
+    Input,
+    Result,
+    Signature,
+    Tensors,
+)
 
 _LARGEST_COUNT = 2**53
+_OFF = {option.name: option.off for option in FILTER_OPTIONS}
+_INPUTS = {
+    "src": Input("logits"),
+    "mask": Input("mask", as_reals, in_place=False, optional=True),
+    **{name: Input(name, as_reals, per_row=True, optional=True) for name in _OFF},
+}
+_NUMBERS = dict.fromkeys(_OFF, lambda value: (float(min(value, _LARGEST_COUNT)),))
+_FILTER_LOGITS = Signature(FilterLogits, _INPUTS, {"dst": Result()}, numbers=_NUMBERS)
+_SAMPLE = Signature(
+    Sample,
+    inputs=_INPUTS | {"uniforms": Input("uniforms", per_row=True)},
+    results={
+        "tokens": PER_ROW._replace(data_type=lambda _: DataType.s64),
+        "log_probs": PER_ROW._replace(only_if="return_log_probs"),
+    },
+    options={"return_log_probs": functools.partial(checks.flag, "return_log_probs")},
+    numbers=_NUMBERS,
+)
 
 
 def sample(
@@ -40,26 +70,18 @@ def sample(
 
     `logits`, `temperature`, `top_k`, `top_p`, `min_p` and `mask` are as in `filter_logits`.
     """
-    wants_log_probs = checks.flag("return_log_probs", return_log_probs)
-    filters = _Filters(SAMPLE_OPTIONS, logits, mask, (temperature, top_k, top_p, min_p))
-    row_dims = filters.logits.shape[:-1]
+    given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    tensors = {"src": as_floats("logits", logits), "mask": mask}
+    fields = _sort_options(SAMPLE_OPTIONS, given, tensors) | {"return_log_probs": return_log_probs}
+    row_dims = tensors["src"].shape[:-1]
     if uniforms is None:
-        uniforms = _generator(rng).random(row_dims)
+        tensors["uniforms"] = _generator(rng).random(row_dims)
     elif rng is not None:
         raise InvalidArguments("rng, uniforms: expected at most one of them, got both")
     else:
-        uniforms = np.asarray(per_row(UNIFORMS, uniforms, row_dims), order="C")
-    inputs = (*filters.inputs, uniforms)
-    call = _SampleCall(filters.names, wants_log_probs)
-
-    def vet_and_run() -> Vetted:
-        results = [np.empty(row_dims, np.int64)]
-        if wants_log_probs:
-            results.append(np.empty(row_dims, real_type(filters.logits)))
-        return Vetted(results, run(call, (*inputs, *results), filters.numbers))
-
-    results = shortcuts.run((_SampleCall, call), inputs, None, filters.numbers, None, vet_and_run)
-    return tuple(results) if wants_log_probs else results[0]
+        tensors["uniforms"] = np.asarray(per_row(UNIFORMS, uniforms, row_dims), order="C")
+    results = call(_SAMPLE, tensors, fields)
+    return (results["tokens"], results["log_probs"]) if return_log_probs else results["tokens"]
 
 
 def filter_logits(
@@ -77,66 +99,25 @@ def filter_logits(
     The filters apply in this order, and each keeps the ties of its last entry. `top_k` keeps the k
     largest (0: all). `top_p` keeps the fewest that hold this share of what is left (1: all).
     `min_p` keeps those at least this share as probable as the maximum. Each of the four options is
-    a number, or an array with the rows' dims. `mask` is softmax's. A row with NaN, +inf or nothing
-    left becomes NaN. An option out of range raises InvalidArguments, which names it and its row.
+    a number, or an array with the rows' dims. `mask` is softmax's. None turns an option off, and
+    so does a `top_k` of -1. A row with NaN, +inf or nothing left becomes NaN.
+    An option out of range raises InvalidArguments, which names it and its row.
     """
-    filters = _Filters(FILTER_OPTIONS, logits, mask, (temperature, top_k, top_p, min_p))
-    call = _FilterCall(filters.names)
-
-    def vet_and_run() -> Vetted:
-        logits, *others = filters.inputs
-        destination = Destination(out, None, [logits], never_in_place=others)
-        ran = run(call, (*filters.inputs, destination.array), filters.numbers)
-        return Vetted([destination.finish()], ran)
-
-    options = _FilterCall, call
-    return shortcuts.run(options, filters.inputs, out, filters.numbers, None, vet_and_run)[0]
+    given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    tensors = {"src": as_floats("logits", logits), "mask": mask, "dst": out}
+    return call(_FILTER_LOGITS, tensors, _sort_options(FILTER_OPTIONS, given, tensors))["dst"]
 
 
-class _Filters:
-    """The arguments that the two functions share, as a launch takes them."""
-
-    def __init__(
-        self, options: Sequence[RowOption], logits: Any, mask: Any, values: Sequence[Any]
-    ) -> None:
-        self.logits = floats("logits", logits)
-        arrays = {"src": self.logits}
-        if mask is not None:
-            arrays["mask"] = numbers("mask", mask)
-        given = []
-        for option, value in zip(options, values, strict=True):
-            if is_per_row(value):
-                arrays[option.name] = per_row(option, value, self.logits.shape[:-1])
-                given.append(0.0)
-            elif option.is_count:
-                given.append(float(min(option.checked(value), _LARGEST_COUNT)))
-            else:
-                given.append(option.checked(value))
-        self.names = tuple(arrays)
-        self.inputs = tuple(arrays.values())
-        self.numbers = tuple(given)
-
-
-def _fields(names: Sequence[str], mds: Sequence[MemoryDesc], given: Numbers) -> dict[str, Any]:
-    pairs = zip(FILTER_OPTIONS, given, strict=True)
-    fields = {option.name: int(number) if option.is_count else number for option, number in pairs}
-    return fields | dict(zip(names, mds, strict=False))
-
-
-class _SampleCall(NamedTuple):
-    names: tuple[str, ...]
-    """The fields that the first arrays stand for."""
-    return_log_probs: bool
-
-    def describe(self, mds: Sequence[MemoryDesc], numbers: Numbers) -> Sample:
-        return Sample(**_fields(self.names, mds, numbers), return_log_probs=self.return_log_probs)
-
-
-class _FilterCall(NamedTuple):
-    names: tuple[str, ...]
-
-    def describe(self, mds: Sequence[MemoryDesc], numbers: Numbers) -> FilterLogits:
-        return FilterLogits(**_fields(self.names, mds, numbers), dst=mds[-1])
+def _sort_options(options: Sequence[RowOption], given: Fields, tensors: Tensors) -> Fields:
+    """The options that are one number. Those with a value for each row are added to `tensors`."""
+    numbers = _OFF.copy()
+    for option in options:
+        value = given[option.name]
+        if is_per_row(value):
+            tensors[option.name] = per_row(option, value, tensors["src"].shape[:-1])
+        else:
+            numbers[option.name] = option.checked(value)
+    return numbers
 
 
 def _generator(rng: Any) -> Any:

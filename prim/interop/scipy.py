@@ -7,9 +7,10 @@ import numpy as np
 import prim
 from prim.desc.errors import InvalidArguments
 from prim.engine.arrays import real_array
-from prim.functions.arguments import floats
-from prim.functions.axes import Axis
-from prim.functions.logsumexp import LogSumExpCall, reduce_rows
+from prim.functions.arguments import as_floats
+from prim.functions.axes import Axis, axes_of
+from prim.functions.calls import call
+from prim.functions.logsumexp import LOGSUMEXP
 
 __all__ = ["log_softmax", "logsumexp", "softmax"]
 
@@ -45,7 +46,7 @@ def logsumexp(
     dtype = np.result_type(*typed, 1.0)
     inputs = [np.atleast_1d(each).astype(dtype, copy=False) for each in arrays.values()]
     if b is None and not return_sign:
-        results = [prim.logsumexp(floats("a", inputs[0]), axis, keepdims=bool(keepdims))]
+        results = [prim.logsumexp(as_floats("a", inputs[0]), axis, keepdims=bool(keepdims))]
     else:
         results = _weighted(*inputs, axis=axis, keepdims=bool(keepdims), signed=bool(return_sign))
     returned = [_unboxed(each.astype(dtype, copy=False)) for each in results]
@@ -62,8 +63,10 @@ def _weighted(
         raise InvalidArguments(
             f"b: expected a shape that broadcasts with {a.shape}, got {b.shape}"
         ) from None
-    inputs = [floats("a", np.broadcast_to(a, shape)), floats("b", b)]
-    results = list(reduce_rows(LogSumExpCall(("weight",), signed), inputs, axis, keepdims).results)
+    tensors = {"src": as_floats("a", np.broadcast_to(a, shape)), "weight": b}
+    found = call(LOGSUMEXP, tensors, {"axis": axis, "temperature": 1.0, "return_sign": signed})
+    dropped = () if keepdims else axes_of(axis, len(shape))
+    results = [found[name].squeeze(dropped) for name in ("dst", "sign") if name in found]
     if signed and 0 in shape:
         results[1][...] = -1  # SciPy takes the sign of the logarithm, -inf
     return results

@@ -16,6 +16,7 @@ import prim
 from prim import InvalidArguments, MemoryDesc
 from prim.desc.ops.sum import MAX_SOURCES
 from prim.engine.runner import capacity
+from prim.impl.compiler import object_layout
 
 
 class Mutable:
@@ -213,6 +214,57 @@ def test_a_plugin_sees_every_problem(register):
         x = logits((2, length))
         assert_close(prim.softmax(x, temperature=temperature), oracle.softmax(x / temperature))
     assert seen == problems
+
+
+@pytest.mark.parametrize("words", [{"f16", "temperature"}, {"f32"}])
+def test_a_plugin_that_cannot_serve_a_call_costs_it_nothing(register, monkeypatch, words):
+    @register
+    class Marker(prim.Implementation):
+        name, op = "marker", prim.SoftmaxForward
+        supports = words
+
+        def build(self):
+            return lambda ctx: ctx["dst"].write(7)
+
+    x = logits((2, 1001))
+    prim.softmax(x, temperature=0.5)
+    assert (prim.softmax(x) == 7).all() == ("f32" in words)
+    monkeypatch.delattr("prim.functions.calls._CheckedCall")
+    assert_close(prim.softmax(x, temperature=0.7), oracle.softmax(wide(x) / 0.7))
+
+
+SMALL = logits((4, 40))
+REPEATED = {
+    "strided": lambda: prim.softmax(SMALL.T),
+    "row temperatures": lambda: prim.softmax(SMALL, temperature=np.arange(1.0, 5)),
+    "logsumexp": lambda: prim.logsumexp(SMALL, 0),
+    "entropy": lambda: prim.entropy(SMALL),
+    "divergence": lambda: prim.divergence_with_grad(SMALL, SMALL / 2)[1],
+    "loss": lambda: prim.cross_entropy(SMALL, np.arange(4)),
+    "quantize": lambda: prim.quantize(SMALL, "s8", 0.1, 3),
+    "convert": lambda: prim.convert(SMALL, np.float16, out=np.empty((4, 40), np.float16)),
+    "sum": lambda: prim.scaled_sum([SMALL, SMALL]),
+    "sample": lambda: prim.sample(SMALL, top_k=3, rng=0),
+    "row function": lambda: shifted_and_total(SMALL, SMALL[0])[0],
+}
+
+
+@pytest.mark.parametrize("name", REPEATED)
+def test_a_repeated_call_goes_straight_to_its_plan(simd, monkeypatch, name):
+    first = REPEATED[name]()
+    monkeypatch.delattr("prim.functions.calls._CheckedCall")
+    assert_array_equal(REPEATED[name](), first, strict=True)
+
+
+def test_an_unknown_object_layout_leaves_the_slower_implementations(monkeypatch):
+    monkeypatch.setattr(object_layout, "DATA", object_layout.DATA - 1)
+    object_layout._is_as_expected.cache_clear()
+    try:
+        verdicts = prim.Engine().explain(prim.SoftmaxForward(MemoryDesc.of(X)))
+    finally:
+        object_layout._is_as_expected.cache_clear()
+    assert "lays its objects out" in verdicts[0].reason
+    assert verdicts[-1].accepted
 
 
 def test_the_log_sees_every_problem(settings, caplog):

@@ -216,3 +216,9 @@ def test_against_onnx_itself(simd, data_type):
     q = prim.quantize(x, data_type, scale, zero, axis=0)
     assert q.tobytes() == in_onnx("QuantizeLinear", x).tobytes()
     assert_array_equal(prim.dequantize(q, scale, zero, axis=0), in_onnx("DequantizeLinear", q))
+
+
+def test_dequantize_takes_a_stored_scale_of_zero(best):
+    stored = np.int8([[0, 0], [3, -4]])
+    assert prim.dequantize(stored, [0, 0.5], axis=0).tolist() == [[0, 0], [1.5, -2]]
+    assert not prim.dequantize(stored, 0.0).any()

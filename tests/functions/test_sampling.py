@@ -230,3 +230,19 @@ def test_softmax_takes_a_temperature_for_each_row(backend, axis):
     temperature[1, 2] = 0
     with pytest.raises(prim.InvalidArguments, match=r"temperature.*\(1, 2\)"):
         prim.softmax(x, axis, temperature=temperature)
+
+
+@pytest.mark.parametrize(
+    "off",
+    [
+        {"top_k": None},
+        {"top_k": -1},
+        {"top_p": None, "min_p": None},
+        {"temperature": None},
+        {"top_k": [-1, 0, -1]},
+    ],
+)
+def test_a_filter_is_off_as_generation_configs_say_it(best, off):
+    x = np.random.default_rng(0).normal(0, 3, (3, 50)).astype(np.float32)
+    np.testing.assert_array_equal(prim.filter_logits(x, **off), x)
+    np.testing.assert_array_equal(prim.sample(x, rng=1, **off), prim.sample(x, rng=1))

@@ -197,7 +197,7 @@ def test_a_repeated_call_goes_straight_to_its_plan(simd, monkeypatch, case):
         "logsumexp": (lambda x, y: P.logsumexp(x, 1), lambda x, y: x.logsumexp(1)),
     }[case]
     outcome(ours, inputs())
-    monkeypatch.delattr(P.bridge.Launch, "vet_and_run")
+    monkeypatch.delattr("prim.functions.calls._CheckedCall")
     swapped = inputs()[::-1]
     assert_close(outcome(ours, swapped), outcome(theirs, swapped), atol=1e-12, rtol=1e-10)
 

@@ -22,6 +22,8 @@ class RowOption(NamedTuple):
     allows_zero: bool = False
     """Whether 0 is allowed too, below `low`."""
     is_count: bool = False
+    off: float | None = None
+    """The value that has no effect, which None stands for, as in a generation config."""
 
     @property
     def data_types(self) -> tuple[DataType, ...]:
@@ -32,12 +34,14 @@ class RowOption(NamedTuple):
         """A number in its canonical form. The md of a tensor of values passes as it is."""
         if isinstance(value, MemoryDesc):
             return value
+        if value is None and self.off is not None:
+            return self.off
         number = (
             checks.integer(self.name, value) if self.is_count else checks.real(self.name, value)
         )
         if not (self.low <= number <= self.high or (self.allows_zero and number == 0)):
             raise InvalidArguments(f"{self.name}: expected {self.expected}, got {number}")
-        return number
+        return max(number, 0)
 
     def check_rows(self, values: np.ndarray, origin: Any = 0) -> None:
         """If `values` is a part of a larger array, `origin` is the index at which it starts."""
@@ -52,9 +56,11 @@ class RowOption(NamedTuple):
 
 
 # Its inverse must fit in f32, with room to spare.
-TEMPERATURE = RowOption("temperature", 1e-30, 1e30, "a positive number, from 1e-30 to 1e30")
+TEMPERATURE = RowOption(
+    "temperature", 1e-30, 1e30, "a positive number, from 1e-30 to 1e30", off=1.0
+)
 TEMPERATURE_OR_ZERO = TEMPERATURE._replace(expected="0, or 1e-30 to 1e30", allows_zero=True)
-TOP_K = RowOption("top_k", 0, math.inf, "0 or more", is_count=True)
-TOP_P = RowOption("top_p", 0, 1, "0 to 1")
-MIN_P = RowOption("min_p", 0, 1, "0 to 1")
+TOP_K = RowOption("top_k", -1, math.inf, "0 or more, or -1", is_count=True, off=0)
+TOP_P = RowOption("top_p", 0, 1, "0 to 1", off=1.0)
+MIN_P = RowOption("min_p", 0, 1, "0 to 1", off=0.0)
 UNIFORMS = RowOption("uniforms", 0, math.nextafter(1, 0), "a number in [0, 1)")

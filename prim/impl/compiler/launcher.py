@@ -11,6 +11,7 @@ from prim.desc.locks import setup_lock
 from prim.impl.compiler import sources
 from prim.impl.compiler.frame import KERNEL_TYPE, WORD, first_field
 from prim.impl.compiler.kernel import load_or_compile
+from prim.impl.compiler.object_layout import FIRST_ITEM, require_known_layout
 from prim.impl.compiler.team import Team, call
 from prim.impl.vector.control import Var, either, loop, when
 from prim.impl.vector.emitter import F64, I64, POINTER, VOID, builder, emitting
@@ -26,13 +27,13 @@ KERNEL, TASKS, WORKERS, THREADS, WORDS, STAGE_HEADER = range(6)
 # The job that the threads share.
 _STAGE, _ITEMS, _STATUS, _TEAM, _TIME_SPENT, _JOB_WORDS = range(6)
 
-_FIRST_ITEM = tuple.__basicsize__ // 8
 _WORK_TYPE = ir.FunctionType(VOID, [POINTER] * 4)
 
 
 @functools.cache
 def launcher() -> Any:
     """status = launcher()(program, tuple of arrays and floats). It runs without the GIL."""
+    require_known_layout()
     with setup_lock:
         address, _ = load_or_compile(sources.fingerprint(trace), "portable", trace)
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.py_object)(address)
@@ -91,7 +92,7 @@ def _emit_work(start: Pointer, count: Pointer, _steps: Pointer, job: Pointer) ->
 
 
 def _emit_launch(work: ir.Function, program: Pointer, launch: Pointer) -> None:
-    items = launch + _FIRST_ITEM
+    items = launch + FIRST_ITEM
     for number in loop(0, program[RANGE_COUNT]):
         limits = program + (number * RANGE_WORDS + PROGRAM_HEADER)
         value = first_field(items[limits[SLOT]]).view(F64)

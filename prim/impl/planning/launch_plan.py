@@ -40,15 +40,20 @@ class LaunchPlan:
         self.values: dict[str, Any] = {"scratch": self.scratch_slot}
         """The values that every stage may read."""
         self.stages: list[Stage] = []
-        self.numbers: list[float] = []
+        self.numbers = [0.0]
+        self.number_names: list[str] = []
         self.ranges: list[Range] = []
         self.shrinks: set[int] = set()
         """The slots of the arrays whose rows may be shorter than planned."""
-        self.add_numbers("spare_length", 0.0)
+        self.values["spare_length"] = self.scratch_slot + 1
 
-    def add_numbers(self, name: str, *numbers: float) -> None:
-        """Make them `number(frame, name, index)`. Nothing else in the plan may depend on them."""
-        self.values[name] = self.scratch_slot + 1 + len(self.numbers)
+    def add_numbers(self, field: str, *numbers: float, name: str = "") -> None:
+        """Make a field's values `number(frame, name or field, index)`.
+
+        Nothing else in the plan may depend on them.
+        """
+        self.values[name or field] = self.scratch_slot + 1 + len(self.numbers)
+        self.number_names.append(field)
         self.numbers += numbers
 
     def restrict(self, name: str, low: float, high: float) -> None:

@@ -10,6 +10,7 @@ from prim.desc.primitive_desc import EngineLike, state_of
 from prim.engine import environment
 from prim.engine.implementation import PD, NativeImplementation
 from prim.engine.runner import NativeRunner
+from prim.impl.compiler.object_layout import require_known_layout
 from prim.impl.compiler.parallel import program
 from prim.impl.planning.geometry import Operand, Planes, boxes, operand, require_plain, row_operand
 from prim.impl.planning.launch_plan import LaunchPlan, Stage
@@ -36,6 +37,7 @@ class Simd(NativeImplementation[PD]):
         super().__init__(pd)
         if environment.jit_disabled():
             raise Unimplemented("NUMBA_DISABLE_JIT is set")
+        require_known_layout()
         self.arguments: dict[str, Any] = state_of(pd).arguments
         for name, argument in self.arguments.items():
             if not all(md.nbytes for md in members(argument)):
@@ -84,6 +86,7 @@ class Simd(NativeImplementation[PD]):
         return NativeRunner(
             run=program(stages, launch.threads, launch.ranges),
             numbers=tuple(launch.numbers),
+            number_names=tuple(launch.number_names),
             shrinks=frozenset(launch.shrinks),
             is_small=all(is_small(stage.work) for stage in stages),
         )

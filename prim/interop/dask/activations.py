@@ -16,7 +16,7 @@ from prim.desc import checks
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.strides import without_axes
 from prim.desc.ops.row_options import TEMPERATURE
-from prim.functions.arguments import floats, is_per_row, per_row
+from prim.functions.arguments import as_floats, is_per_row, per_row
 from prim.functions.axes import Axis, axes_of
 from prim.interop.dask.blocks import blockwise, lazy, one_per_block, sample
 
@@ -101,7 +101,7 @@ def _normalise(
         options["temperature"] = checks.real("temperature", temperature)
     masking = {"mask": None if mask is None else sample(mask), "causal": causal}
     result = function(sample(x), axis, dtype=dtype, **options, **masking).dtype
-    wide = np.float64 in (result, floats("x", sample(x)).dtype)
+    wide = np.float64 in (result, as_floats("x", sample(x)).dtype)
     axes = axes_of(axis, x.ndim)
     real = np.dtype(np.float64 if wide else np.float32)
     if causal:

@@ -10,12 +10,17 @@ from prim.desc.errors import InvalidArguments
 from prim.desc.ops.labels import (
     DEFAULT_IGNORE_INDEX,
     check_labels,
+    checked_ignore_index,
+    checked_label_smoothing,
+    checked_reduction,
+    checked_softcap,
+    checked_z_loss,
     class_axis,
     warn_if_nothing_to_ignore,
 )
 from prim.desc.ops.loss import soft_capped
-from prim.functions.arguments import floats
-from prim.functions.loss import LossOptions
+from prim.desc.ops.softmax import checked_temperature
+from prim.functions.arguments import as_floats
 from prim.interop.dask.activations import log_softmax, logsumexp
 from prim.interop.dask.blocks import blockwise, lazy, one_per_block, sample
 
@@ -45,12 +50,15 @@ def cross_entropy(
     rows = logits.shape[:axis] + logits.shape[axis + 1 :]
     if labels.shape != (expected := logits.shape if is_soft else rows):
         raise InvalidArguments(f"labels: expected dims {expected}, got {labels.shape}")
-    weights = None if weight is None else floats("weight", weight).astype(np.float64)
+    weights = None if weight is None else as_floats("weight", weight).astype(np.float64)
     if weights is not None and weights.shape != (classes,):
         raise InvalidArguments(f"weight: expected dims {(classes,)}, got {weights.shape}")
-    reduction, ignore_index, label_smoothing, softcap, temperature, z_loss = LossOptions.checked(
-        reduction, ignore_index, label_smoothing, softcap, temperature, z_loss
-    )
+    reduction = checked_reduction(reduction)
+    ignore_index = checked_ignore_index(ignore_index)
+    label_smoothing = checked_label_smoothing(label_smoothing)
+    softcap = checked_softcap(softcap)
+    temperature = checked_temperature(temperature)
+    z_loss = checked_z_loss(z_loss)
     if is_soft:
         warn_if_nothing_to_ignore(ignore_index, stacklevel=2)
         ignore_index = DEFAULT_IGNORE_INDEX

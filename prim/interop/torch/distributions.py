@@ -3,23 +3,25 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
-from prim.desc.layout.strides import without_axes, without_axis
-from prim.desc.ops.labels import class_axis
+from prim.desc.ops.divergence import checked_beta
+from prim.desc.ops.labels import checked_reduction, class_axis
 from prim.desc.ops.softmax import checked_temperature
-from prim.functions import plans
-from prim.functions.arguments import floats
 from prim.functions.axes import axes_of
-from prim.functions.distributions import DivergenceCall, EntropyCall, LogitPair
-from prim.functions.logsumexp import LogSumExpCall, reduce_rows, write_gradient
-from prim.functions.plans import Ran
-from prim.interop.torch import bridge
-from prim.interop.torch.recomputed import differentiable, tensors_among
+from prim.functions.distributions import (
+    DIVERGENCE,
+    DIVERGENCE_WITH_GRADIENT,
+    ENTROPY,
+    ENTROPY_WITH_GRADIENT,
+    checked_kind,
+)
+from prim.functions.logsumexp import LOGSUMEXP, LOGSUMEXP_GRADIENT
+from prim.interop.torch.bridge import Run, check_tensor
+from prim.interop.torch.operator import Arguments, Operator
 
 
 def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
@@ -27,19 +29,62 @@ def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) ->
 
     Bad arguments raise InvalidArguments.
     """
-    bridge.check_tensor("input", input, floating=False)
+    check_tensor("input", input, floating=False)
     if not input.is_floating_point():
         input = input.to(torch.get_default_dtype())
     dims = sorted(axes_of(dim, input.dim()))
     if input.dim() and not dims:
         raise InvalidArguments(f"dim: expected at least one, got {dim!r}")
-    return _logsumexp(input, dims, checks.flag("keepdim", keepdim))
+    return _logsumexp(input=input, dims=dims, keepdim=checks.flag("keepdim", keepdim))
+
+
+@Operator
+def _logsumexp(run: Run, input: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+    fields = {"axis": _axis(dims), "temperature": 1.0, "return_sign": False}
+    result = run(LOGSUMEXP, {"src": input}, fields)["dst"]
+    return result if keepdim else result.squeeze_(dims)
+
+
+@Operator
+def _logsumexp_backward(
+    run: Run, grad: Tensor, input: Tensor, dims: list[int], keepdim: bool
+) -> Tensor:
+    grad = grad.contiguous().view([1 if dim in dims else n for dim, n in enumerate(input.shape)])
+    fields = {"axis": _axis(dims), "masked_rows": "zero", "temperature": 1.0}
+    return run(LOGSUMEXP_GRADIENT, {"src": input, "post_op_src[0]": grad}, fields)["dst"]
+
+
+def _axis(dims: list[int]) -> Any:
+    """One axis alone needs no folding."""
+    return dims[0] if len(dims) == 1 else dims
+
+
+_logsumexp.differentiate(lambda saved, _, grad: {"input": _logsumexp_backward(grad=grad, **saved)})
 
 
 def entropy(input: Tensor, dim: int = -1, *, temperature: float = 1.0) -> Tensor:
     """`prim.entropy` along `dim`, with autograd. Bad arguments raise InvalidArguments."""
-    bridge.check_tensor("input", input)
-    return _entropy(input, checks.axis(dim, input.dim(), "dim"), checked_temperature(temperature))
+    check_tensor("input", input)
+    dim = checks.axis(dim, input.dim(), "dim")
+    return _entropy(input=input, dim=dim, temperature=checked_temperature(temperature))
+
+
+@Operator
+def _entropy(run: Run, input: Tensor, dim: int, temperature: float) -> Tensor:
+    return run(ENTROPY, {"src": input}, {"axis": dim, "temperature": temperature})["dst"]
+
+
+@Operator
+def _entropy_backward(
+    run: Run, grad: Tensor, input: Tensor, dim: int, temperature: float
+) -> Tensor:
+    tensors = {"src": input, "diff_dst": grad.contiguous()}
+    return run(ENTROPY_WITH_GRADIENT, tensors, {"axis": dim, "temperature": temperature})[
+        "diff_src"
+    ]
+
+
+_entropy.differentiate(lambda saved, _, grad: {"input": _entropy_backward(grad=grad, **saved)})
 
 
 def divergence(
@@ -57,95 +102,25 @@ def divergence(
 
     Bad arguments raise InvalidArguments.
     """
-    bridge.check_tensor("logits", logits)
-    bridge.check_tensor("target_logits", target_logits)
+    check_tensor("logits", logits)
+    check_tensor("target_logits", target_logits)
     if row_mask is not None:
-        bridge.check_tensor("row_mask", row_mask, floating=False)
-    dim = class_axis(axis, logits.dim())
-    call = DivergenceCall.checked(kind, beta, dim, reduction)
-    options = call.algorithm, call.beta, dim, call.reduction, checked_temperature(temperature)
-    return _divergence(logits, target_logits.detach(), row_mask, *options)
+        check_tensor("row_mask", row_mask, floating=False)
+    return _divergence(
+        logits=logits,
+        target=target_logits.detach(),
+        row_mask=row_mask,
+        kind=checked_kind(kind),
+        beta=checked_beta(beta),
+        dim=class_axis(axis, logits.dim()),
+        reduction=checked_reduction(reduction),
+        temperature=checked_temperature(temperature),
+    )
 
 
-def _view(name: str, tensor: Tensor) -> np.ndarray:
-    return floats(name, bridge.array(name, tensor))
-
-
-def _new_result(input: Tensor, shape: Sequence[int]) -> Tensor:
-    return input.new_empty(shape, dtype=bridge.loss_type(input))
-
-
-def _new_logsumexp(input: Tensor, dims: list[int], keepdim: bool) -> Tensor:
-    if keepdim:
-        return _new_result(input, _kept_shape(input, dims))
-    return _new_result(input, without_axes(tuple(input.shape), dims))
-
-
-def _kept_shape(input: Tensor, dims: list[int]) -> list[int]:
-    return [1 if dim in dims else n for dim, n in enumerate(input.shape)]
-
-
-def _logsumexp_value(input: Tensor, dims: list[int], keepdim: bool) -> Tensor:
-    result = _new_logsumexp(input, dims, keepdim)
-
-    def run() -> Ran | None:
-        inputs = [_view("input", input)]
-        out = bridge.array("out", result)
-        return reduce_rows(LogSumExpCall(), inputs, _axis(dims), keepdim, out=out).ran
-
-    launch = bridge.Launch((_logsumexp_value, *dims), [input], _axis(dims))
-    if not launch.run_as_before((1.0,), result):
-        launch.vet_and_run(run)
-    return result
-
-
-def _logsumexp_gradient(grad: Tensor, input: Tensor, dims: list[int], keepdim: bool) -> Tensor:
-    grad = grad.contiguous().view(_kept_shape(input, dims))
-    gradient = bridge.new_output(input, input.dtype)
-
-    def run() -> Ran | None:
-        out = bridge.array("out", gradient)
-        return write_gradient(_view("input", input), _view("grad", grad), _axis(dims), out)
-
-    launch = bridge.Launch((_logsumexp_gradient, *dims), [input, grad], _axis(dims))
-    if not launch.run_as_before((1.0,), gradient):
-        launch.vet_and_run(run)
-    return gradient
-
-
-def _axis(dims: list[int]) -> Any:
-    """One axis alone needs no folding."""
-    return dims[0] if len(dims) == 1 else dims
-
-
-def _new_rows(input: Tensor, dim: int, *_others: Any) -> Tensor:
-    return _new_result(input, without_axis(tuple(input.shape), dim))
-
-
-def _run_entropy(inputs: list[Tensor], outputs: list[Tensor], dim: int, temperature: float) -> None:
-    def run() -> Ran | None:
-        arrays = [*map(_view, ("input", "grad"), inputs)]
-        arrays += [bridge.array("out", tensor) for tensor in outputs]
-        return plans.run(EntropyCall(dim), tuple(arrays), (temperature,))
-
-    launch = bridge.Launch((EntropyCall, dim), inputs)
-    if not launch.run_as_before((temperature,), *outputs):
-        launch.vet_and_run(run)
-
-
-def _entropy_value(input: Tensor, dim: int, temperature: float) -> Tensor:
-    result = _new_rows(input, dim)
-    _run_entropy([input], [result], dim, temperature)
-    return result
-
-
-def _entropy_gradient(grad: Tensor, input: Tensor, dim: int, temperature: float) -> Tensor:
-    gradient = bridge.new_output(input, input.dtype)
-    _run_entropy([input, grad.contiguous()], [_new_rows(input, dim), gradient], dim, temperature)
-    return gradient
-
-
-def _new_divergence(
+@Operator
+def _divergence(
+    run: Run,
     logits: Tensor,
     target: Tensor,
     row_mask: Tensor | None,
@@ -155,41 +130,13 @@ def _new_divergence(
     reduction: str,
     temperature: float,
 ) -> Tensor:
-    return _new_loss(logits, dim, reduction)
+    tensors = {"src": logits, "target": target, "row_mask": row_mask}
+    return run(DIVERGENCE, tensors, _fields(kind, beta, dim, reduction, temperature))["loss"]
 
 
-def _new_loss(logits: Tensor, dim: int, reduction: str) -> Tensor:
-    return _new_rows(logits, dim) if reduction == "none" else _new_result(logits, ())
-
-
-def _pair(call: DivergenceCall, inputs: Sequence[Tensor | None]) -> LogitPair:
-    return LogitPair(call, *map(bridge.array, ("logits", "target_logits", "row_mask"), inputs))
-
-
-def _divergence_value(
-    logits: Tensor,
-    target: Tensor,
-    row_mask: Tensor | None,
-    kind: str,
-    beta: float,
-    dim: int,
-    reduction: str,
-    temperature: float,
-) -> Tensor:
-    call = DivergenceCall(kind, beta, dim, reduction)
-    inputs = logits, target, row_mask
-    loss = _new_loss(logits, dim, reduction)
-
-    def run() -> Ran | None:
-        return _pair(call, inputs).run(temperature, bridge.array("out", loss))
-
-    launch = bridge.Launch((_divergence_value, call), tensors_among(inputs))
-    if not launch.run_as_before((temperature,), loss):
-        launch.vet_and_run(run)
-    return loss
-
-
-def _divergence_gradient(
+@Operator
+def _divergence_backward(
+    run: Run,
     grad: Tensor,
     logits: Tensor,
     target: Tensor,
@@ -200,23 +147,26 @@ def _divergence_gradient(
     reduction: str,
     temperature: float,
 ) -> Tensor:
-    call = DivergenceCall(kind, beta, dim, reduction)
-    inputs = logits, target, row_mask
-    grad = grad.contiguous()
-    gradient = bridge.new_output(logits, logits.dtype)
-    loss = _new_loss(logits, dim, reduction)  # the kernel gives it too
-
-    def run() -> Ran | None:
-        pair = _pair(call, inputs)
-        outputs = bridge.array("loss", loss), bridge.array("gradient", gradient)
-        return pair.run(temperature, *outputs, _view("grad", grad))
-
-    launch = bridge.Launch((_divergence_gradient, call), [*tensors_among(inputs), grad])
-    if not launch.run_as_before((temperature,), loss, gradient):
-        launch.vet_and_run(run)
-    return gradient
+    tensors = {
+        "src": logits,
+        "target": target,
+        "row_mask": row_mask,
+        "diff_loss": grad.contiguous(),
+    }
+    fields = _fields(kind, beta, dim, reduction, temperature)
+    return run(DIVERGENCE_WITH_GRADIENT, tensors, fields)["diff_src"]
 
 
-_logsumexp = differentiable("logsumexp", _logsumexp_value, _logsumexp_gradient, _new_logsumexp)
-_entropy = differentiable("entropy", _entropy_value, _entropy_gradient, _new_rows)
-_divergence = differentiable("divergence", _divergence_value, _divergence_gradient, _new_divergence)
+def _fields(kind: str, beta: float, dim: int, reduction: str, temperature: float) -> Arguments:
+    return {
+        "algorithm": kind,
+        "beta": beta,
+        "axis": dim,
+        "reduction": reduction,
+        "temperature": temperature,
+    }
+
+
+_divergence.differentiate(
+    lambda saved, _, grad: {"logits": _divergence_backward(grad=grad, **saved)}
+)

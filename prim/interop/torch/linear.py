@@ -1,5 +1,7 @@
 """A linear layer and its cross entropy, a chunk of rows at a time."""
 
+from collections.abc import Collection
+from types import SimpleNamespace
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
@@ -9,16 +11,19 @@ from torch import Tensor
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments, Unimplemented
 from prim.desc.ops.labels import check_labels
-from prim.functions.loss import Loss, LossOptions
+from prim.engine.torch_data import from_torch
+from prim.functions.calls import call
+from prim.functions.loss import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD, CROSS_ENTROPY_WITH_GRADIENT
 from prim.interop.torch import bridge
-from prim.interop.torch.bridge import array, check_tensor, loss_type
-from prim.interop.torch.losses import check_loss_tensors
+from prim.interop.torch.bridge import Run, check_tensor, loss_type
+from prim.interop.torch.losses import check_loss_tensors, checked_options, loss_fields
+from prim.interop.torch.operator import Arguments, Operator
 
 _CHUNK_ELEMENTS = 1 << 24
 _FEWEST_ROWS = 128  # with fewer, a matrix product spends its time reading the weights
 _MOST_16_BIT_SUMS = 16
-_NO_SECOND_DERIVATIVE = "linear_cross_entropy has no second derivative"
 
+_NO_SECOND_DERIVATIVE = "linear_cross_entropy has no second derivative"
 T = TypeVar("T")
 
 
@@ -28,31 +33,6 @@ class _Layer(NamedTuple, Generic[T]):
     input: T
     weight: T
     bias: T
-
-
-class _Arguments(NamedTuple):
-    """Those of the custom op."""
-
-    input: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    target: Tensor
-    class_weight: Tensor | None
-    incoming: Tensor | None
-    """The gradient of the loss; None stands for 1."""
-    wanted: list[bool]
-    """Which of the gradients of input, weight and bias to compute."""
-    reduction: str
-    ignore_index: int
-    label_smoothing: float
-    chunk_size: int
-    """0 for the default."""
-    softcap: float | None = None
-    temperature: float = 1.0
-    z_loss: float = 0.0
-
-    def loss_options(self) -> LossOptions:
-        return LossOptions.checked(*[getattr(self, name) for name in LossOptions._fields])
 
 
 def linear_cross_entropy(
@@ -79,8 +59,13 @@ def linear_cross_entropy(
     """
     check_loss_tensors(input, target, class_weight, "class_weight")
     _check_shapes(input, weight, target, bias)
-    options = LossOptions.checked(
-        reduction, ignore_index, label_smoothing, softcap, temperature, z_loss
+    options = checked_options(
+        reduction=reduction,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        softcap=softcap,
+        temperature=temperature,
+        z_loss=z_loss,
     )
     if chunk_size is not None and checks.integer("chunk_size", chunk_size) < 1:
         raise InvalidArguments(f"chunk_size: expected 1 or more, got {chunk_size}")
@@ -93,17 +78,21 @@ def linear_cross_entropy(
             raise InvalidArguments(f"{name}: expected dtype {rows.dtype}, got {tensor.dtype}")
     # A reduced loss gets its gradients at once. Per-row losses must wait for the incoming
     # gradient, and so must f16, which underflows without the loss scale in it.
-    reduces = options.reduction != "none"
+    reduces = options["reduction"] != "none"
     at_once = torch.is_grad_enabled() and reduces and rows.dtype != torch.float16
     wanted = [at_once and tensor is not None and tensor.requires_grad for tensor in layer]
-    tensors = rows, weight, bias, target.reshape(-1), class_weight
-    loss, *_ = _op(*tensors, None, wanted, *_in_op_order(options, chunk_size or 0))
+    loss, *_ = _linear_cross_entropy(
+        input=rows,
+        weight=weight,
+        bias=bias,
+        target=target.reshape(-1),
+        class_weight=class_weight,
+        incoming=None,
+        wanted=wanted,
+        chunk_size=chunk_size or 0,
+        **options,
+    )
     return loss if reduces else loss.reshape(target.shape)
-
-
-def _in_op_order(options: LossOptions, chunk_size: int) -> tuple[Any, ...]:
-    reduction, ignore_index, label_smoothing, *recipe = options
-    return reduction, ignore_index, label_smoothing, chunk_size, *recipe
 
 
 def _check_shapes(input: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None) -> None:
@@ -124,7 +113,7 @@ def _check_shapes(input: Tensor, weight: Tensor, target: Tensor, bias: Tensor | 
             raise InvalidArguments(f"bias: expected ({len(weight)},), got {tuple(bias.shape)}")
 
 
-def _new_gradients(arguments: _Arguments) -> _Layer[Tensor]:
+def _new_gradients(arguments: SimpleNamespace) -> _Layer[Tensor]:
     """An unwanted one is empty."""
     input = arguments.input
     shapes = input.shape, arguments.weight.shape, arguments.weight.shape[:1]
@@ -135,19 +124,19 @@ def _new_gradients(arguments: _Arguments) -> _Layer[Tensor]:
 class _Chunks:
     """Works through the counted rows with one buffer, in which logits become their gradient."""
 
-    def __init__(self, arguments: _Arguments) -> None:
+    def __init__(self, arguments: SimpleNamespace) -> None:
         self._arguments = arguments
         self._wanted = _Layer(*arguments.wanted)
         input = arguments.input
         classes = len(arguments.weight)
-        labels = array("target", arguments.target)
+        labels = from_torch("target", arguments.target)
         check_labels(labels, classes, arguments.ignore_index)
         self._counted = torch.from_numpy(np.flatnonzero(labels != arguments.ignore_index))
         self._labels = labels[self._counted.numpy()]
         count = len(self._labels)
         self._class_weights = self._scaled_class_weights()
-        self._options = arguments.loss_options()._replace(reduction="none")
         self._factor = 1 / max(count, 1) if arguments.reduction == "mean" else 1.0
+        self._fields = loss_fields(vars(arguments), 1) | {"reduction": "none"}
         self._size = arguments.chunk_size or max(_CHUNK_ELEMENTS // max(classes, 1), _FEWEST_ROWS)
         self._buffer = bridge.with_huge_pages(input.new_empty(min(count, self._size), classes))
         self._losses = input.new_zeros(len(input), dtype=loss_type(input))
@@ -161,11 +150,13 @@ class _Chunks:
 
     def _scaled_class_weights(self) -> np.ndarray | None:
         """For a mean they average 1 over the labels, so that it divides by the count, as z-loss."""
-        weights = array("class_weight", self._arguments.class_weight)
+        if self._arguments.class_weight is None:
+            return None
+        weights = from_torch("class_weight", self._arguments.class_weight)
         classes = len(self._arguments.weight)
-        if weights is not None and weights.shape != (classes,):
+        if weights.shape != (classes,):
             raise InvalidArguments(f"class_weight: expected ({classes},), got {weights.shape}")
-        if weights is None or self._arguments.reduction != "mean":
+        if self._arguments.reduction != "mean":
             return weights
         weights = weights.astype(np.float64)
         total = weights[self._labels].sum()
@@ -196,19 +187,21 @@ class _Chunks:
 
     def _take_loss(self, logits: Tensor, labels: np.ndarray, rows: Tensor) -> None:
         """If any gradient is wanted, that of the logits replaces them."""
-        values = array("logits", logits)
+        values = from_torch("logits", logits)
         incoming = self._arguments.incoming
-        loss = Loss(values, labels, self._class_weights, 1, self._options)
-        losses = loss.new_result()
+        tensors = {"src": values, "labels": labels, "weight": self._class_weights}
         if incoming is None and any(self._wanted):
-            loss.forward_with_gradient(losses, values, self._factor)
+            fields = self._fields | {"loss_weight": self._factor}
+            results = call(CROSS_ENTROPY_WITH_GRADIENT, tensors | {"diff_src": values}, fields)
         else:
-            workspace = loss.new_workspace()
-            loss.forward(losses, workspace)
+            results = call(CROSS_ENTROPY, tensors.copy(), self._fields)
         if incoming is not None:
-            row_factors = incoming.expand(len(self._losses))[rows] * self._factor
-            loss.backward(workspace, array("grad", row_factors), values)
-        self._losses[rows] = torch.from_numpy(losses)
+            row_factors = from_torch(
+                "grad", incoming.expand(len(self._losses))[rows] * self._factor
+            )
+            tensors.update(workspace=results["workspace"], diff_loss=row_factors, diff_src=values)
+            call(CROSS_ENTROPY_BACKWARD, tensors, self._fields)
+        self._losses[rows] = torch.from_numpy(results["loss"])
 
     def _add_gradients(self, of_logits: Tensor, features: Tensor, rows: Tensor) -> None:
         gradients = self._gradients
@@ -222,8 +215,9 @@ class _Chunks:
             gradients.bias.add_(of_logits.sum(0))
 
 
-@torch.library.custom_op("prim_dnn::linear_cross_entropy", mutates_args=(), device_types="cpu")
-def _op(
+@Operator
+def _linear_cross_entropy(
+    run: Run,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -239,30 +233,32 @@ def _op(
     temperature: float = 1.0,
     z_loss: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The loss, and the gradients of input, weight and bias."""
-    return _Chunks(_Arguments(**locals())).results()
+    """The loss, and those of the gradients of input, weight and bias that are `wanted`.
+
+    `incoming` is the gradient of the loss; None stands for 1. A `chunk_size` of 0 is the default.
+    """
+    arguments = SimpleNamespace(**locals())
+    if run is bridge.run:
+        return _Chunks(arguments).results()
+    loss = input.new_empty(input.shape[:1] if reduction == "none" else (), dtype=loss_type(input))
+    return loss, *_new_gradients(arguments)
 
 
-@_op.register_fake
-def _(*given: Any) -> tuple[Tensor, ...]:
-    arguments = _Arguments(*given)
-    input = arguments.input
-    shape = input.shape[:1] if arguments.reduction == "none" else ()
-    return input.new_empty(shape, dtype=loss_type(input)), *_new_gradients(arguments)
+def _save(arguments: Arguments, _loss: Tensor, *gradients: Tensor) -> Arguments:
+    """The gradients, if the forward pass gave all that are needed; else what it takes to get them.
 
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    arguments = _Arguments(*inputs)
-    _, *gradients = output
-    ctx.mark_non_differentiable(*gradients)
-    ctx.set_materialize_grads(False)  # or each unused output would get a tensor of zeros
-    ctx.computed = arguments.wanted
-    ctx.options = _in_op_order(arguments.loss_options(), arguments.chunk_size)
-    ctx.layer = _Layer(arguments.input, arguments.weight, arguments.bias)
-    if any(ctx.computed):
-        ctx.save_for_backward(*gradients)
-    else:
-        ctx.save_for_backward(*ctx.layer, arguments.target, arguments.class_weight)
+    They may be missing in an exported program, which fixed `wanted` when it was traced.
+    """
+    layer = [arguments[name] for name in _Layer._fields]
+    needs = [tensor is not None and tensor.requires_grad for tensor in layer]
+    if any(
+        needed and not wanted for needed, wanted in zip(needs, arguments["wanted"], strict=True)
+    ):
+        return arguments | {"layer": layer}
+    # In a list, the layer is not checked for changes in place, which do not affect these.
+    return {f"diff_{name}": each for name, each in zip(_Layer._fields, gradients, strict=True)} | {
+        "layer": layer
+    }
 
 
 class _Final(torch.autograd.Function):
@@ -277,21 +273,24 @@ class _Final(torch.autograd.Function):
         raise Unimplemented(_NO_SECOND_DERIVATIVE)
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    wanted = [grad is not None and bool(needed) for needed in ctx.needs_input_grad[:3]]
-    if any(ctx.computed):
-        pairs = zip(ctx.saved_tensors, wanted, strict=True)
-        gradients = [saved * grad if is_wanted else saved for saved, is_wanted in pairs]
+def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Arguments:
+    if "wanted" in saved:
+        wanted = [name in needed for name in _Layer._fields]
+        with torch.no_grad():
+            _, *computed = _linear_cross_entropy(**saved | {"incoming": grad, "wanted": wanted})
+        gradients = {
+            name: each
+            for name, each in zip(_Layer._fields, computed, strict=True)
+            if name in needed
+        }
     else:
-        gradients = _op(*ctx.saved_tensors, grad, wanted, *ctx.options)[1:]
+        gradients = {name: saved[f"diff_{name}"] * grad for name in needed}
     if not torch.is_grad_enabled():
-        ctx.layer = None  # as autograd frees what was saved
-    elif ctx.layer is None:
+        saved["layer"].clear()  # as autograd frees what was saved
+        return gradients
+    if not saved["layer"]:
         raise Unimplemented(_NO_SECOND_DERIVATIVE)
-    else:
-        gradients = [_Final.apply(each, grad, *ctx.layer) for each in gradients]
-    pairs = zip(gradients, wanted, strict=True)
-    return bridge.gradients_for(ctx, *[each if is_wanted else None for each, is_wanted in pairs])
+    return {name: _Final.apply(each, grad, *saved["layer"]) for name, each in gradients.items()}
 
 
-_op.register_autograd(_differentiate, setup_context=_save)
+_linear_cross_entropy.differentiate(_gradients, _save)

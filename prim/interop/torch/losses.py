@@ -1,17 +1,20 @@
 """cross_entropy, and the loss of a causal language model."""
 
+import math
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from prim.desc.errors import InvalidArguments
-from prim.desc.ops.labels import DEFAULT_IGNORE_INDEX, warn_if_nothing_to_ignore
-from prim.functions.loss import LossOptions
-from prim.interop.torch import eager
-from prim.interop.torch.bridge import check_tensor
-from prim.interop.torch.loss_ops import LossInputs, differentiable_loss
+from prim.desc.errors import InvalidArguments, Unimplemented
+from prim.desc.ops.labels import warn_if_nothing_to_ignore
+from prim.desc.ops.softmax import checked_temperature
+from prim.functions.loss import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD
+from prim.interop.torch.activations import _softmax
+from prim.interop.torch.bridge import Run, check_tensor, loss_type
+from prim.interop.torch.operator import Arguments, Operator
 
 
 def cross_entropy(
@@ -36,18 +39,22 @@ def cross_entropy(
         warnings.warn("size_average and reduce are deprecated; pass reduction", stacklevel=2)
         reduction = "mean" if size_average is None or size_average else "sum"
         reduction = reduction if reduce is None or reduce else "none"
-    options = LossOptions.checked(
-        reduction, ignore_index, label_smoothing, softcap, temperature, z_loss
+    options = checked_options(
+        reduction=reduction,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        softcap=softcap,
+        temperature=temperature,
+        z_loss=z_loss,
     )
-    is_eager = eager.is_eager(*LossInputs(input, target, weight).given())
-    if not (is_eager and weight is None and input.is_floating_point()):
-        check_loss_tensors(input, target, weight, "weight")
-    if options.ignore_index != DEFAULT_IGNORE_INDEX and target.is_floating_point() and is_eager:
-        warn_if_nothing_to_ignore(options.ignore_index, stacklevel=2)
+    check_loss_tensors(input, target, weight, "weight")
+    if target.is_floating_point() and not torch.compiler.is_compiling():
+        warn_if_nothing_to_ignore(options["ignore_index"], stacklevel=2)
     dim = 1 if input.dim() > 1 else 0
     if dim == 0 and target.numel() == 1 and not target.is_floating_point():
         target = target.reshape(())
-    return differentiable_loss(LossInputs(input, target, weight), dim, options, is_eager)
+    loss, _ = _cross_entropy(input=input, target=target, weight=weight, dim=dim, **options)
+    return loss
 
 
 def causal_lm_loss(
@@ -70,18 +77,23 @@ def causal_lm_loss(
     The keywords are `prim.cross_entropy`'s. Bad arguments raise InvalidArguments.
     """
     reduction = "mean" if num_items_in_batch is None else "sum"
-    options = LossOptions.checked(reduction, ignore_index, 0.0, softcap, temperature, z_loss)
+    options = checked_options(
+        reduction=reduction,
+        ignore_index=ignore_index,
+        label_smoothing=0.0,
+        softcap=softcap,
+        temperature=temperature,
+        z_loss=z_loss,
+    )
     if shift_labels is None:
         shift_labels = next_tokens(labels, ignore_index)
     check_loss_tensors(logits, shift_labels, None, "")
     if vocab_size not in (None, logits.shape[-1]):
         raise InvalidArguments(f"vocab_size: expected {logits.shape[-1]}, got {vocab_size}")
-    if shift_labels.numel() == logits.shape[:-1].numel():
+    if shift_labels.numel() == math.prod(logits.shape[:-1]):
         shift_labels = shift_labels.reshape(logits.shape[:-1])
-    is_eager = eager.is_eager(logits, shift_labels)
-    loss = differentiable_loss(
-        LossInputs(logits, shift_labels), logits.dim() - 1, options, is_eager
-    )
+    dim = logits.dim() - 1
+    loss, _ = _cross_entropy(input=logits, target=shift_labels, weight=None, dim=dim, **options)
     return per_item(loss, num_items_in_batch)
 
 
@@ -108,3 +120,92 @@ def check_loss_tensors(input: Tensor, target: Tensor, weight: Tensor | None, nam
         check_tensor(name, weight)
         if weight.requires_grad and torch.is_grad_enabled():
             raise InvalidArguments(f"{name}: the class weights get no gradient; detach them")
+
+
+def checked_options(temperature: Any, **options: Any) -> Arguments:
+    return CROSS_ENTROPY.checked(options) | {"temperature": checked_temperature(temperature)}
+
+
+def loss_fields(arguments: Arguments, axis: int, loss_weight: float = 1.0) -> Arguments:
+    """Those of the loss's signatures, from an op's arguments."""
+    names = "reduction", "ignore_index", "label_smoothing", "softcap", "temperature", "z_loss"
+    return {name: arguments[name] for name in names} | {"axis": axis, "loss_weight": loss_weight}
+
+
+@Operator
+def _cross_entropy(
+    run: Run,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    dim: int,
+    reduction: str,
+    ignore_index: int,
+    label_smoothing: float,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    z_loss: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    tensors = {"src": input, "labels": target, "weight": weight}
+    results = run(CROSS_ENTROPY, tensors, loss_fields(locals(), dim))
+    return results["loss"], results["workspace"]
+
+
+@Operator
+def _cross_entropy_backward(
+    run: Run,
+    grad: Tensor,
+    workspace: Tensor,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    dim: int,
+    reduction: str,
+    ignore_index: int,
+    label_smoothing: float,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    z_loss: float = 0.0,
+) -> Tensor:
+    tensors = {"src": input, "labels": target, "weight": weight}
+    tensors |= {"workspace": workspace.contiguous(), "diff_loss": grad.contiguous()}
+    fields = loss_fields(locals(), dim)
+    return run(CROSS_ENTROPY_BACKWARD, tensors, fields, keeps_order=True)["diff_src"]
+
+
+def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Arguments:
+    if "weight" in needed:
+        raise Unimplemented("weight: the class weights get no gradient; detach them")
+    return {
+        "input": _cross_entropy_backward(grad=grad, **saved) if "input" in needed else None,
+        "target": _target_gradient(saved, grad) if "target" in needed else None,
+    }
+
+
+def _target_gradient(saved: Arguments, grad: Tensor) -> Tensor:
+    """For probabilities as targets, such as a teacher's."""
+    input = saved["input"]
+    target = saved["target"]
+    dim = saved["dim"] % input.dim()
+    if saved["reduction"] == "none":
+        grad = grad.unsqueeze(dim)
+    elif saved["reduction"] == "mean":
+        grad = grad * input.shape[dim] / input.numel()
+    if saved["weight"] is not None:
+        grad = grad * saved["weight"].reshape(-1, *[1] * (input.dim() - dim - 1))
+    factor = grad * (saved["label_smoothing"] - 1)
+    real = loss_type(input)
+    if saved["softcap"] is not None:
+        capped = torch.tanh(input.to(real) / saved["softcap"]) * saved["softcap"]
+        input = capped.masked_fill(input.isneginf(), -torch.inf)
+    log_p = _softmax(
+        input=input, dim=dim, is_log=True, dtype=real, temperature=saved["temperature"]
+    )
+    # A class that adds nothing to the loss must not put an infinity into the gradient.
+    adds_nothing = log_p.isneginf() & ((target == 0) | (factor == 0))
+    return (log_p.masked_fill(adds_nothing, 0) * factor).to(target.dtype)
+
+
+_cross_entropy.differentiate(
+    _gradients, lambda arguments, _, workspace: arguments | {"workspace": workspace}
+)

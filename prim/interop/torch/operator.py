@@ -1,0 +1,143 @@
+"""Derives an op's PyTorch wiring, eager and traced, from one function."""
+
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from prim.desc.errors import InvalidArguments, Unimplemented
+from prim.interop.torch import bridge, eager
+
+Arguments = dict[str, Any]
+Save = Callable[..., Arguments]
+"""From the arguments and then each output, what the backward pass needs."""
+Gradients = Callable[[Arguments, Collection[str], Tensor], Arguments]
+"""From what was saved, the names that need a gradient, and the first output's: those gradients."""
+
+_NUMBERS = inspect.Parameter(
+    "numbers", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None, annotation=Tensor | None
+)
+
+
+class Operator:
+    """`compute(run, ...)` as a function of keywords, and as the custom op `prim_dnn::<its name>`.
+
+    The parameters after `run` make the op's schema. If some are floats, the schema ends in
+    `numbers`, a tensor that overrides them: a compiled graph would fix the value of a float.
+    """
+
+    def __init__(self, compute: Callable[..., Any]) -> None:
+        self._compute = compute
+        signature = inspect.signature(compute)
+        _, *parameters = signature.parameters.values()
+        self._names = [each.name for each in parameters]
+        self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self._tensors = [p.name for p in parameters if p.annotation in (Tensor, Tensor | None)]
+        self._floats = [p.name for p in parameters if p.annotation in (float, float | None)]
+        if self._floats:
+            parameters.append(_NUMBERS)
+
+        def on_data(*values: Any) -> Any:
+            return compute(bridge.run, **self._by_name(values, Tensor.tolist))
+
+        on_data.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        name = f"prim_dnn::{compute.__name__.lstrip('_')}"
+        self._op = torch.library.custom_op(name, on_data, mutates_args=(), device_types="cpu")
+        self._op.register_fake(lambda *values: compute(bridge.allocate, **self._by_name(values)))
+        self._apply_with_autograd: Callable[..., Any] = self._op
+
+    def __call__(self, **arguments: Any) -> Any:
+        """It ignores keywords that it does not take, so all that was saved can be passed."""
+        values = [
+            arguments[name] if name in arguments else self._defaults[name] for name in self._names
+        ]
+        tensors = [arguments.get(name) for name in self._tensors]
+        if (
+            torch.compiler.is_compiling()
+            or not eager.is_eager(tensors)
+            or self._has_tensor_floats(arguments)
+        ):
+            return self._through_op(dict(zip(self._names, values, strict=True)))
+        if torch.is_grad_enabled():
+            for tensor in tensors:
+                if tensor is not None and tensor.requires_grad:
+                    return self._apply_with_autograd(*values)
+        return self._compute(bridge.run, *values)
+
+    def _has_tensor_floats(self, arguments: Arguments) -> bool:
+        """A backward pass gets them if its forward pass had `numbers`."""
+        return Tensor in [type(arguments.get(name)) for name in self._floats]
+
+    def _through_op(self, arguments: Arguments) -> Any:
+        tensors = {name: arguments[name] for name in self._tensors if arguments[name] is not None}
+        _check_traceable(tensors)
+        floats = [name for name in self._floats if arguments[name] is not None]
+        values = [arguments[name] for name in floats]
+        if floats and (torch.compiler.is_dynamo_compiling() or isinstance(values[0], Tensor)):
+            # Of the ways to make a tensor from a float, only arithmetic leaves its value open.
+            one = torch.ones((), dtype=torch.float64, device="cpu")
+            arguments["numbers"] = torch.stack([one * value for value in values])
+            arguments.update(dict.fromkeys(floats, 1.0))
+        return self._op(*arguments.values())
+
+    def _by_name(
+        self, values: tuple[Any, ...], unpack: Callable[[Tensor], Any] | None = None
+    ) -> Arguments:
+        """PyTorch drops trailing values that have their defaults. `unpack` splits `numbers`."""
+        arguments = self._defaults | dict(zip(self._names, values, strict=False))
+        if unpack and len(values) > len(self._names) and values[-1] is not None:
+            floats = [name for name in self._floats if arguments[name] is not None]
+            arguments.update(zip(floats, unpack(values[-1]), strict=True))
+        return arguments
+
+    def differentiate(
+        self, gradients: Gradients, save: Save = lambda arguments, *_: arguments
+    ) -> None:
+        """Give the op autograd. Only its first output is differentiable."""
+
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            outputs = output if isinstance(output, tuple) else (output,)
+            if len(outputs) > 1:
+                ctx.mark_non_differentiable(*outputs[1:])
+                ctx.set_materialize_grads(False)  # or each of those would get a tensor of zeros
+            saved = ctx.saved = save(self._by_name(inputs, Tensor.unbind), *outputs)
+            ctx.names = [name for name, value in saved.items() if isinstance(value, Tensor)]
+            tensors = [saved.pop(name) for name in ctx.names]
+            # Autograd refuses to save a tensor that was made in inference mode.
+            ctx.save_for_backward(
+                *[each.clone() if each.is_inference() else each for each in tensors]
+            )
+
+        def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+            needs = dict(zip([*self._names, "numbers"], ctx.needs_input_grad, strict=False))
+            needed = [name for name, is_needed in needs.items() if is_needed]
+            saved = ctx.saved | dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+            found = {} if grad is None else gradients(saved, needed, grad)
+            return tuple(
+                [found.get(name) if is_needed else None for name, is_needed in needs.items()]
+            )
+
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            output = self._compute(bridge.run, *inputs)
+            setup_context(ctx, inputs, output)
+            return output
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        name = self._compute.__name__.title().replace("_", "")
+        self._apply_with_autograd = eager.applier(type(name, (torch.autograd.Function,), methods))
+        self._op.register_autograd(backward, setup_context=setup_context)
+
+
+def _check_traceable(tensors: dict[str, Tensor]) -> None:
+    first = next(iter(tensors.values()))
+    for name, tensor in tensors.items():
+        if tensor.is_meta != first.is_meta:
+            raise InvalidArguments(
+                f"{name}: expected a tensor on {first.device}, got {tensor.device}"
+            )
+        if not torch.compiler.is_compiling() and forward_ad.unpack_dual(tensor).tangent is not None:
+            # A custom op would drop the tangent without a word.
+            raise Unimplemented(f"{name}: forward-mode differentiation is not supported")
