@@ -12,6 +12,7 @@ from prim.desc.errors import InvalidArguments
 from prim.desc.ops.reorder import Reorder
 from prim.desc.ops.sum import MAX_SOURCES, Sum, check_scale_count, checked_scales
 from prim.functions.arguments import (
+    as_floats,
     as_reals,
     check_shape,
 )

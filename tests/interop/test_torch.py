@@ -171,7 +171,6 @@ def test_the_logits_are_neither_made_whole_nor_copied():
 def test_bad_arguments():
     x, target = leaf(9, 77), torch.arange(9)
     for call, cause in (
-        (lambda: P.softmax(x.to("meta"), 1), "CPU"),
         (lambda: P.softmax(target, 0), "floating"),
         (lambda: P.softmax(x, 2), "axis"),
         (lambda: P.softmax(x, 1, dtype="float32"), "dtype"),

@@ -154,11 +154,11 @@ def test_a_repeated_call_still_looks_at_the_tensor():
     shrunk.untyped_storage().resize_(8)
     for call, cause in (
         (lambda: P.softmax(shrunk, 1), "storage"),
-        (lambda: P.softmax(torch._neg_view(x), 1), "resolve_neg"),
         (lambda: P.cross_entropy(x, TARGET + 2), "row 1"),
     ):
         with pytest.raises(prim.InvalidArguments, match=cause):
             call()
+    assert_close(P.softmax(torch._neg_view(x), 1), F.softmax(-x, 1))
     for _ in range(2):  # these labels are converted, so their own memory must not be used
         assert_close(P.cross_entropy(x, TARGET.short()), F.cross_entropy(x, TARGET))
 

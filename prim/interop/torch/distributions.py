@@ -20,6 +20,7 @@ from prim.functions.distributions import (
     checked_kind,
 )
 from prim.functions.logsumexp import LOGSUMEXP, LOGSUMEXP_GRADIENT
+from prim.functions.signature import Signature
 from prim.interop.torch.bridge import Run, check_tensor
 from prim.interop.torch.operator import Arguments, Operator
 
@@ -45,10 +46,10 @@ def _logsumexp(run: Run, input: Tensor, dims: list[int], keepdim: bool) -> Tenso
     return result if keepdim else result.squeeze_(dims)
 
 
-@Operator
-def _logsumexp_backward(
-    run: Run, grad: Tensor, input: Tensor, dims: list[int], keepdim: bool
-) -> Tensor:
+@_logsumexp.backward
+def _logsumexp_backward(run: Run, grad: Tensor, **arguments: Any) -> Tensor:
+    input = arguments["input"]
+    dims = arguments["dims"]
     grad = grad.contiguous().view([1 if dim in dims else n for dim, n in enumerate(input.shape)])
     fields = {"axis": _axis(dims), "masked_rows": "zero", "temperature": 1.0}
     return run(LOGSUMEXP_GRADIENT, {"src": input, "post_op_src[0]": grad}, fields)["dst"]
@@ -57,9 +58,6 @@ def _logsumexp_backward(
 def _axis(dims: list[int]) -> Any:
     """One axis alone needs no folding."""
     return dims[0] if len(dims) == 1 else dims
-
-
-_logsumexp.differentiate(lambda saved, _, grad: {"input": _logsumexp_backward(grad=grad, **saved)})
 
 
 def entropy(input: Tensor, dim: int = -1, *, temperature: float = 1.0) -> Tensor:
@@ -74,17 +72,11 @@ def _entropy(run: Run, input: Tensor, dim: int, temperature: float) -> Tensor:
     return run(ENTROPY, {"src": input}, {"axis": dim, "temperature": temperature})["dst"]
 
 
-@Operator
-def _entropy_backward(
-    run: Run, grad: Tensor, input: Tensor, dim: int, temperature: float
-) -> Tensor:
-    tensors = {"src": input, "diff_dst": grad.contiguous()}
-    return run(ENTROPY_WITH_GRADIENT, tensors, {"axis": dim, "temperature": temperature})[
-        "diff_src"
-    ]
-
-
-_entropy.differentiate(lambda saved, _, grad: {"input": _entropy_backward(grad=grad, **saved)})
+@_entropy.backward
+def _entropy_backward(run: Run, grad: Tensor, **arguments: Any) -> Tensor:
+    tensors = {"src": arguments["input"], "diff_dst": grad.contiguous()}
+    fields = {"axis": arguments["dim"], "temperature": arguments["temperature"]}
+    return run(ENTROPY_WITH_GRADIENT, tensors, fields)["diff_src"]
 
 
 def divergence(
@@ -130,43 +122,18 @@ def _divergence(
     reduction: str,
     temperature: float,
 ) -> Tensor:
-    tensors = {"src": logits, "target": target, "row_mask": row_mask}
-    return run(DIVERGENCE, tensors, _fields(kind, beta, dim, reduction, temperature))["loss"]
+    return _run_divergence(run, DIVERGENCE, locals())["loss"]
 
 
-@Operator
-def _divergence_backward(
-    run: Run,
-    grad: Tensor,
-    logits: Tensor,
-    target: Tensor,
-    row_mask: Tensor | None,
-    kind: str,
-    beta: float,
-    dim: int,
-    reduction: str,
-    temperature: float,
-) -> Tensor:
-    tensors = {
-        "src": logits,
-        "target": target,
-        "row_mask": row_mask,
-        "diff_loss": grad.contiguous(),
-    }
-    fields = _fields(kind, beta, dim, reduction, temperature)
-    return run(DIVERGENCE_WITH_GRADIENT, tensors, fields)["diff_src"]
+@_divergence.backward
+def _divergence_backward(run: Run, grad: Tensor, **arguments: Any) -> Tensor:
+    return _run_divergence(run, DIVERGENCE_WITH_GRADIENT, arguments, grad.contiguous())["diff_src"]
 
 
-def _fields(kind: str, beta: float, dim: int, reduction: str, temperature: float) -> Arguments:
-    return {
-        "algorithm": kind,
-        "beta": beta,
-        "axis": dim,
-        "reduction": reduction,
-        "temperature": temperature,
-    }
-
-
-_divergence.differentiate(
-    lambda saved, _, grad: {"logits": _divergence_backward(grad=grad, **saved)}
-)
+def _run_divergence(
+    run: Run, signature: Signature, given: Arguments, grad: Tensor | None = None
+) -> Arguments:
+    tensors = {"src": given["logits"], "target": given["target"], "row_mask": given["row_mask"]}
+    fields = {name: given[name] for name in ("beta", "reduction", "temperature")}
+    fields.update(algorithm=given["kind"], axis=given["dim"])
+    return run(signature, tensors | {"diff_loss": grad}, fields)

@@ -1,5 +1,6 @@
 """cross_entropy, and the loss of a causal language model."""
 
+import functools
 import math
 import warnings
 from collections.abc import Collection
@@ -151,25 +152,15 @@ def _cross_entropy(
     return results["loss"], results["workspace"]
 
 
-@Operator
-def _cross_entropy_backward(
-    run: Run,
-    grad: Tensor,
-    workspace: Tensor,
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    dim: int,
-    reduction: str,
-    ignore_index: int,
-    label_smoothing: float,
-    softcap: float | None = None,
-    temperature: float = 1.0,
-    z_loss: float = 0.0,
-) -> Tensor:
-    tensors = {"src": input, "labels": target, "weight": weight}
+@functools.partial(Operator, forward=_cross_entropy)
+def _cross_entropy_backward(run: Run, grad: Tensor, workspace: Tensor, **arguments: Any) -> Tensor:
+    tensors = {
+        "src": arguments["input"],
+        "labels": arguments["target"],
+        "weight": arguments["weight"],
+    }
     tensors |= {"workspace": workspace.contiguous(), "diff_loss": grad.contiguous()}
-    fields = loss_fields(locals(), dim)
+    fields = loss_fields(arguments, arguments["dim"])
     return run(CROSS_ENTROPY_BACKWARD, tensors, fields, keeps_order=True)["diff_src"]
 
 

@@ -29,10 +29,14 @@ class Operator:
     `numbers`, a tensor that overrides them: a compiled graph would fix the value of a float.
     """
 
-    def __init__(self, compute: Callable[..., Any]) -> None:
+    def __init__(self, compute: Callable[..., Any], forward: "Operator | None" = None) -> None:
+        """A `compute` that ends in `**arguments` takes those of the `forward` op."""
         self._compute = compute
         signature = inspect.signature(compute)
         _, *parameters = signature.parameters.values()
+        if forward:
+            parameters[-1:] = forward._parameters
+        self._parameters: list[inspect.Parameter] = parameters.copy()
         self._names = [each.name for each in parameters]
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self._tensors = [p.name for p in parameters if p.annotation in (Tensor, Tensor | None)]
@@ -51,25 +55,19 @@ class Operator:
 
     def __call__(self, **arguments: Any) -> Any:
         """It ignores keywords that it does not take, so all that was saved can be passed."""
-        values = [
-            arguments[name] if name in arguments else self._defaults[name] for name in self._names
-        ]
-        tensors = [arguments.get(name) for name in self._tensors]
-        if (
-            torch.compiler.is_compiling()
-            or not eager.is_eager(tensors)
-            or self._has_tensor_floats(arguments)
-        ):
-            return self._through_op(dict(zip(self._names, values, strict=True)))
+        given = self._defaults | arguments
+        own = {name: given[name] for name in self._names}
+        tensors = [own[name] for name in self._tensors]
+        if torch.compiler.is_compiling() or not eager.is_eager(tensors):
+            return self._through_op(own)
+        for name in self._floats:
+            if type(own[name]) is Tensor:  # the forward pass of this backward one had `numbers`
+                return self._through_op(own)
         if torch.is_grad_enabled():
             for tensor in tensors:
                 if tensor is not None and tensor.requires_grad:
-                    return self._apply_with_autograd(*values)
-        return self._compute(bridge.run, *values)
-
-    def _has_tensor_floats(self, arguments: Arguments) -> bool:
-        """A backward pass gets them if its forward pass had `numbers`."""
-        return Tensor in [type(arguments.get(name)) for name in self._floats]
+                    return self._apply_with_autograd(*own.values())
+        return self._compute(bridge.run, **own)
 
     def _through_op(self, arguments: Arguments) -> Any:
         tensors = {name: arguments[name] for name in self._tensors if arguments[name] is not None}
@@ -92,6 +90,12 @@ class Operator:
             floats = [name for name in self._floats if arguments[name] is not None]
             arguments.update(zip(floats, unpack(values[-1]), strict=True))
         return arguments
+
+    def backward(self, compute: Callable[..., Tensor]) -> "Operator":
+        """Decorates `compute(run, grad, **arguments)`, the gradient of the op's first tensor."""
+        op = Operator(compute, forward=self)
+        self.differentiate(lambda saved, _, grad: {self._names[0]: op(grad=grad, **saved)})
+        return op
 
     def differentiate(
         self, gradients: Gradients, save: Save = lambda arguments, *_: arguments
@@ -121,7 +125,7 @@ class Operator:
             )
 
         def forward(ctx: Any, *inputs: Any) -> Any:
-            output = self._compute(bridge.run, *inputs)
+            output = self._compute(bridge.run, **self._by_name(inputs))
             setup_context(ctx, inputs, output)
             return output
 
