@@ -142,6 +142,20 @@ def test_division_by_a_per_row_value_at_the_ends_of_the_range(simd):
     assert_array_equal(by_max, x / x.max(1, keepdims=True))
 
 
+def through_subnormals(x, tiny):
+    shifted = np.exp(x - x.max())
+    return np.exp(x) / np.exp(x).sum(), tiny / np.sqrt((tiny * tiny).mean()), shifted * 1e30
+
+
+def test_subnormal_intermediates_are_kept(backend):
+    x = np.float32([[-88, -89, -90], [0, -90, -INF]])
+    tiny = np.float32([1e-20, 2e-20, 3e-20])
+    results = prim.rowwise(through_subnormals)(x, tiny)
+    for row in range(2):
+        expected = through_subnormals(wide(x[row]), wide(tiny))
+        assert_allclose([each[row] for each in results], expected, 1e-4)
+
+
 def test_a_quotient_that_is_compared_is_exact(simd):
     x = np.arange(1, 200, dtype=np.float32)[:, None].repeat(4, axis=1)
     assert_array_equal(prim.rowwise(lambda x: (x / x.mean() >= 1).sum())(x), 4)

@@ -70,16 +70,22 @@ def _format(x: Value) -> _Format:
     return _Format(32, 23, 127) if x.element == F32 else _Format(64, 52, 1023)
 
 
-def exp_nonpositive(x: Value, scale: ValueLike = 1.0, stored_as: DataType | None = None) -> Value:
+def exp_nonpositive(
+    x: Value,
+    scale: ValueLike = 1.0,
+    stored_as: DataType | None = None,
+    *,
+    keeps_subnormals: bool = False,
+) -> Value:
     """exp(x * scale) for x <= 0 and a scalar scale from 1e-9 to 1e9. NaN stays NaN.
 
-    In f32, results below the normal range are 0 or some subnormal. A result that is only
-    going to be `stored_as` a 16-bit float gets a shorter polynomial.
+    In f32, results below the normal range are 0 or some subnormal, unless it `keeps_subnormals`.
+    A result that is only going to be `stored_as` a 16-bit float gets a shorter polynomial.
     """
     width, mantissa_bits, bias = _format(x)
     size, coefficients = _exp_recipe(x, stored_as)
-    # In f64, 2^n is built 2^600 too large, so that the last product underflows gradually.
-    headroom = 0 if x.element == F32 else 600
+    # 2^n is built too large by the headroom, so that the last product underflows gradually.
+    headroom = 600 if x.element == F64 else 25 if keeps_subnormals else 0
     bias += headroom
     terms = [math.ldexp(coefficient, -headroom) for coefficient in (1.0, *coefficients)]
     if not can(Can.FUSE_MULTIPLY_ADD):
@@ -88,7 +94,7 @@ def exp_nonpositive(x: Value, scale: ValueLike = 1.0, stored_as: DataType | None
         return polynomial(reduced.remainder, terms) * power_of_two.view(x.element)
     # The scale goes into the constants, where it costs nothing. At the clamp the power of
     # two is exactly 0, so the -inf of a masked logit never takes the slow path of underflow.
-    scales_at_once = size == 1 and is_whole_vector(x) and can(Can.SCALE_BY_POWER)
+    scales_at_once = size == 1 and not headroom and is_whole_vector(x) and can(Can.SCALE_BY_POWER)
     lowest = -(bias + mantissa_bits + 3) if scales_at_once else -bias
     x = quick_maximum((lowest * LN2) / scale, x)
     magic = rounder(x.element) + bias * size

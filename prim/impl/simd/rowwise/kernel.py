@@ -16,7 +16,7 @@ from prim.impl.vector.value import Value, as_value, is_nan, where
 _REDUCTIONS = {"sum": [SUM], "max": [MAX, ANY_NAN], "min": [MIN, ANY_NAN]}
 
 
-@row_kernel(lambda options: schedule(options).passes)
+@row_kernel(lambda options: schedule(options).passes, keeps_subnormals=True)
 def evaluate(rows: Rows, options: RowwiseOptions) -> None:
     _Evaluation(rows, schedule(options)).run()
 
@@ -139,7 +139,7 @@ class _Evaluation:
         if divisor := self._divisors.get(place):
             return _as_number(arguments[0], one) * at[divisor.reciprocal] * at[divisor.scale]
         if node.op == "exp" and self._is_below_maximum(*node.arguments):
-            return maths.exp_nonpositive(arguments[0])
+            return maths.exp_nonpositive(arguments[0], keeps_subnormals=True)
         return self._apply(place, arguments, one)
 
     def _is_below_maximum(self, place: int) -> bool:
