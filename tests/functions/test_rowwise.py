@@ -1,5 +1,6 @@
 import math
 import pickle
+import sys
 import types
 
 import numpy as np
@@ -268,6 +269,31 @@ def test_what_the_function_captures_may_change(simd, monkeypatch):
     assert (by_name(x), by_attribute(x)) == (4, 5)
     monkeypatch.setitem(globals(), "GAIN", 3.0)
     assert by_name(x) == 5
+
+
+def test_what_the_body_imports_or_looks_up_may_change(simd, monkeypatch):
+    def imports(x):
+        from row_settings import gain
+
+        return x * gain
+
+    functions = prim.rowwise(imports), prim.rowwise(lambda x: x * globals()["GAIN"])
+    for gain in (2.0, 5.0):
+        monkeypatch.setitem(sys.modules, "row_settings", types.SimpleNamespace(gain=gain))
+        monkeypatch.setitem(globals(), "GAIN", gain)
+        assert [function(np.ones(1)) for function in functions] == [gain, gain]
+
+
+def test_a_helpers_defaults_may_change(simd):
+    def helper(x, gain=2.0, *, offset=1.0):
+        return x * gain + offset
+
+    fused = prim.rowwise(lambda x: helper(x))
+    assert fused(np.ones(1)) == 3
+    helper.__kwdefaults__["offset"] = 2.0
+    assert fused(np.ones(1)) == 4
+    helper.__defaults__ = (3.0,)
+    assert fused(np.ones(1)) == 5
 
 
 def test_a_functions_attribute_may_change(simd):

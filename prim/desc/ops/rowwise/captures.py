@@ -11,6 +11,7 @@ import numpy as np
 
 _FIXED_TYPES = (numbers.Number, np.generic, str, type(None), np.ufunc)
 _FIXED_MODULES = ("builtins", "math", "numpy", "operator", "_operator")
+_LOOKUPS = frozenset({"globals", "vars", "eval", "exec", "__import__", "open"})
 
 
 class _Capture(NamedTuple):
@@ -28,7 +29,7 @@ class Captures:
         self._add(function)
 
     def are_current(self) -> bool:
-        """Never, if one of them is an object that may have changed inside."""
+        """Never, if one may have changed inside, or is found only when the function runs."""
         for capture in self._captures:
             if capture.read() is not capture.value:
                 return False
@@ -44,8 +45,10 @@ class Captures:
             self._is_mutable = True
         elif value not in self._seen:
             self._seen.add(value)
-            self._add((value.__defaults__, *(value.__kwdefaults__ or {}).values()))
-            for read in _readers(value):
+            self._is_mutable |= _looks_up_values(value.__code__)
+            # The row function itself is given all its arguments, so its defaults do not count.
+            is_helper = len(self._seen) > 1
+            for read in (*_readers(value), *(_default_readers(value) if is_helper else ())):
                 self._captures.append(_Capture(read, read()))
                 self._add(read())
 
@@ -60,12 +63,22 @@ def _is_fixed(value: Any) -> bool:
 
 
 def _readers(function: types.FunctionType) -> Iterator[Callable[[], Any]]:
-    for name in set(_global_names(function.__code__)):
+    for name in _names(function.__code__, "LOAD_GLOBAL"):
         yield functools.partial(function.__globals__.get, name)
     for name in vars(function):
         yield functools.partial(vars(function).get, name)
     for cell in function.__closure__ or ():
         yield functools.partial(_contents, cell)
+
+
+def _default_readers(function: types.FunctionType) -> Iterator[Callable[[], Any]]:
+    yield lambda: function.__defaults__
+    for name in function.__kwdefaults__ or ():
+        yield functools.partial(_keyword_default, function, name)
+
+
+def _keyword_default(function: types.FunctionType, name: str) -> Any:
+    return (function.__kwdefaults__ or {}).get(name)
 
 
 def _contents(cell: types.CellType) -> Any:
@@ -75,10 +88,16 @@ def _contents(cell: types.CellType) -> Any:
         return None
 
 
-@functools.lru_cache(256)
-def _global_names(code: types.CodeType) -> tuple[str, ...]:
-    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+def _looks_up_values(code: types.CodeType) -> bool:
+    imports = _names(code, "IMPORT_NAME").difference(_FIXED_MODULES)
+    return bool(imports or _names(code, "LOAD_GLOBAL") & _LOOKUPS)
+
+
+@functools.lru_cache(512)
+def _names(code: types.CodeType, instruction: str) -> frozenset[str]:
+    """What this kind of instruction names, in the code and in the functions within it."""
+    names = {step.argval for step in dis.get_instructions(code) if step.opname == instruction}
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            names += _global_names(constant)
-    return tuple(names)
+            names |= _names(constant, instruction)
+    return frozenset(names)
