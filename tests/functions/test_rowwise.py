@@ -157,6 +157,23 @@ def test_subnormal_intermediates_are_kept(backend):
         assert_allclose([each[row] for each in results], expected, 1e-4)
 
 
+def centred(x):
+    return x - x.mean(), (x * x).mean() - x.mean() ** 2, x.mean()
+
+
+@pytest.mark.parametrize("data_type", ["f32", thorough("f64")])
+def test_the_mean_of_a_constant_row_is_that_constant(simd, data_type):
+    fused = prim.rowwise(centred)
+    constants = np.array([3000.7, -0.1, 1e-30, 1e18, *logits(16)], DTYPES[data_type])
+    for length, axis in ((7, 1), (4096, 1), (70001, 1), (1000, 0)):
+        x = np.moveaxis(constants[:, None].repeat(length, 1), 1, axis).copy()
+        differences, variances, means = fused(x, axis=axis)
+        assert_array_equal(means, constants)
+        assert not differences.any() and not variances.any()
+        np.moveaxis(x, axis, 1)[:, length // 2] *= 2
+        assert_close(fused(x, axis=axis)[2], wide(x).mean(axis))
+
+
 def test_a_quotient_that_is_compared_is_exact(simd):
     x = np.arange(1, 200, dtype=np.float32)[:, None].repeat(4, axis=1)
     assert_array_equal(prim.rowwise(lambda x: (x / x.mean() >= 1).sum())(x), 4)
@@ -166,9 +183,9 @@ def test_a_quotient_that_is_compared_is_exact(simd):
     ("function", "reducing", "writes", "kept"),
     [
         (lambda x: x * 2, (), True, 0),
-        (lambda x: (x.sum(), (x * x).mean(), x.max()), (4,), False, 0),
+        (lambda x: (x.sum(), (x * x).mean(), x.max()), (6,), False, 0),
         (lambda x: (x * 2, x.sum()), (1,), False, 0),
-        (lambda x: (x - x.mean()) / ((x - x.mean()) ** 2).mean(), (1, 1), True, 0),
+        (lambda x: (x - x.mean()) / ((x - x.mean()) ** 2).mean() ** 0.5, (3, 1), True, 0),
         (softmax_and_entropy.__wrapped__, (2, 2), True, 1),
         (lambda x: (np.exp(x) / np.exp(x).sum(), np.tanh(x) - np.tanh(x).sum()), (2,), True, 2),
     ],

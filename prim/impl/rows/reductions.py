@@ -21,6 +21,8 @@ MAX = Reduction(quick_maximum, -math.inf)
 MIN = Reduction(quick_minimum, math.inf)
 ANY_NAN = Reduction(either_is_nan, 0.0)
 """NaN if any value is, else 0."""
+ANY_BITS = Reduction(lambda x, y: (x.bits | y.bits).view(x.element), 0.0)
+"""The float with each bit that is set in any value."""
 
 
 class Total:

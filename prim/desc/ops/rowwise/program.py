@@ -3,7 +3,7 @@
 import enum
 from typing import NamedTuple
 
-REDUCTIONS = ("max", "min", "sum")
+REDUCTIONS = ("max", "min", "sum", "mean")
 
 
 class Extent(enum.IntEnum):

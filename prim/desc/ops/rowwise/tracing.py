@@ -145,7 +145,7 @@ class Symbol(NDArrayOperatorsMixin):
         if name == "where" and len(arguments) == 3:
             is_bool = self.graph.are_bool(*arguments[1:])
             return self.graph.apply("where", *arguments, is_bool=is_bool)
-        if name not in (*REDUCTIONS, "mean", "clip"):
+        if name not in (*REDUCTIONS, "clip"):
             _refuse(f"np.{name}" + (" without its three arguments" if name == "where" else ""))
         first, *others = arguments or [options.pop("a")]
         return getattr(self.graph.symbol(first), name)(*others, **options)
@@ -158,7 +158,7 @@ class Symbol(NDArrayOperatorsMixin):
             _refuse(f"axis={axis!r} in {name}", "the function gets one row, which has one axis")
         node = self.node
         if node.extent is Extent.ELEMENT:
-            node = self.graph.apply(name, self, is_bool=node.is_bool and name != "sum").node
+            node = self.graph.apply(name, self, is_bool=node.is_bool and name in ("max", "min")).node
         return self.graph.add(node, is_array=keepdims and _is_array(self))
 
     def max(self, *arguments: Any, **options: Any) -> "Symbol":
@@ -171,10 +171,7 @@ class Symbol(NDArrayOperatorsMixin):
         return self._reduce("sum", *arguments, **options)
 
     def mean(self, *arguments: Any, **options: Any) -> "Symbol":
-        total = self.sum(*arguments, **options)
-        if self.node.extent is not Extent.ELEMENT:
-            return total
-        return self.graph.apply("divide", total, self.graph.add(Node("length", (), Extent.NUMBER)))
+        return self._reduce("mean", *arguments, **options)
 
     def clip(self, a_min: Any = None, a_max: Any = None, **options: Any) -> "Symbol":
         low = options.pop("min", a_min)

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from prim.desc.ops.rowwise.program import REDUCTIONS, Extent
 from prim.impl.rows.base import Rows, Step, Term
 from prim.impl.rows.kernel import row_kernel
-from prim.impl.rows.reductions import ANY_NAN, MAX, MIN, SUM
+from prim.impl.rows.reductions import ANY_BITS, ANY_NAN, MAX, MIN, SUM
 from prim.impl.simd.rowwise.operations import ON_BOOLEANS, ON_NUMBERS, Divisor
 from prim.impl.simd.rowwise.schedule import RowwiseOptions, Schedule, result_name, schedule
 from prim.impl.vector import maths
 from prim.impl.vector.emitter import F64, I1
 from prim.impl.vector.value import Value, as_value, is_nan, where
 
-_REDUCTIONS = {"sum": [SUM], "max": [MAX, ANY_NAN], "min": [MIN, ANY_NAN]}
+_REDUCTIONS = {"sum": [SUM], "mean": [SUM], "max": [MAX, ANY_NAN], "min": [MIN, ANY_NAN]}
 
 
 @row_kernel(lambda options: schedule(options).passes, keeps_subnormals=True)
@@ -56,7 +56,7 @@ class _Evaluation:
     def _evaluate_between_passes(self, level: int) -> None:
         for place in self._plan.at_level(level):
             node = self._nodes[place]
-            if node.op == "sum" or self._inexact.intersection(node.arguments):
+            if node.op in ("sum", "mean") or self._inexact.intersection(node.arguments):
                 self._inexact.add(place)
             if node.extent is Extent.ELEMENT:
                 self._prepare_division(place)
@@ -69,8 +69,6 @@ class _Evaluation:
             return as_value(float.fromhex(node.label))
         if node.op == "number":
             return self._rows.number(f"number {node.label}")
-        if node.op == "length":
-            return self._rows.length.to(F64)
         if node.extent is Extent.NUMBER:
             one = as_value(1.0)
             arguments = [self._known[each] for each in node.arguments]
@@ -95,22 +93,32 @@ class _Evaluation:
 
     def _reduce(self, places: Sequence[int], stores: bool) -> None:
         kinds = [_REDUCTIONS[self._nodes[place].op] for place in places]
+        means = [place for place in places if place in self._plan.exact_means]
 
         def terms(at: Step) -> list[Value]:
             found = []
             for place, reductions in zip(places, kinds, strict=True):
                 (argument,) = self._nodes[place].arguments
                 found += [_as_number(self._element(argument, at), at.full(1.0))] * len(reductions)
+            for place in means:
+                x = _as_number(self._element(*self._nodes[place].arguments, at), at.full(1.0))
+                found += [x, (~x.bits).view(x.element)]
             if stores:
                 self._store(at)
             return found
 
-        results = iter(self._rows.reduce(terms, [each for kind in kinds for each in kind]))
+        reductions = [each for kind in kinds for each in kind] + [ANY_BITS] * 2 * len(means)
+        results = iter(self._rows.reduce(terms, reductions))
         for place in places:
             self._known[place] = next(results)
-            if self._nodes[place].op != "sum":
+            if self._nodes[place].op == "mean":
+                self._known[place] /= self._rows.length.to(F64)
+            elif self._nodes[place].op != "sum":
                 any_nan = next(results)
                 self._known[place] = where(is_nan(any_nan), any_nan, self._known[place])
+        for place in means:
+            ones, zeros = next(results), next(results)
+            self._known[place] = where(ones.bits & zeros.bits == 0, ones, self._known[place])
 
     def _store(self, at: Step) -> None:
         for name, place in self._plan.stored.items():

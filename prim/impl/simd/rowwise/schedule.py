@@ -62,6 +62,7 @@ class Schedule:
         if roots:
             roots[-1] += self.stored.values()
         self.tested = self._find_tested()
+        self.exact_means = self._find_exact_means()
         self.kept: dict[int, int] = {}
         """The nodes that are too costly to compute again, each with the pass that computes it."""
         self._choose_kept(roots)
@@ -93,9 +94,21 @@ class Schedule:
                 tested.update(node.arguments)
         return tested
 
+    def _find_exact_means(self) -> set[int]:
+        """All but the means that only go under a root, as in a norm, which rounds them anyway."""
+        nodes = self.program.nodes
+        exposed = self.tested | set(self.program.results)
+        for place, node in reversed(list(enumerate(nodes))):
+            adds_number = node.op == "add" and nodes[node.arguments[1]].extent is Extent.NUMBER
+            if node.op not in ("sqrt", "power") and (place in exposed or not adds_number):
+                exposed.update(node.arguments)
+        return {place for place in exposed if nodes[place].op == "mean"}
+
     def _count_values(self, reduction: int) -> int:
         """A maximum or a minimum needs a second, which finds NaNs."""
-        return 1 if self.program.nodes[reduction].op == "sum" else 2
+        if reduction in self.exact_means:
+            return 3
+        return 2 if self.program.nodes[reduction].op in ("max", "min") else 1
 
     def _choose_kept(self, roots: list[list[int]]) -> None:
         first_pass: dict[int, int] = {}
