@@ -177,6 +177,21 @@ def test_the_mean_of_a_constant_row_is_that_constant(simd, data_type):
 def test_a_quotient_that_is_compared_is_exact(simd):
     x = np.arange(1, 200, dtype=np.float32)[:, None].repeat(4, axis=1)
     assert_array_equal(prim.rowwise(lambda x: (x / x.mean() >= 1).sum())(x), 4)
+    assert not prim.rowwise(lambda x: np.where(x / x.mean() - 1, 1.0, 0.0))(x).any()
+
+
+def corners(x, *, half=0.5):
+    m = x > 0
+    sums = abs(m) + abs(m), m.max().sum() + m.max().sum(), m.max().mean() + m.max()
+    return *sums, x**half, x ** x.max(), x.min() ** half, x.min() ** 0.5
+
+
+@np.errstate(all="ignore")
+def test_booleans_and_roots_follow_numpy(best):
+    x = np.array([-INF, -0.0, -1, 0.25, 0.5])
+    for got, exact in zip(prim.rowwise(corners)(x), corners(x), strict=True):
+        assert_allclose(got, exact, 1e-14)
+        assert_array_equal(np.signbit(got[got == 0]), np.signbit(exact[got == 0]))
 
 
 @pytest.mark.parametrize(

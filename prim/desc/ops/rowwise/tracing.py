@@ -81,6 +81,11 @@ class _Graph:
         return all(self.symbol(operand).node.is_bool for operand in operands)
 
     def ufunc(self, name: str, *operands: Any) -> "Symbol":
+        if name == "absolute" and self.are_bool(*operands):
+            return self.add(operands[0].node, _is_array(operands[0]))
+        if name == "power" and any(map(_is_array, operands)):
+            if self.symbol(operands[1]).node.extent is not Extent.ELEMENT:
+                return self.apply("array_power", *operands)
         if self.are_bool(*operands):
             name = _ON_BOOLEANS.get(name, name)
         elif name in _LOGIC:
@@ -159,6 +164,8 @@ class Symbol(NDArrayOperatorsMixin):
         node = self.node
         if node.extent is Extent.ELEMENT:
             node = self.graph.apply(name, self, is_bool=node.is_bool and name in ("max", "min")).node
+        elif node.is_bool and name in ("sum", "mean"):
+            node = self.graph.apply("positive", self).node
         return self.graph.add(node, is_array=keepdims and _is_array(self))
 
     def max(self, *arguments: Any, **options: Any) -> "Symbol":

@@ -164,9 +164,9 @@ class _Evaluation:
         numbers = [_as_number(argument, one) for argument in arguments]
         if node.op == "where":
             return where(_as_condition(arguments[0]), *numbers[1:])
-        if node.op == "power":
+        if node.op in ("power", "array_power"):
             exponent = self._program.constant(node.arguments[1])
-            return maths.power(numbers[0], numbers[1] if exponent is None else exponent)
+            return ON_NUMBERS[node.op](numbers[0], numbers[1] if exponent is None else exponent)
         return ON_NUMBERS[node.op](*numbers)
 
 

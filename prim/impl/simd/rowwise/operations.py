@@ -7,7 +7,25 @@ from collections.abc import Callable
 from prim.impl.vector import maths
 from prim.impl.vector.value import Value, is_nan, maximum_or_nan, minimum_or_nan, sqrt, where
 
+
+def power(x: Value, exponent: Value | float) -> Value:
+    """As C's pow."""
+    if isinstance(exponent, float) and exponent == 0.5:
+        return where(x == -math.inf, math.inf, abs(sqrt(x)))
+    return maths.power(x, exponent)
+
+
+def array_power(x: Value, exponent: Value | float) -> Value:
+    """NumPy raises an array to a single 0.5 by a square root, which differs at -inf and -0."""
+    result = maths.power(x, exponent)
+    if isinstance(exponent, float):
+        return result
+    return where((exponent == 0.5) & (x <= 0.0), where(x == 0.0, x, math.nan), result)
+
+
 ON_NUMBERS: dict[str, Callable[..., Value]] = {
+    "power": power,
+    "array_power": array_power,
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,

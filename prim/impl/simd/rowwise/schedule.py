@@ -17,6 +17,7 @@ _COSTS = {
     "log1p": 20,
     "tanh": 18,
     "power": 8,
+    "array_power": 8,
 }
 _WORTH_KEEPING = 5
 _COST_OF_SOFTMAX = 12
@@ -92,6 +93,8 @@ class Schedule:
         for place, node in reversed(list(enumerate(self.program.nodes))):
             if node.is_bool or place in tested:
                 tested.update(node.arguments)
+            elif node.op == "where":
+                tested.add(node.arguments[0])
         return tested
 
     def _find_exact_means(self) -> set[int]:
@@ -100,7 +103,7 @@ class Schedule:
         exposed = self.tested | set(self.program.results)
         for place, node in reversed(list(enumerate(nodes))):
             adds_number = node.op == "add" and nodes[node.arguments[1]].extent is Extent.NUMBER
-            if node.op not in ("sqrt", "power") and (place in exposed or not adds_number):
+            if node.op not in ("sqrt", "power", "array_power") and (place in exposed or not adds_number):
                 exposed.update(node.arguments)
         return {place for place in exposed if nodes[place].op == "mean"}
 
