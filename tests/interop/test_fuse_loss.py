@@ -1,8 +1,10 @@
 import copy
 import inspect
+import io
 import pickle
 
 import pytest
+from helpers import ROOT
 
 import prim
 
@@ -30,6 +32,16 @@ MODELS = {
     "gemma2": {"final_logit_softcapping": 3.0, "head_dim": 8},
     "granite": {"logits_scaling": 4.0},
     "mixtral": {"output_router_logits": True, "router_aux_loss_coef": 0.5},
+    "hyperclovax": {"logits_scaling": 0.25},
+    "minicpm3": {"dim_model_base": 4, "q_lora_rank": 8, "kv_lora_rank": 8},
+    "recurrent_gemma": {"logits_soft_cap": 0.5, "block_types": ["attention"], "lru_width": 16},
+    "falcon_h1": {
+        "lm_head_multiplier": 0.25,
+        "mamba_d_ssm": 16,
+        "mamba_n_heads": 2,
+        "mamba_d_state": 4,
+        "mamba_chunk_size": 4,
+    },
 }
 TOKENS = torch.randint(3, 97, (4, 9), generator=torch.Generator().manual_seed(0))
 LABELS = TOKENS.masked_fill(torch.arange(9) < torch.tensor([[0], [6], [2], [4]]), -100)
@@ -43,7 +55,8 @@ def make(name="llama"):
 
 def outcome(model, **options):
     output = model(TOKENS, labels=LABELS, **options)
-    return output.loss, *torch.autograd.grad(output.loss, list(model.parameters()))
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    return output.loss, *torch.autograd.grad(output.loss, trained)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -76,14 +89,81 @@ def test_everything_else_is_as_before():
     assert_close(*(model.generate(TOKENS, max_new_tokens=3) for model in (fused, plain)))
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-def test_a_copy_uses_its_own_weights(clone):
-    plain, twin = make(), clone(fuse_loss(make()))
-    for model in (plain, twin):
+def assert_trains_as(model, plain):
+    assert_close(outcome(model), outcome(plain), atol=2e-5, rtol=1e-4)
+    assert model(TOKENS, labels=LABELS).logits is None
+
+
+def saved_and_loaded(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def pickled(model):
+    return pickle.loads(pickle.dumps(model))
+
+
+def assert_a_copy_is_independent(model, clone):
+    plain, twin = make(), clone(model)
+    for each in (plain, twin):
         torch.manual_seed(1)
-        model.resize_token_embeddings(120, mean_resizing=False)
-    assert_close(outcome(twin), outcome(plain), atol=2e-5, rtol=1e-4)
-    assert twin(TOKENS, labels=LABELS).logits is None
+        each.resize_token_embeddings(120, mean_resizing=False)
+    assert_trains_as(twin, plain)
+    assert_trains_as(model, make())
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, pickled, saved_and_loaded])
+def test_a_copy_uses_its_own_weights(simd, clone):
+    model = fuse_loss(make())
+    model.bound_to_itself = model.forward
+    assert_a_copy_is_independent(model, clone)
+    twin = clone(model)
+    assert twin.bound_to_itself.__self__ is twin
+
+
+def test_a_shallow_copy_has_its_own_mode():
+    model = fuse_loss(make())
+    twin = copy.copy(model).eval()
+    assert twin(TOKENS, labels=LABELS).logits is not None
+    assert model(TOKENS, labels=LABELS).logits is None
+
+
+def test_a_model_that_0_2_pickled(simd):
+    """The file holds only what prim put in the model, since Transformers' attributes change."""
+    model = pickle.loads((ROOT / "tests/stored/0.2.0-fused-model.pickle").read_bytes())
+    vars(model).update(vars(make()))
+    assert_a_copy_is_independent(model, copy.deepcopy)
+    assert copy.copy(model).eval()(TOKENS, labels=LABELS).logits is not None
+    again = pickle.dumps(model, protocol=2)
+    assert b"prim.interop.transformers\nfuse_loss\n" in again
+    assert again.count(b"prim.") == 1
+
+
+def test_a_checkpoint_and_a_new_model_of_the_class_are_unfused(tmp_path):
+    model = fuse_loss(make())
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path)
+    assert type(loaded) is type(type(model)(model.config)) is transformers.LlamaForCausalLM
+    assert loaded.config.architectures == ["LlamaForCausalLM"]
+    assert_trains_as(model, loaded)
+
+
+@pytest.mark.thorough
+def test_accelerates_mixed_precision(simd):
+    accelerate = pytest.importorskip("accelerate")
+    try:
+        accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+        model = accelerator.prepare(fuse_loss(make()))
+        twin = copy.deepcopy(model)
+        twin(TOKENS, labels=LABELS).loss.backward()
+        assert all(weight.grad is not None for weight in twin.parameters())
+        assert all(weight.grad is None for weight in model.parameters())
+        unwrapped = accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    for clone in (copy.deepcopy, pickled):
+        assert_a_copy_is_independent(unwrapped, clone)
 
 
 def altering(change):
@@ -125,22 +205,68 @@ def test_what_cannot_be_reproduced_is_refused(case):
     assert "forward" not in vars(model)
 
 
-def test_a_head_that_is_wrapped_later_is_refused_too():
-    model = fuse_loss(make())
-    model.lm_head = torch.nn.Sequential(model.lm_head)
-    with pytest.raises(prim.Unimplemented, match="Sequential"):
-        model(TOKENS, labels=LABELS)
-    with pytest.raises(prim.InvalidArguments, match="Transformers model"):
-        fuse_loss(model.lm_head)
+def test_a_refusal_gives_the_true_reason():
+    for case, reason in {
+        "scaled": "softcap=None and temperature=1.0",
+        "wrapped": "torch.nn.modules.container.Sequential",
+        "no head": "no language-model head",
+    }.items():
+        with pytest.raises(prim.Unimplemented, match=reason):
+            fuse_loss(UNREPRODUCIBLE[case]())
+    for other in (make().lm_head, transformers.LlamaForCausalLM):
+        with pytest.raises(prim.InvalidArguments, match="Transformers model"):
+            fuse_loss(other)
 
 
-def test_a_hook_on_every_module_is_refused():
+def assert_warns_once_and_is_unfused(model, plain, reason):
+    with pytest.warns(UserWarning, match=f"unfused loss.*{reason}") as caught:
+        for _ in range(2):
+            assert_close(outcome(model), outcome(plain))
+    assert sum("fuse_loss" in str(warning.message) for warning in caught) == 1
+    assert model(TOKENS, labels=LABELS).logits is not None
+
+
+LATER_CHANGES = {
+    "Sequential": lambda m: setattr(m, "lm_head", torch.nn.Sequential(m.lm_head)),
+    "hooks": lambda m: m.lm_head.register_forward_hook(lambda *given: given[2] * 2),
+    "forward": lambda m: setattr(m.lm_head, "forward", lambda x: 2 * x @ m.lm_head.weight.T),
+    "loss_function": lambda m: setattr(m, "loss_function", lambda logits, **_: logits.std()),
+}
+
+
+@pytest.mark.parametrize("reason", LATER_CHANGES)
+def test_a_later_change_gives_the_unfused_loss(reason):
     model = fuse_loss(make())
-    with (
-        torch.nn.modules.module.register_module_forward_hook(lambda *_: None),
-        pytest.raises(prim.Unimplemented, match="hooks"),
-    ):
-        model(TOKENS, labels=LABELS)
+    LATER_CHANGES[reason](model)
+    assert_warns_once_and_is_unfused(model, changed(LATER_CHANGES[reason]), reason)
+
+
+def test_the_loss_is_fused_again_when_a_hook_on_every_module_is_gone():
+    model = fuse_loss(make())
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert_warns_once_and_is_unfused(model, make(), "hooks")
+    assert_trains_as(model, make())
+
+
+def with_lora(model, **options):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(1)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **options)
+    return peft.get_peft_model(model, config)
+
+
+@pytest.mark.thorough
+def test_lora_beside_the_head(simd):
+    model = with_lora(fuse_loss(make()))
+    assert_trains_as(model, with_lora(make()))
+    assert_trains_as(copy.deepcopy(model), with_lora(make()))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("option", ["target_modules", "modules_to_save"])
+def test_lora_on_the_head(option):
+    model, plain = (with_lora(m, **{option: ["lm_head"]}) for m in (fuse_loss(make()), make()))
+    assert_warns_once_and_is_unfused(model, plain, "its head is a peft")
 
 
 class WarmingUp(transformers.LlamaForCausalLM):
@@ -179,9 +305,31 @@ def test_the_modes_that_fuse_loss_is_called_in_do_not_matter():
 
 
 @pytest.mark.thorough
-def test_a_compiled_model():
-    compiled = torch.compile(fuse_loss(make("gemma2")), backend="aot_eager")
-    assert_close(outcome(compiled), outcome(make("gemma2")), atol=2e-5, rtol=1e-4)
+def test_a_compiled_model(simd):
+    model = fuse_loss(make("gemma2"))
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert_trains_as(compiled, make("gemma2"))
+
+
+@pytest.mark.thorough
+def test_a_compiled_model_whose_head_was_replaced():
+    model = fuse_loss(make())
+    LATER_CHANGES["Sequential"](model)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert_warns_once_and_is_unfused(compiled, make(), "Sequential")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("training", [False, True])
+def test_an_exported_model(simd, training):
+    options = {"labels": LABELS, "use_cache": False}
+    program = torch.export.export(fuse_loss(make()).train(training), (TOKENS,), options)
+    found, expected = program.module()(TOKENS, **options), make()(TOKENS, **options)
+    assert_close(found.loss, expected.loss)
+    assert_close(found.logits, None if training else expected.logits)
+    nodes = program.run_decompositions({}).graph.nodes
+    shapes = [getattr(node.meta.get("val"), "shape", None) for node in nodes]
+    assert ((*TOKENS.shape, SIZES["vocab_size"]) in shapes) != training
 
 
 @pytest.mark.thorough

@@ -1,6 +1,8 @@
+import pickle
+
 import numpy as np
 import pytest
-from helpers import logits
+from helpers import ROOT, logits
 from numpy.testing import assert_array_equal
 
 import prim
@@ -9,6 +11,14 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 from prim.interop.transformers import Sampler  # noqa: E402
+
+
+def make(seed=0):
+    torch.manual_seed(seed)
+    config = transformers.GPT2Config(
+        vocab_size=300, n_embd=16, n_layer=1, n_head=2, initializer_range=0.3
+    )
+    return transformers.GPT2LMHeadModel(config).eval()
 
 
 def test_the_kept_set_is_that_of_the_warpers(simd):
@@ -27,9 +37,7 @@ def test_the_kept_set_is_that_of_the_warpers(simd):
 
 
 def test_generate_takes_the_samplers_tokens(simd):
-    torch.manual_seed(0)
-    config = transformers.GPT2Config(vocab_size=300, n_embd=16, n_layer=1, n_head=2)
-    model = transformers.GPT2LMHeadModel(config).eval()
+    model = make()
     options = {"temperature": [0.0, 0.8], "top_p": 0.9}
     output = model.generate(
         torch.tensor([[1, 2], [3, 4]]),
@@ -44,6 +52,73 @@ def test_generate_takes_the_samplers_tokens(simd):
     assert_array_equal(output.sequences[:, 2:].T, expected)
 
 
-def test_a_bad_option_is_refused_at_once():
-    with pytest.raises(prim.InvalidArguments, match="top_p"):
-        Sampler(top_p=2)
+FEATURES = {
+    "plain": dict,
+    "watermark": lambda: {"watermarking_config": transformers.WatermarkingConfig(bias=4.0)},
+    "beams": lambda: {"num_beams": 3},
+    "several sequences": lambda: {"num_return_sequences": 2},
+    "assistant": lambda: {"assistant_model": make(seed=1)},
+}
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_without_the_draw_generate_is_as_with_its_own_filters(simd, feature):
+    model = make()
+
+    def generate(**filters):
+        extra = FEATURES[feature]()
+        torch.manual_seed(2)
+        output = model.generate(
+            torch.tensor([[1, 2]]),
+            do_sample=True,
+            max_new_tokens=5,
+            output_scores=True,
+            return_dict_in_generate=True,
+            **filters,
+            **extra,
+        )
+        beams = output.get("beam_indices")
+        scores = model.compute_transition_scores(output.sequences, output.scores, beams)
+        return output.sequences, scores
+
+    options = {"temperature": 0.8, "top_k": 80, "top_p": 0.9}
+    found = generate(top_k=0, logits_processor=[Sampler(**options, draw=False)])
+    torch.testing.assert_close(found, generate(**options))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_beam_with_nothing_left_stays_so(simd, dtype):
+    scores = torch.tensor([[1.0, 4.0, 2.0], [-torch.inf] * 3], dtype=getattr(torch, dtype))
+    found = Sampler(2.0, top_k=2, draw=False)(None, scores)
+    assert found.dtype == scores.dtype
+    assert found.tolist() == [[-np.inf, 2, 1], [-np.inf] * 3]
+    assert scores[0].tolist() == [1, 4, 2]
+
+
+@pytest.mark.parametrize("top_k", [None, -1])
+def test_the_ways_of_a_generation_config_to_say_off(simd, top_k):
+    scores = torch.from_numpy(logits((4, 50)))
+    off = {"temperature": None, "top_k": top_k, "top_p": None, "min_p": None}
+    assert_array_equal(Sampler(**off, draw=False)(None, scores), scores)
+    assert_array_equal(Sampler(**off, rng=1)(None, scores).argmax(-1), prim.sample(scores, rng=1))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"top_p": 2}, {"top_k": -2}, {"draw": "no"}]
+    + [{name: 0, "draw": False} for name in ("temperature", "rng")],
+)
+def test_a_bad_option_is_refused_at_once(options):
+    with pytest.raises(prim.InvalidArguments, match=next(iter(options))):
+        Sampler(**options)
+
+
+def test_a_sampler_that_0_2_pickled(simd):
+    stored = pickle.loads((ROOT / "tests/stored/0.2.0-sampler.pickle").read_bytes())
+    again = pickle.dumps(stored, protocol=2)
+    assert b"prim.interop.transformers\nSampler\n" in again
+    assert again.count(b"prim.") == 1
+    scores = torch.from_numpy(logits((2, 50)))
+    expected = prim.sample(scores, temperature=[0.7, 1.5], top_k=20, top_p=0.9, rng=5)
+    for sampler in (stored, pickle.loads(again)):
+        assert_array_equal(sampler(None, scores).exp(), np.eye(50)[expected])

@@ -13,3 +13,6 @@ from prim.interop.transformers.fused_loss import fuse_loss
 from prim.interop.transformers.sampler import Sampler
 
 __all__ = ["Sampler", "fuse_loss"]
+
+# Pickles name the public path.
+Sampler.__module__ = fuse_loss.__module__ = __name__
