@@ -20,10 +20,11 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _explain(engine: Engine, arguments: argparse.Namespace) -> tuple[Any, str]:
-    desc = problem.describe(arguments)
-    verdicts = engine.explain(desc)
+    asked = problem.describe(arguments)
+    title = problem.title(asked)
+    verdicts = engine.explain(asked.desc, asked.attr)
     listed = [{"name": v.name, "accepted": v.accepted, "reason": v.reason} for v in verdicts]
-    return {"problem": repr(desc), "implementations": listed}, f"{desc!r}\n{verdicts!r}"
+    return {"problem": title, "implementations": listed}, f"{title}\n{verdicts!r}"
 
 
 def _parser() -> _Parser:

@@ -76,9 +76,10 @@ def _error(context: ExecContext, reference: ExecContext) -> float:
 def run(engine: Engine, arguments: argparse.Namespace) -> tuple[Any, str]:
     if not 0 < arguments.seconds < math.inf:
         raise InvalidArguments(f"--seconds: expected a positive number, got {arguments.seconds}")
-    desc = problem.describe(arguments)
-    pds = list(engine.primitive_descs(desc))
-    reference_pd = engine.primitive_desc(desc, impl="ref")
+    asked = problem.describe(arguments)
+    title = problem.title(asked)
+    pds = list(engine.primitive_descs(asked.desc, asked.attr))
+    reference_pd = engine.primitive_desc(asked.desc, asked.attr, impl="ref")
     if math.prod(arguments.shape) > _MOST_ELEMENTS:
         raise InvalidArguments(f"shape: expected at most 2^40 elements, got {arguments.shape}")
     progress = _Progress(len(pds) * (_ROUNDS + 1))
@@ -99,7 +100,7 @@ def run(engine: Engine, arguments: argparse.Namespace) -> tuple[Any, str]:
     tensors = flatten({**reference_pd.inputs, **reference_pd.outputs})
     nbytes = sum(md.size * md.data_type.itemsize for _, md in tensors)
     results = []
-    lines = [repr(desc), f"{'implementation':<24}{'time':>15}{'GB/s':>9}{'error':>10}"]
+    lines = [title, f"{'implementation':<24}{'time':>15}{'GB/s':>9}{'error':>10}"]
     for context, own in zip(contexts, samples, strict=True):
         name = context.pd.impl_name
         seconds = statistics.median(own)
@@ -111,7 +112,7 @@ def run(engine: Engine, arguments: argparse.Namespace) -> tuple[Any, str]:
         )
         lines.append(f"{name:<24}{seconds * 1e6:>12.1f} us{speed:>9.2f}{error:>10.1e}")
     data = {
-        "problem": repr(desc),
+        "problem": title,
         "tier": engine.isa,
         "threads": engine.threads,
         "results": results,

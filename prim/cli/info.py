@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import platform
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,13 @@ def _threading_advice(threads: pool.Pool | None) -> str | None:
     if threads is None or threads.layer == "omp":
         return None
     least = 2 * WORK_PER_THREAD[threads.layer]
-    return (
-        f"without OpenMP, work under about {least:,} elements stays on one thread; install "
-        "libgomp (apt install libgomp1, dnf install libgomp) and leave NUMBA_THREADING_LAYER unset"
-    )
+    cure = "NUMBA_THREADING_LAYER=omp chooses it, if no other library brings a second libomp"
+    if sys.platform == "linux":
+        cure = (
+            "install libgomp (apt install libgomp1, dnf install libgomp) "
+            "and leave NUMBA_THREADING_LAYER unset"
+        )
+    return f"without OpenMP, work under about {least:,} elements stays on one thread; {cure}"
 
 
 def run(engine: Engine, _: argparse.Namespace) -> tuple[Any, str]:

@@ -211,6 +211,20 @@ class PrimitiveDesc(Generic[Op]):
         """The pd of the next implementation that accepts this problem, if there is one."""
         return self._state.find_next()
 
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "a pd holds this process's choice of implementation; pickle its op descriptor "
+            "(pd.op_desc) and pd.attr instead"
+        )
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self  # nothing changes it after dispatch
+
     def __repr__(self) -> str:
         tensors = ", ".join(f"{name}={md!r}" for name, md in self._state.arguments.items())
         return f"<{type(self).__name__} {self.impl_name}: {tensors}>"

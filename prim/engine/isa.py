@@ -2,16 +2,14 @@
 
 import functools
 import os
-import platform
 from typing import Any
 
 from prim.desc import checks
-from prim.desc.locks import setup_lock
+from prim.desc.locks import import_late, setup_lock
 from prim.engine import environment
 from prim.engine.tiers import TIERS, Family
 
-_FAMILIES = {"x86_64": Family.X86, "amd64": Family.X86, "aarch64": Family.ARM, "arm64": Family.ARM}
-HOST_FAMILY = _FAMILIES.get(platform.machine().lower())
+_FAMILIES = {"x86_64": Family.X86, "aarch64": Family.ARM, "arm64": Family.ARM}
 
 _NO_CAP = ("default", "all")
 # oneDNN's names for its own levels, each with the highest tier at or below it.
@@ -27,7 +25,17 @@ _ONEDNN_LEVELS = {
         ),
         "avx512_core_bf16",
     ),
+    **dict.fromkeys(
+        ("advanced_simd", "asimd", "sve", "sve_128", "sve_256", "sve_512", "sme"), "neon"
+    ),
 }
+
+
+@functools.cache
+def host_family() -> Family | None:
+    """The family of this process's code. Under emulation it is not the machine's."""
+    architecture = import_late("llvmlite.binding").get_process_triple().partition("-")[0]
+    return _FAMILIES.get(architecture)
 
 
 @functools.cache
@@ -45,7 +53,9 @@ def host() -> tuple[str, frozenset[str]]:
 
 def _target_features() -> frozenset[str]:
     """The host's features, less those that Numba's target settings take away."""
-    if HOST_FAMILY is Family.ARM:  # every 64-bit Arm CPU has it, even where LLVM cannot tell
+    if host_family() is None:
+        return frozenset()
+    if host_family() is Family.ARM:  # every 64-bit Arm CPU has it, even where LLVM cannot tell
         return frozenset({"neon"})
     features = host()[1]
     if environment.text("NUMBA_ENABLE_AVX") == "0":

@@ -8,6 +8,7 @@ import ctypes
 import os
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -94,6 +95,21 @@ def lowered_limit() -> int:
         return 0
     limit = library.omp_get_max_threads()
     return limit if limit < _UNLIMITED else 0
+
+
+@contextlib.contextmanager
+def settings_kept() -> Iterator[None]:
+    """Undo the block's changes to this thread's OpenMP thread count and nesting."""
+    if not library:
+        yield
+        return
+    threads = library.omp_get_max_threads()
+    levels = library.omp_get_max_active_levels()
+    try:
+        yield
+    finally:
+        library.omp_set_num_threads(threads)
+        library.omp_set_max_active_levels(levels)
 
 
 def end_threads() -> bool:

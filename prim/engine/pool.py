@@ -1,11 +1,9 @@
-"""Numba's thread pool, and keeping it usable across forks. All of Numba's private API is here."""
+"""Numba's thread pool, and keeping it usable across forks. It takes Numba's private API."""
 
-import contextlib
 import ctypes
 import importlib
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,6 +18,8 @@ _LAYERS = {
     "tbb": "numba.np.ufunc.tbbpool",
     "workqueue": "numba.np.ufunc.workqueue",
 }
+# Elsewhere, as on macOS, Numba's OpenMP layer may load a second libomp beside PyTorch's, and crash.
+_PLATFORMS_WITH_SAFE_OPENMP = ("linux", "win32")
 
 
 class Pool(NamedTuple):
@@ -42,7 +42,7 @@ class SharedState(ctypes.Structure):
 
 state = SharedState()
 _pool: Pool | None = None
-_is_lost = openmp.has_lost_threads
+_is_lost = False
 _is_safe_to_fork = False
 
 
@@ -77,13 +77,17 @@ def _running_numba() -> Any:
 def _start() -> Pool:
     config = importlib.import_module("numba").config
     chosen = config.THREADING_LAYER != "default" or "NUMBA_THREADING_LAYER_PRIORITY" in os.environ
-    if not chosen and not _running_numba():
-        # OpenMP starts work soonest and is the pool that PyTorch uses. Taking it directly
-        # leaves Numba's own choice of layer, and OpenMP's thread count, alone.
-        with contextlib.suppress(ImportError):
-            _claim_openmp(importlib.import_module(_LAYERS["omp"]))
-            return _pool_on("omp", config)
-    return _pool_on(start_numba(), config)
+    if chosen or _running_numba():
+        return _pool_on(start_numba(), config)
+    # Taking a layer directly leaves Numba's own choice, and OpenMP's thread count, alone.
+    if sys.platform not in _PLATFORMS_WITH_SAFE_OPENMP:
+        _launch("workqueue", config.NUMBA_NUM_THREADS)
+        return _pool_on("workqueue", config)
+    try:
+        _claim_openmp()  # it starts work soonest, and is the pool that PyTorch uses
+    except ImportError:
+        return _pool_on(start_numba(), config)
+    return _pool_on("omp", config)
 
 
 def _pool_on(layer: str, config: Any) -> Pool:
@@ -99,9 +103,14 @@ def _pool_on(layer: str, config: Any) -> Pool:
     return Pool(layer, environment.foreign_count("NUMBA_NUM_THREADS") or openmp.usable_cores())
 
 
-def _claim_openmp(functions: Any) -> None:
-    """Tell Numba's OpenMP layer that it belongs to this process. It starts no thread."""
-    ctypes.CFUNCTYPE(None, ctypes.c_int)(functions.launch_threads)(0)
+def _launch(layer: str, threads: int) -> None:
+    functions = importlib.import_module(_LAYERS[layer])
+    ctypes.CFUNCTYPE(None, ctypes.c_int)(functions.launch_threads)(threads)
+
+
+def _claim_openmp() -> None:
+    """Tell Numba's OpenMP layer, which kills a forked child, that it belongs to this process."""
+    _launch("omp", threads=0)
 
 
 def start_numba() -> str:
@@ -114,24 +123,20 @@ def start_numba() -> str:
 
 
 def _launch_quietly(launch: Callable[[], None]) -> None:
-    """Numba's start-up resets its caller's OpenMP thread count and pins the start method."""
+    """Numba's start-up resets its caller's OpenMP settings and pins the start method.
+
+    It must run on the calling thread all the same: TBB survives only that thread's forks.
+    """
     import multiprocessing
 
-    errors: list[Exception] = []
-
-    def run() -> None:
-        try:
-            launch()
-        except Exception as error:
-            errors.append(error)
-
     method = multiprocessing.get_start_method(allow_none=True)
-    starter = threading.Thread(target=run)
-    starter.start()
-    starter.join()
-    multiprocessing.set_start_method(method, force=True)
-    if errors:
-        raise InvalidArguments(f"NUMBA_THREADING_LAYER: {errors[0]}") from errors[0]
+    try:
+        with openmp.settings_kept():
+            launch()
+    except ValueError as error:
+        raise InvalidArguments(f"NUMBA_THREADING_LAYER: {error}") from error
+    finally:
+        multiprocessing.set_start_method(method, force=True)
 
 
 def _before_fork() -> None:
@@ -140,24 +145,29 @@ def _before_fork() -> None:
 
 
 def _in_forked_child() -> None:
-    global _pool, _is_lost
-    if _is_safe_to_fork and not _runs_another_layer():
-        state.busy = 0  # the thread that had the pool is not here
-        if _LAYERS["omp"] in sys.modules:
-            _claim_openmp(sys.modules[_LAYERS["omp"]])
-    else:
-        _pool = None
-        _is_lost = True
-        state.busy = 1  # for good, which keeps the existing primitives on one thread
+    _take_over(_is_safe_to_fork)
     cache.forget_plans()
 
 
+def _take_over(has_working_openmp: bool) -> None:
+    """Make a forked child the owner of its parent's pool, or else give up threads for good."""
+    global _pool, _is_lost
+    _is_lost = not has_working_openmp or _runs_another_layer()
+    state.busy = _is_lost  # a pool that stays busy keeps the existing primitives on one thread
+    if _is_lost:
+        _pool = None
+    elif _LAYERS["omp"] in sys.modules:
+        _claim_openmp()
+
+
 def _runs_another_layer() -> bool:
+    if _pool and _pool.layer != "omp":
+        return True
     parallel = _running_numba()
     return parallel is not None and parallel.threading_layer() != "omp"
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)
-    if _runs_another_layer() and openmp.is_forked():
-        _is_lost = True
+if openmp.is_forked():  # the fork came before prim's first import
+    _take_over(not openmp.has_lost_threads)

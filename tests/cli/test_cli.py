@@ -1,3 +1,4 @@
+import inspect
 import io
 import json
 import sys
@@ -24,8 +25,59 @@ def test_explain(capsys):
     assert "declines: does not support s32\nref:any: accepts" in capsys.readouterr().out
 
 
+def test_each_function_names_an_op():
+    functions = {name for name in prim.__all__ if inspect.isfunction(getattr(prim, name))}
+    others = {"cache_info", "clear_caches", "implementations", "register", "unregister", "using"}
+    assert functions - commands().keys() <= others | {"rowwise"}
+
+
+OPTION_VALUES = {
+    "mask": "bool",
+    "masked_rows": "zero",
+    "reduction": "sum",
+    "kind": "js",
+    "axis": "0",
+    "sources": "3",
+    "top_k": "3",
+    "ignore_index": "3",
+}
+
+
+@pytest.mark.parametrize("op", commands())
+def test_each_option_changes_the_problem(op, capsys):
+    def explained(*options):
+        main(["explain", op, "4x5", "--json", *options])
+        data = json.loads(capsys.readouterr().out)
+        assert data["implementations"][-1]["accepted"]
+        return data["problem"]
+
+    plain = explained()
+    for option in commands()[op].command_options:
+        value = [] if option.kind is bool else [OPTION_VALUES.get(option.name, "0.25")]
+        changed = explained(f"--{option.name.replace('_', '-')}", *value)
+        assert changed != plain or value == [op]
+
+
 @pytest.mark.parametrize(
-    "op", [op if op in ("softmax", "sum", "sample") else thorough(op) for op in commands()]
+    ("line", "shown"),
+    [
+        ("softmax 4x5 --causal --temperature 2", "temperature=2.0, causal=True"),
+        ("cross_entropy 4x5 --softcap 30", "does not support softcap"),
+        ("quantize 4x5", "'s8')), Attr(runtime_scales=('dst',)"),
+        ("dequantize 4x5", "src=MemoryDesc((4, 5), 's8')"),
+    ],
+)
+def test_explain_with_options(line, shown, capsys):
+    main(["explain", *line.split()])
+    assert shown in capsys.readouterr().out
+
+
+QUICK = "softmax", "sum", "sample"
+SAME_AS_ANOTHER = "scaled_sum", "convert", "cross_entropy_with_grad", "divergence_with_grad"
+
+
+@pytest.mark.parametrize(
+    "op", [op if op in QUICK else thorough(op) for op in commands() if op not in SAME_AS_ANOTHER]
 )
 def test_bench(op, capsys):
     options = "--type", "bf16", "--layout", "ba", "--seconds", "0.001", "--json"
@@ -59,6 +111,12 @@ def test_a_long_run_on_a_terminal_shows_progress(monkeypatch):
         *("", "frobnicate", "bench softmax", "bench max 4x5", "bench softmax 4xfive"),
         *("explain softmax 4x5 --axis 2", "explain softmax 4x5 --type f8", "info --threads 0"),
         *("explain sum 4 --axis 0", "bench softmax 4x5 --seconds 0", "explain loss 4x5 --type s8"),
+        *(
+            "explain sum 4 --causal",
+            "explain softmax 4x5 --temperature 0",
+            "explain kl 4 --kind l2",
+        ),
+        *("explain softmax 4 --mask f7", "explain cross_entropy 4x5 --dst-type f16"),
         *("bench softmax 9999999999x9999999999", "bench softmax 999999999x999999999"),
     ],
 )

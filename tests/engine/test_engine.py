@@ -1,3 +1,4 @@
+import copy
 import logging
 import pickle
 
@@ -119,6 +120,14 @@ def test_onednns_levels_give_the_tier_at_or_below(monkeypatch, level, tier):
     )
     monkeypatch.setenv("PRIM_MAX_CPU_ISA", level)
     assert prim.Engine().isa == tier
+
+
+def test_a_pd_can_be_copied_but_not_pickled():
+    pd = prim.Engine().primitive_desc(prim.SoftmaxForward(prim.MemoryDesc((4, 6), "f32")))
+    with pytest.raises(TypeError, match="pickle its op descriptor"):
+        pickle.dumps(pd)
+    for twin in (copy.copy(pd), copy.deepcopy(pd)):
+        assert (twin.impl_name, twin.dst_md) == (pd.impl_name, pd.dst_md)
 
 
 def test_onednns_verbose_words(settings, caplog):

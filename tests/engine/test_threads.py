@@ -71,6 +71,25 @@ def test_a_first_import_in_a_child():
     script("first_import_in_a_child")
 
 
+@needs_fork
+def test_a_first_import_in_the_child_of_a_numba_user(layer):
+    script("numba_starts_before_the_fork", **layer, NUMBA_NUM_THREADS=2)
+
+
+@counts_threads
+@pytest.mark.thorough
+def test_tbb_survives_a_fork_after_prim_has_started_it():
+    if not is_installed("tbb"):
+        pytest.skip("the tbb threading layer is not installed")
+    assert run(SCRIPTS / "prange_after_a_fork.py", **settings_for("tbb")).stderr == ""
+
+
+@counts_threads
+@pytest.mark.thorough
+def test_openmp_is_left_unloaded_where_it_may_clash():
+    script("as_on_macos")
+
+
 @needs_torch
 @pytest.mark.parametrize("first", ["torch", "prim"])
 @pytest.mark.thorough

@@ -246,3 +246,21 @@ def test_a_filter_is_off_as_generation_configs_say_it(best, off):
     x = np.random.default_rng(0).normal(0, 3, (3, 50)).astype(np.float32)
     np.testing.assert_array_equal(prim.filter_logits(x, **off), x)
     np.testing.assert_array_equal(prim.sample(x, rng=1, **off), prim.sample(x, rng=1))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, thorough(np.float64)])
+def test_a_threshold_beside_zero(backend, dtype):
+    tiny = np.finfo(dtype).tiny * 1000
+    rows = np.array(
+        [
+            [top, zero, 0, -tiny, -2 * tiny, -1]
+            for top in (np.nextafter(dtype(2), dtype(0)), np.nextafter(dtype(1), dtype(0)), 1.5)
+            for zero in (0.0, -0.0, tiny)
+        ],
+        dtype,
+    )
+    for top_k in range(1, 6):
+        expected = [kept_by_sorting(row, top_k=top_k) for row in rows]
+        assert_array_equal(prim.filter_logits(rows, top_k=top_k) > -INF, expected)
+    for top_p in np.linspace(0.5, 0.99, 15):
+        assert_rows(rows, top_p=top_p)

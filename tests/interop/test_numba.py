@@ -40,6 +40,25 @@ def test_an_out_that_overlaps_x():
         assert_close(softmax_into(buffer[:3], -1, 1.0, choose(buffer)), expected)
 
 
+def test_a_strided_row_sums_to_one():
+    x = strided((256, 1, 2))
+    x[...] = -17
+    x[0] = 0
+    assert np.abs(wide(softmax_into(x, 0, 1.0, strided(x.shape))).sum(0) - 1).max() < 3e-7
+
+
+@pytest.mark.parametrize(
+    "strides", [(48, 4, 4), (48, 12, 4), (32, 16, 4), (48, -8, 4), (0, 16, 4), (96, 32, 2)]
+)
+def test_an_out_that_overlaps_itself(strides):
+    buffer = np.zeros(100, np.float32)
+    out = np.lib.stride_tricks.as_strided(buffer[20:], (2, 3, 4), strides)
+    for call in (softmax_into, softmax_into.py_func):
+        with pytest.raises(prim.InvalidArguments, match="out: its elements overlap one another"):
+            call(strided(out.shape), -1, 1.0, out)
+    assert not buffer.any()
+
+
 def test_bad_values_raise_before_anything_is_written():
     x = strided((2, 3, 4))
     out = strided(x.shape, seed=1)

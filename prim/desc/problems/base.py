@@ -12,8 +12,10 @@ import attrs
 import numpy as np
 from numpy.random import Generator
 
+from prim.desc.attr import DEFAULT_ATTR, Attr
 from prim.desc.axis_desc import AxisPrimitiveDesc
 from prim.desc.data_type import DataType
+from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.layout.strides import Dims
 from prim.desc.locks import import_late
@@ -26,6 +28,22 @@ MASKED = -1e30
 """What people put in place of a logit. An op that has no axis may overflow on it."""
 
 
+class Option(NamedTuple):
+    """An option of the `prim` command. The name `top_k` is spelt --top-k there."""
+
+    name: str
+    kind: type
+    """int, float or str; bool for a flag; MemoryDesc for a tensor like `src`, given by its type."""
+    help: str
+
+
+AXIS = Option("axis", int, "default: the last")
+TEMPERATURE = Option("temperature", float, "what the logits are divided by")
+MASK = Option("mask", MemoryDesc, "a mask of this data type")
+CAUSAL = Option("causal", bool, "drop the entries above the diagonal")
+REDUCTION = Option("reduction", str, "mean, sum or none")
+
+
 class Request(NamedTuple):
     """A problem as the command line gives it."""
 
@@ -34,12 +52,18 @@ class Request(NamedTuple):
     axis: int
     dst_type: DataType | None
     dst_layout: str
-    sources: int
+    options: Mapping[str, Any]
+    """Those of the op's `command_options` that were given, by name, but for the axis."""
 
     def dst(self, dims: Dims | None = None, default_type: DataType | None = None) -> MemoryDesc:
         """The output that was asked for; by default with the dims and the type of `src`."""
         data_type = self.dst_type or default_type or self.src.data_type
         return MemoryDesc(self.src.dims if dims is None else dims, data_type, self.dst_layout)
+
+    def refuse_dst(self) -> None:
+        """For a command whose output has a type and a layout of its own."""
+        if self.dst_type or self.dst_layout != "any":
+            raise InvalidArguments(f"--dst-type, --dst-layout: {self.command} takes neither")
 
 
 class Tolerance(NamedTuple):
@@ -55,9 +79,11 @@ class Problems:
     """A subclass that names an `op` is found by `problems_of`. The defaults serve a plugin's op."""
 
     commands: ClassVar[tuple[str, ...]] = ()
-    """The op's names on the command line."""
-    command_options: ClassVar[tuple[str, ...]] = ("axis",)
-    """Which of --axis and --sources apply."""
+    """The op's names on the command line, those of its functions among them."""
+    command_options: ClassVar[tuple[Option, ...]] = (AXIS,)
+    """Name each after its field of the descriptor, so that `**request.options` passes them on."""
+    command_types: ClassVar[Mapping[str, DataType]] = {}
+    """The default of --type for each command whose input is not f32."""
 
     def __init_subclass__(cls, op: type | None = None) -> None:
         if op is not None:
@@ -69,6 +95,9 @@ class Problems:
 
     def from_command(self, request: Request) -> OpDesc[Any]:
         raise NotImplementedError
+
+    def attr_from_command(self, request: Request) -> Attr:
+        return DEFAULT_ATTR
 
     def input_values(
         self, pd: Any, name: str, rng: Generator, earlier: Mapping[str, np.ndarray]

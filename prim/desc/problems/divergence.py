@@ -2,18 +2,34 @@
 
 from typing import Any
 
+from prim.desc import checks
 from prim.desc.data_type import FLOATS, DataType
 from prim.desc.ops.divergence import (
     ALGORITHMS,
     Divergence,
 )
 from prim.desc.primitive_desc import Problem
-from prim.desc.problems.base import SPECIAL_VALUES, Problems, Request
+from prim.desc.problems.base import (
+    AXIS,
+    REDUCTION,
+    SPECIAL_VALUES,
+    TEMPERATURE,
+    Option,
+    Problems,
+    Request,
+)
 from prim.desc.problems.draws import Draws
 
 
 class _Problems(Problems, op=Divergence):
-    commands = ALGORITHMS
+    commands = ("divergence", "divergence_with_grad", *ALGORITHMS)
+    command_options = (
+        AXIS,
+        TEMPERATURE,
+        REDUCTION,
+        Option("kind", str, ", ".join(ALGORITHMS)),
+        Option("beta", float, "the target's share of the mixture in js"),
+    )
 
     def draw(self, op: Any, draws: Draws) -> Problem:
         fields = draws.options(beta=[0.1, 0.8], temperature=[0.7, 2.0], reduction=["sum", "none"])
@@ -31,10 +47,14 @@ class _Problems(Problems, op=Divergence):
         return Problem(Divergence(src, target, axis=draws.axis, **fields), draws.attr())
 
     def from_command(self, request: Request) -> Divergence:
-        src = request.src
-        return Divergence(
-            src, src, diff_src=request.dst(), axis=request.axis, algorithm=request.command
-        )
+        options = dict(request.options)
+        named = request.command if request.command in ALGORITHMS else "kl"
+        options["algorithm"] = checks.choice("--kind", options.pop("kind", named), ALGORITHMS)
+        if request.command == "divergence":
+            request.refuse_dst()
+        else:
+            options["diff_src"] = request.dst()
+        return Divergence(request.src, request.src, axis=request.axis, **options)
 
     def special_values(self, pd: Any, name: str) -> tuple[float, ...]:
         """Not 100: whether a probability that small is 0 decides if a divergence is infinite."""

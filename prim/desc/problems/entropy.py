@@ -5,12 +5,13 @@ from typing import Any
 from prim.desc.data_type import FLOATS
 from prim.desc.ops.entropy import Entropy
 from prim.desc.primitive_desc import Problem
-from prim.desc.problems.base import Problems, Request
+from prim.desc.problems.base import AXIS, TEMPERATURE, Problems, Request
 from prim.desc.problems.draws import Draws
 
 
 class _Problems(Problems, op=Entropy):
     commands = ("entropy",)
+    command_options = (AXIS, TEMPERATURE)
 
     def draw(self, op: Any, draws: Draws) -> Problem:
         fields = draws.options(temperature=[0.7, 2.0])
@@ -23,4 +24,4 @@ class _Problems(Problems, op=Entropy):
         return Problem(Entropy(src, dst, axis=draws.axis, **fields), draws.attr())
 
     def from_command(self, request: Request) -> Entropy:
-        return Entropy(request.src, diff_src=request.dst(), axis=request.axis)
+        return Entropy(request.src, diff_src=request.dst(), axis=request.axis, **request.options)

@@ -11,13 +11,14 @@ from prim.desc.layout.strides import with_extent
 from prim.desc.ops.logsumexp import LogSumExp
 from prim.desc.ops.softmax import FORWARD_TYPES
 from prim.desc.primitive_desc import Problem
-from prim.desc.problems.base import Problems, Request, Tolerance
+from prim.desc.problems.base import AXIS, MASK, TEMPERATURE, Problems, Request, Tolerance
 from prim.desc.problems.draws import Draws
 from prim.desc.problems.softmax import draw_mask
 
 
 class _Problems(Problems, op=LogSumExp):
     commands = ("logsumexp",)
+    command_options = (AXIS, TEMPERATURE, MASK)
 
     def draw(self, op: Any, draws: Draws) -> Problem:
         src = draws.tensor("src", FORWARD_TYPES)
@@ -45,4 +46,4 @@ class _Problems(Problems, op=LogSumExp):
     def from_command(self, request: Request) -> LogSumExp:
         dims = with_extent(request.src.dims, request.axis, 1)
         dst = request.dst(dims, arithmetic_type(request.src.data_type))
-        return LogSumExp(request.src, dst, axis=request.axis)
+        return LogSumExp(request.src, dst, axis=request.axis, **request.options)

@@ -19,11 +19,33 @@ from prim.desc.ops.loss import (
     soft_capped,
 )
 from prim.desc.primitive_desc import Problem
-from prim.desc.problems.base import Problems, Request, Tolerance, random_log_probabilities
+from prim.desc.problems.base import (
+    AXIS,
+    REDUCTION,
+    TEMPERATURE,
+    Option,
+    Problems,
+    Request,
+    Tolerance,
+    random_log_probabilities,
+)
 from prim.desc.problems.draws import Draws, Unavailable
+
+_OPTIONS = (
+    AXIS,
+    TEMPERATURE,
+    REDUCTION,
+    Option("ignore_index", int, "the label of the rows to leave out"),
+    Option("label_smoothing", float, "from 0 to 1"),
+    Option("loss_weight", float, "what the gradient is multiplied by"),
+    Option("softcap", float, "the bound on the logits"),
+    Option("z_loss", float, "the factor of the squared logsumexp"),
+)
 
 
 class _LossProblems(Problems):
+    command_options = _OPTIONS
+
     def shared_fields(self, draws: Draws, has_logits: bool = True) -> dict[str, Any]:
         fields = draws.options(
             reduction=["sum", "none"],
@@ -84,7 +106,7 @@ def _random_indices(pd: Any, rng: Generator) -> np.ndarray:
 
 
 class _ForwardProblems(_LossProblems, op=SoftmaxLossForward):
-    commands = ("loss",)
+    commands = ("cross_entropy", "cross_entropy_with_grad", "loss")
 
     def draw(self, op: Any, draws: Draws) -> Problem:
         fields = self.shared_fields(draws) | draws.options(prop_kind=["forward_inference"])
@@ -93,8 +115,13 @@ class _ForwardProblems(_LossProblems, op=SoftmaxLossForward):
         return Problem(SoftmaxLossForward(draws.tensor("src", FLOATS), **fields), draws.attr())
 
     def from_command(self, request: Request) -> SoftmaxLossForward:
+        options = dict(request.options)
+        if request.command == "cross_entropy":
+            request.refuse_dst()
+        else:
+            options["diff_src"] = request.dst()
         labels = self.labels_for(request)
-        return SoftmaxLossForward(request.src, labels, diff_src=request.dst(), axis=request.axis)
+        return SoftmaxLossForward(request.src, labels, axis=request.axis, **options)
 
     def unspecified(self, name: str, expected: np.ndarray) -> np.ndarray | bool:
         if name != "workspace":
@@ -121,6 +148,7 @@ class _BackwardProblems(_LossProblems, op=SoftmaxLossBackward):
         return Problem(SoftmaxLossBackward(**fields), draws.attr())
 
     def from_command(self, request: Request) -> SoftmaxLossBackward:
-        return SoftmaxLossBackward(
-            self.labels_for(request), dst=request.src, diff_src=request.dst(), axis=request.axis
-        )
+        needs_logits = "softcap" in request.options or "z_loss" in request.options
+        fields = {"src" if needs_logits else "dst": request.src, **request.options}
+        labels = self.labels_for(request)
+        return SoftmaxLossBackward(labels, diff_src=request.dst(), axis=request.axis, **fields)

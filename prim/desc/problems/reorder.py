@@ -1,22 +1,25 @@
 """Problems for the reorder."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.random import Generator
 
 from prim.desc.attr import Accumulate, Attr, runtime_values
-from prim.desc.data_type import ALL_TYPES, INTEGERS
+from prim.desc.data_type import ALL_TYPES, FP8, INTEGERS, DataType
 from prim.desc.ops.reorder import Reorder
 from prim.desc.primitive_desc import PrimitiveDesc, Problem
 from prim.desc.problems.base import Problems, Request, Tolerance
 from prim.desc.problems.draws import Draws
 
+_DST_TYPES = {"quantize": DataType.s8, "dequantize": DataType.f32}
+
 
 class _Problems(Problems, op=Reorder):
-    commands = ("reorder",)
+    commands = ("convert", "quantize", "dequantize", "reorder")
     command_options = ()
+    command_types: ClassVar = {"dequantize": DataType.s8}
 
     def draw(self, op: Any, draws: Draws) -> Problem:
         others = Draws(draws.supports, -draws.seed, draws.dims, draws.axis)  # the two should differ
@@ -52,7 +55,13 @@ class _Problems(Problems, op=Reorder):
         return rng.uniform(0.05, 2, pd.arg_md(name).dims) if name.endswith("_scale") else None
 
     def from_command(self, request: Request) -> Reorder:
-        return Reorder(request.src, PrimitiveDesc.follow(request.dst(), request.src))
+        dst = request.dst(default_type=_DST_TYPES.get(request.command))
+        return Reorder(request.src, PrimitiveDesc.follow(dst, request.src))
+
+    def attr_from_command(self, request: Request) -> Attr:
+        if request.command == "quantize":
+            return Attr(runtime_scales=["dst"], saturate=request.dst_type in FP8)
+        return Attr(runtime_scales=["src"] if request.command == "dequantize" else [])
 
     def tolerance(self, pd: Any, name: str) -> Tolerance:
         return Tolerance(roundings=0)

@@ -7,14 +7,13 @@ import numpy as np
 from numpy.random import Generator
 
 from prim.desc.data_type import FLOATS, DataType
-from prim.desc.errors import InvalidArguments
 from prim.desc.ops.sampling import (
     FILTER_OPTIONS,
     FilterLogits,
     Sample,
 )
 from prim.desc.primitive_desc import Problem
-from prim.desc.problems.base import Problems, Request, Tolerance
+from prim.desc.problems.base import MASK, TEMPERATURE, Option, Problems, Request, Tolerance
 from prim.desc.problems.draws import Draws, Unavailable
 from prim.desc.problems.softmax import draw_mask
 
@@ -27,7 +26,17 @@ _TYPICAL_VALUES = {
 
 
 class _FilteringProblems(Problems):
-    command_options = ()
+    command_options = (
+        TEMPERATURE,
+        MASK,
+        Option("top_k", int, "keep so many of the likeliest tokens"),
+        Option("top_p", float, "keep this much probability (default: 0.9, if no filter is given)"),
+        Option("min_p", float, "keep the tokens with this share of the highest probability"),
+    )
+
+    def options_for(self, request: Request) -> Mapping[str, Any]:
+        has_filter = request.options.keys() & {"top_k", "top_p", "min_p"}
+        return request.options if has_filter else {"top_p": 0.9, **request.options}
 
     def shared_fields(self, draws: Draws) -> dict[str, Any]:
         fields = draws.options(**_TYPICAL_VALUES)
@@ -60,7 +69,7 @@ class _FilterProblems(_FilteringProblems, op=FilterLogits):
         return Problem(desc, draws.attr())
 
     def from_command(self, request: Request) -> FilterLogits:
-        return FilterLogits(request.src, request.dst(), top_p=0.9)
+        return FilterLogits(request.src, request.dst(), **self.options_for(request))
 
 
 class _SampleProblems(_FilteringProblems, op=Sample):
@@ -73,9 +82,8 @@ class _SampleProblems(_FilteringProblems, op=Sample):
         return Problem(Sample(**fields), draws.attr())
 
     def from_command(self, request: Request) -> Sample:
-        if request.dst_type or request.dst_layout != "any":
-            raise InvalidArguments("--dst-type, --dst-layout: sample's tokens are row-major s64")
-        return Sample(request.src, top_p=0.9)
+        request.refuse_dst()
+        return Sample(request.src, **self.options_for(request))
 
     def special_values(self, pd: Any, name: str) -> tuple[float, ...]:
         """Infinities and NaN would make it raise."""

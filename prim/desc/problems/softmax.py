@@ -14,6 +14,11 @@ from prim.desc.ops.softmax import ALGORITHMS, FORWARD_TYPES, SoftmaxBackward, So
 from prim.desc.pd_state import flatten
 from prim.desc.primitive_desc import Problem
 from prim.desc.problems.base import (
+    AXIS,
+    CAUSAL,
+    MASK,
+    TEMPERATURE,
+    Option,
     Problems,
     Request,
     Tolerance,
@@ -44,6 +49,13 @@ def _draw_post_op(draws: Draws, number: int) -> PostOp:
 
 class _ForwardProblems(Problems, op=SoftmaxForward):
     commands = ALGORITHMS
+    command_options = (
+        AXIS,
+        TEMPERATURE,
+        MASK,
+        CAUSAL,
+        Option("masked_rows", str, "nan or zero: what a row with nothing left gives"),
+    )
 
     def draw(self, op: Any, draws: Draws) -> Problem:
         options = draws.options(
@@ -64,8 +76,8 @@ class _ForwardProblems(Problems, op=SoftmaxForward):
         return Problem(desc, draws.attr(post_ops=post_ops, **scales))
 
     def from_command(self, request: Request) -> SoftmaxForward:
-        dst = request.dst()
-        return SoftmaxForward(request.src, dst, axis=request.axis, algorithm=request.command)
+        options = {"algorithm": request.command, **request.options}
+        return SoftmaxForward(request.src, request.dst(), axis=request.axis, **options)
 
     def input_values(
         self, pd: Any, name: str, rng: Generator, earlier: Mapping[str, np.ndarray]
@@ -91,7 +103,8 @@ class _ForwardProblems(Problems, op=SoftmaxForward):
 
 
 class _BackwardProblems(Problems, op=SoftmaxBackward):
-    commands = ("softmax_backward",)
+    commands = ("softmax_backward", "log_softmax_backward")
+    command_options = (AXIS, TEMPERATURE, MASK, CAUSAL)
 
     def draw(self, op: Any, draws: Draws) -> Problem:
         desc = SoftmaxBackward(
@@ -109,7 +122,8 @@ class _BackwardProblems(Problems, op=SoftmaxBackward):
         return Problem(desc, draws.attr())
 
     def from_command(self, request: Request) -> SoftmaxBackward:
-        return SoftmaxBackward(request.src, diff_src=request.dst(), axis=request.axis)
+        options = {"algorithm": request.command.removesuffix("_backward"), **request.options}
+        return SoftmaxBackward(request.src, diff_src=request.dst(), axis=request.axis, **options)
 
     def input_values(
         self, pd: Any, name: str, rng: Generator, earlier: Mapping[str, np.ndarray]

@@ -47,8 +47,10 @@ class Frame:
 
     def array(self, position: ValueLike, data_type: Any, vector: VectorType) -> Pointer:
         """The data of one of the arrays that the launch is called with."""
-        if isinstance(position, int):
-            self._array_count = max(self._array_count, position + 1)
+        if not isinstance(position, Value):
+            if position < 0:
+                raise IndexError(f"array: positions count from 0, got {position}")
+            self._array_count = max(self._array_count, int(position) + 1)
         return Pointer.at(first_field(self._arrays[position]), data_type_of(data_type), vector)
 
     def integer(self, name: str) -> Value:
@@ -70,9 +72,10 @@ class Frame:
         float_mode.flush_results()
 
     def stop(self, *, failed: bool = False) -> None:
-        """Leave the kernel, from inside `when`. After a failure no later stage runs."""
+        """Leave the kernel, as from inside `when`. After a failure no later stage runs."""
         self._status.value = as_value(int(failed))
         builder().branch(self._exit)
+        builder().position_at_end(builder().append_basic_block())  # for code that cannot run
 
     def _parameter(self, name: str, kind: str) -> Value:
         if self._parameters.setdefault(name, kind) != kind:

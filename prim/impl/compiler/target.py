@@ -24,13 +24,13 @@ def interpreter() -> tuple[Any, ...]:
 
 
 def _is_foreign(tier: str) -> bool:
-    return TIERS[tier].family not in (None, isa.HOST_FAMILY)
+    return TIERS[tier].family not in (None, isa.host_family())
 
 
 def _new_machine(tier: str) -> Any:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    family = TIERS[tier].family or isa.HOST_FAMILY
+    family = TIERS[tier].family or isa.host_family()
     triple = binding.get_process_triple()
     if family and _is_foreign(tier):
         triple = f"{family.value}-unknown-linux-gnu"
@@ -49,6 +49,18 @@ def _new_machine(tier: str) -> Any:
 _machine = functools.cache(_new_machine)
 
 
+def _verify(module: Any) -> None:
+    try:
+        module.verify()
+    except RuntimeError as error:
+        if "does not dominate all uses" not in str(error):
+            raise
+        raise TypeError(
+            "a value that was computed inside loop(), sweep(), tasks() or when() is used after it: "
+            "make a Var before the block, and assign to its .value inside"
+        ) from error
+
+
 def _optimised(source: str, tier: str) -> Any:
     machine = _machine(tier)
     tuning = "generic" if _is_foreign(tier) else isa.host()[0]
@@ -57,7 +69,7 @@ def _optimised(source: str, tier: str) -> Any:
     module = binding.parse_assembly(source, binding.create_context())
     module.triple = machine.triple
     module.data_layout = str(machine.target_data)
-    module.verify()
+    _verify(module)
     options = binding.create_pipeline_tuning_options(speed_level=2)
     # Kernels spell out their own vectors and unrolling.
     options.loop_vectorization = options.slp_vectorization = False

@@ -34,6 +34,7 @@ inlined = register_jitable(**_OPTIONS, forceinline=True)
 row_function = register_jitable(**_OPTIONS)
 
 _BLOCK = 256  # so many terms are added in their own precision before the sum moves to f64
+_STRIDED_BLOCK = 16  # a strided loop adds them one by one, and not in several lanes
 
 
 def widen(element: Any, like: Real) -> Real:
@@ -59,9 +60,24 @@ def _(value: Any, dtype: Any) -> Any:
 
 
 @inlined
-def block(start: int, size: int) -> range:
+def block_size(row: Row) -> int:
+    return _BLOCK if row.strides[0] == row.itemsize else _STRIDED_BLOCK
+
+
+@inlined
+def block(row: Row, start: int) -> range:
     """The indices of one block. Being unsigned, they need no test for counting from the end."""
-    return range(np.uint64(start), np.uint64(min(start + _BLOCK, size)))
+    return range(np.uint64(start), np.uint64(min(start + block_size(row), row.size)))
+
+
+@inlined
+def leading_bits(term: Real) -> Real:
+    """A term from 0 to 1, rounded so coarsely that a block of them adds up without error.
+
+    The remainders are summed apart, where a large term cannot swallow the small ones.
+    """
+    largest_sum = type(term)(_BLOCK)
+    return (term + largest_sum) - largest_sum
 
 
 @inlined
@@ -82,21 +98,21 @@ def largest(row: Row, like: Real) -> Real:
 
 @inlined
 def log_total(row: Row, top: Real, sharpness: Real) -> float:
-    """log(sum(exp((x - top) * sharpness))). The maxima's ones stay apart from a tiny rest."""
+    """log(sum(exp((x - top) * sharpness))), which is accurate even if the sum is close to 1."""
     real = type(top)
-    rest = 0.0
-    maxima = 0.0
-    for start in range(0, row.size, _BLOCK):
-        block_rest = real(0)
-        block_maxima = real(0)
-        for index in block(start, row.size):
-            z = (widen(row[index], top) - top) * sharpness
-            term = exp_nonpositive(z)
-            block_rest = running_sum(block_rest, real(0) if z == 0 else term)
-            block_maxima = running_sum(block_maxima, real(1) if z == 0 else real(0))
-        rest += block_rest
-        maxima += block_maxima
-    excess = rest + (maxima - 1)
+    excess = -1.0
+    remainders = 0.0
+    for start in range(0, row.size, block_size(row)):
+        block_leading = real(0)
+        block_remainders = real(0)
+        for index in block(row, start):
+            term = exp_nonpositive((widen(row[index], top) - top) * sharpness)
+            leading = leading_bits(term)
+            block_leading = running_sum(block_leading, leading)
+            block_remainders = running_sum(block_remainders, term - leading)
+        excess += block_leading
+        remainders += block_remainders
+    excess += remainders
     return log(real(excess + 1)) if excess > 0.5 else math.log1p(excess)
 
 
@@ -110,13 +126,16 @@ def softmax(x: Row, y: Row, sharpness: Real) -> None:
 def softmax_through(x: Row, exponentials: Row, y: Row, sharpness: Real) -> None:
     top = largest(x, sharpness)
     total = 0.0
-    for start in range(0, x.size, _BLOCK):
-        block_total = type(top)(0)
-        for index in block(start, x.size):
+    for start in range(0, x.size, block_size(x)):
+        block_leading = type(top)(0)
+        block_remainders = type(top)(0)
+        for index in block(x, start):
             exponential = exp_nonpositive((widen(x[index], top) - top) * sharpness)
             exponentials[index] = exponential
-            block_total = running_sum(block_total, exponential)
-        total += block_total
+            leading = leading_bits(exponential)
+            block_leading = running_sum(block_leading, leading)
+            block_remainders = running_sum(block_remainders, exponential - leading)
+        total += np.float64(block_leading) + block_remainders
     factor = type(top)(1 / total)
     for index in range(x.size):
         y[index] = narrow(exponentials[index] * factor, y.dtype)

@@ -4,8 +4,17 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from prim.impl.vector.carried import refusing_carried_values
 from prim.impl.vector.emitter import I64, builder, current
-from prim.impl.vector.value import Value, ValueLike, as_value, maximum, minimum
+from prim.impl.vector.value import (
+    Value,
+    ValueLike,
+    as_scalar,
+    as_value,
+    check_condition,
+    maximum,
+    minimum,
+)
 
 
 class Var:
@@ -37,7 +46,9 @@ def loop(start: ValueLike, stop: ValueLike, step: ValueLike = 1) -> Iterator[Val
     The body is run once, to emit it, and must not `break`.
     """
     b = builder()
-    first, last, stride = (as_value(bound).to(I64) for bound in (start, stop, step))
+    if not isinstance(step, Value) and step < 1:
+        raise ValueError(f"loop: expected a step of at least 1, got {step}")
+    first, last, stride = (as_scalar("loop", bound).to(I64) for bound in (start, stop, step))
     before = b.block
     body = b.append_basic_block()
     after = b.append_basic_block()
@@ -45,7 +56,8 @@ def loop(start: ValueLike, stop: ValueLike, step: ValueLike = 1) -> Iterator[Val
     b.position_at_end(body)
     index = b.phi(I64)
     index.add_incoming(first.ir, before)
-    yield Value(index)
+    with refusing_carried_values():
+        yield Value(index)
     following = Value(b.add(index, stride.ir, flags=["nsw"]))
     index.add_incoming(following.ir, b.block)
     b.cbranch((following < last).ir, body, after)
@@ -62,6 +74,9 @@ def spans(first: Value, last: Value, size: Value) -> Iterator[tuple[Value, Value
 @contextlib.contextmanager
 def when(condition: Value, *, likely: bool | None = None) -> Iterator[None]:
     """`if` at run time, on a scalar condition. `likely` is a hint for the code's layout."""
+    check_condition("when", condition)
+    if condition.lanes:
+        raise TypeError(f"when: expected a scalar, got {condition}: where() chooses lane by lane")
     with builder().if_then(condition.ir, likely):
         yield
 

@@ -18,24 +18,27 @@ I1, I8, I16, I32, I64 = (ir.IntType(width) for width in (1, 8, 16, 32, 64))
 
 
 class Emitter:
-    def __init__(self, builder: ir.IRBuilder, entry: ir.IRBuilder, tier: str) -> None:
+    def __init__(
+        self, builder: ir.IRBuilder, prologue: ir.IRBuilder, slots: ir.IRBuilder, tier: str
+    ) -> None:
         self.function = builder.function
         self.tier = tier
         self.builder = builder
-        self._entry = entry
+        self._prologue = prologue
+        self._slots = slots
 
     @contextlib.contextmanager
     def at_entry(self) -> Iterator[None]:
         """Emit at the start of the function, where the result is in scope everywhere."""
         builder = self.builder
-        self.builder = self._entry
+        self.builder = self._prologue
         try:
             yield
         finally:
             self.builder = builder
 
     def allocate(self, element: ir.Type, count: int = 1) -> ir.Value:
-        slot = self._entry.alloca(ir.ArrayType(element, count) if count > 1 else element)
+        slot = self._slots.alloca(ir.ArrayType(element, count) if count > 1 else element)
         slot.type = POINTER
         return slot
 
@@ -50,19 +53,23 @@ class Emitter:
 _current: ContextVar[Emitter] = ContextVar("emitter")
 
 
-def emitting(function: ir.Function, tier: str) -> contextlib.AbstractContextManager[Emitter]:
+@contextlib.contextmanager
+def emitting(function: ir.Function, tier: str) -> Iterator[Emitter]:
     """Write the body of a new function."""
-    entry = ir.IRBuilder(function.append_basic_block())
-    body = function.append_basic_block()
-    entry.position_before(entry.branch(body))
-    return _using(Emitter(ir.IRBuilder(body), entry, tier))
+    # Stack slots must be in the first block. The prologue follows it, and so may have loops.
+    slots, prologue, body = (ir.IRBuilder(function.append_basic_block()) for _ in range(3))
+    slots.position_before(slots.branch(prologue.block))
+    start = body.block
+    with _using(Emitter(body, prologue, slots, tier)) as emitter:
+        yield emitter
+    prologue.branch(start)
 
 
 def emitting_into(builder: ir.IRBuilder) -> contextlib.AbstractContextManager[Emitter]:
     """Write scalar code into another compiler's function, whatever CPU that is for."""
     entry = ir.IRBuilder()
     entry.position_at_start(builder.function.entry_basic_block)
-    return _using(Emitter(builder, entry, "portable"))
+    return _using(Emitter(builder, entry, entry, "portable"))
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ _INTRINSICS: dict[Family | None, Any] = {Family.X86: x86, Family.ARM: arm}
 
 def _intrinsics() -> Any:
     """None on a CPU of another family, whose mode is left alone."""
-    return _INTRINSICS.get(TIERS[current().tier].family or isa.HOST_FAMILY)
+    return _INTRINSICS.get(TIERS[current().tier].family or isa.host_family())
 
 
 def set_default() -> Value:

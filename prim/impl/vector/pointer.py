@@ -1,6 +1,5 @@
 """Pointers that know their element type, and the vectors that they load."""
 
-import math
 from typing import Any
 
 import attrs
@@ -12,7 +11,19 @@ from prim.impl.vector.control import loop
 from prim.impl.vector.convert import Narrowing, narrow, storage, widen
 from prim.impl.vector.emitter import I32, I64, POINTER, VOID, builder, can, current, mangled
 from prim.impl.vector.lanes import concatenate, constants
-from prim.impl.vector.value import Value, ValueLike, as_value, splat, where
+from prim.impl.vector.value import (
+    Value,
+    ValueLike,
+    as_scalar,
+    as_value,
+    maximum,
+    minimum,
+    opaque_integer,
+    splat,
+    where,
+)
+
+_MOST_UNROLLED_STORES = 32
 
 
 @attrs.frozen
@@ -33,7 +44,7 @@ class VectorType:
 
     def full(self, scalar: ValueLike, parts: int = 1) -> Value:
         """`scalar` in every lane."""
-        converted = as_value(scalar).to(self.element).ir
+        converted = as_scalar("full", scalar).to(self.element).ir
         return Value(*[splat(converted, self.lanes) if self.lanes else converted] * parts)
 
     def first(self, count: ValueLike) -> Value:
@@ -57,15 +68,22 @@ class Pointer:
     @staticmethod
     def stack(vector: VectorType, count: int, data_type: DataType | None = None) -> "Pointer":
         """Room for `count` elements on the stack, zero when the kernel starts."""
+        if not isinstance(count, int):
+            raise TypeError(f"stack: the count must be known at compile time, got {count!r}")
         data_type = data_type or vector.data_type
-        slot = current().allocate(storage(data_type), count)
+        # By vectors: LLVM would split an array of zeros into single elements, and compile slowly.
+        lanes = vector.lanes or 1
+        starts = range(0, count, lanes)
+        size = len(starts) * lanes
+        slot = current().allocate(storage(data_type), size)
         slot.align = 64
         room = Pointer(slot, data_type, vector)
-        # By vectors: LLVM would split an array of zeros into single elements, and compile slowly.
-        lanes = math.gcd(count, vector.lanes or 1)
+        zeros = Value(ir.VectorType(storage(data_type), lanes)(None))
         with current().at_entry():
-            for start in range(0, count, lanes):
-                room.write(start, Value(ir.VectorType(storage(data_type), lanes)(None)))
+            # Without a loop, LLVM can keep a small room in registers.
+            is_small = len(starts) <= _MOST_UNROLLED_STORES
+            for start in starts if is_small else loop(0, size, lanes):
+                room.write(start, zeros)
         return room
 
     @staticmethod
@@ -88,8 +106,10 @@ class Pointer:
     def __add__(self, index: ValueLike) -> "Pointer":
         if isinstance(index, int) and index == 0:
             return self
-        offset = index if self._stride_is(1) else as_value(index) * self.stride
-        position = [as_value(offset).to(I64).ir]
+        offset = as_scalar("index", index)
+        if not self._stride_is(1):
+            offset *= as_scalar("stride", self.stride)
+        position = [offset.to(I64).ir]
         address = builder().gep(self.address, position, source_etype=storage(self.data_type))
         return Pointer(address, self.data_type, self.vector, self.stride)
 
@@ -98,43 +118,60 @@ class Pointer:
         return widen(self.read(index, 0), self.data_type, self.vector.element)
 
     def __setitem__(self, index: ValueLike, scalar: ValueLike) -> None:
-        self.write(index, narrow(as_value(scalar), self.data_type))
+        self.write(index, narrow(as_scalar("pointer[index] = x", scalar), self.data_type))
 
     def load(
         self,
         index: ValueLike = 0,
-        count: Value | None = None,
+        count: "ValueLike | None" = None,
         fill: ValueLike = 0,
         *,
         parts: int = 1,
     ) -> Value:
-        """A vector from `index` on. With `count`, only that many elements are read, then `fill`."""
+        """`parts` vectors from `index` on. With `count`, only so many elements, then `fill`."""
+        if not isinstance(parts, int) or parts < 1:
+            raise ValueError(f"parts: expected a positive Python integer, got {parts!r}")
         lanes = self.vector.lanes
         here = self + index
         if count is None:
             stored = Value.join(here.read(part * lanes, lanes) for part in range(parts))
             return widen(stored, self.data_type, self.vector.element)
-        x = widen(here.read(0, lanes, count), self.data_type, self.vector.element)
-        return where(self.vector.first(count), x, fill)
+        counts = _counts_by_part(count, lanes, parts)
+        stored = Value.join(
+            (here + part * lanes)._read_first(lanes, own) for part, own in enumerate(counts)
+        )
+        is_read = Value.join(self._mask(lanes, own) for own in counts)
+        return where(is_read, widen(stored, self.data_type, self.vector.element), fill)
 
     def store(
         self,
         index: ValueLike,
-        x: Value,
-        count: Value | None = None,
+        x: ValueLike,
+        count: "ValueLike | None" = None,
         *,
         narrowing: Narrowing = Narrowing.EXACT,
     ) -> None:
-        """Convert and store a vector at `index`; with `count`, only its first lanes."""
-        stored = narrow(x if x.lanes else self.vector.full(x), self.data_type, narrowing)
-        self.write(index, stored, count)
+        """Convert and store each part of x from `index` on; with `count`, only so many elements.
 
-    def read(self, index: ValueLike, lanes: int, count: Value | None = None) -> Value:
+        A scalar fills a whole vector. `pointer[index] = scalar` stores one element.
+        """
+        x = as_value(x)
+        if not x.lanes:
+            x = self.vector.full(x)
+        if x.lanes != self.vector.lanes:
+            raise TypeError(
+                f"store: the pointer's vector has {self.vector.lanes} lanes, got {x}: "
+                "give frame.array the vector that x was computed with"
+            )
+        self.write(index, narrow(x, self.data_type, narrowing), count)
+
+    def read(self, index: ValueLike, lanes: int, count: "ValueLike | None" = None) -> Value:
         """Elements as they are stored, without conversion; one scalar if `lanes` is 0."""
         here = self + index
         element = storage(self.data_type)
         if count is not None:
-            return here._read_first(count)
+            (own,) = _counts_by_part(count, lanes, 1)
+            return here._read_first(lanes, own)
         if not lanes or self._stride_is(1):
             loaded = ir.VectorType(element, lanes) if lanes else element
             return Value(builder().load(here.address, typ=loaded, align=1))
@@ -147,7 +184,7 @@ class Pointer:
         self,
         index: ValueLike,
         stored: Value,
-        count: Value | None = None,
+        count: "ValueLike | None" = None,
         *,
         streaming: bool = False,
     ) -> None:
@@ -155,7 +192,8 @@ class Pointer:
         here = self + index
         pieces = stored.split()
         if count is not None:
-            here._write_first(stored, count)
+            for part, own in enumerate(_counts_by_part(count, stored.lanes, len(pieces))):
+                (here + part * stored.lanes)._write_first(pieces[part], own)
             return
         if stored.lanes and not self._stride_is(1):
             pieces = [part.lane(lane) for part in pieces for lane in range(stored.lanes)]
@@ -176,14 +214,17 @@ class Pointer:
             address = (self + (index + offset)).address
             current().call("llvm.prefetch.p0", VOID, address, I32(0), I32(level), I32(1))
 
-    def _read_first(self, count: Value) -> Value:
-        lanes = self.vector.lanes
+    def _mask(self, lanes: int, count: Value) -> Value:
+        # If LLVM 22 sees that a narrowing store has one lane, it writes that lane at full width.
+        return VectorType(self.data_type, lanes).first(opaque_integer(count))
+
+    def _read_first(self, lanes: int, count: Value) -> Value:
         if not (self._stride_is(1) and can(Can.MASK_MEMORY)):
             buffer = Pointer.stack(self.vector, lanes, self.data_type)
             copy_elements(self, buffer, count)
             return buffer.read(0, lanes)
         zeros = ir.VectorType(storage(self.data_type), lanes)(None)
-        mask = self.vector.first(count)
+        mask = self._mask(lanes, count)
         name = f"llvm.masked.load.{mangled(zeros.type)}.p0"
         return Value(current().call(name, zeros.type, self.address, I32(1), mask.ir, zeros))
 
@@ -194,10 +235,19 @@ class Pointer:
             copy_elements(buffer, self, count)
             return
         name = f"llvm.masked.store.{mangled(stored.ir.type)}.p0"
-        current().call(name, VOID, stored.ir, self.address, I32(1), self.vector.first(count).ir)
+        mask = self._mask(stored.lanes, count)
+        current().call(name, VOID, stored.ir, self.address, I32(1), mask.ir)
 
     def _stride_is(self, constant: int) -> bool:
         return isinstance(self.stride, int) and self.stride == constant
+
+
+def _counts_by_part(count: ValueLike, lanes: int, parts: int) -> list[Value]:
+    """How many of the first `count` elements lie in each of some vectors, from 0 to `lanes`."""
+    if not lanes:
+        raise TypeError("count: a pointer to scalars takes none: use pointer[index] under when()")
+    total = maximum(as_scalar("count", count).to(I64), 0)
+    return [minimum(maximum(total - part * lanes, 0), lanes) for part in range(parts)]
 
 
 def copy_elements(source: Pointer, target: Pointer, count: ValueLike) -> None:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from prim.impl.vector.control import loop, when
+from prim.impl.vector.emitter import I64
 from prim.impl.vector.pointer import VectorType
-from prim.impl.vector.value import Value, ValueLike, as_value
+from prim.impl.vector.value import Value, ValueLike, as_scalar, maximum
 
 
 def sweep(vector: VectorType, length: ValueLike) -> Iterator[tuple[Value, Value | None]]:
@@ -14,9 +15,10 @@ def sweep(vector: VectorType, length: ValueLike) -> Iterator[tuple[Value, Value 
 
     `vector` gives the lanes of one step.
     """
-    length = as_value(length)
-    whole = length & -vector.lanes
+    length = maximum(as_scalar("length", length).to(I64), 0)
+    rest = length % vector.lanes
+    whole = length - rest
     for index in loop(0, whole, vector.lanes):
         yield index, None
-    with when(whole < length):
-        yield whole, length - whole
+    with when(rest > 0):
+        yield whole, rest

@@ -61,8 +61,9 @@ class Value:
     @property
     def ir(self) -> Any:
         """The LLVM value of the only part."""
-        (only,) = self.parts
-        return only
+        if len(self.parts) != 1:
+            raise TypeError(f"expected one vector, got {self}: take each of its split() in turn")
+        return self.parts[0]
 
     @property
     def element(self) -> Any:
@@ -97,7 +98,11 @@ class Value:
 
     def lane(self, index: ValueLike) -> "Value":
         """One lane, as a scalar."""
-        return Value(builder().extract_element(self.ir, as_value(index).ir))
+        if not self.lanes:
+            raise TypeError(f"{self} is a scalar already, and has no lanes")
+        if not isinstance(index, Value) and not 0 <= index < self.lanes:
+            raise IndexError(f"lane: expected 0 to {self.lanes - 1}, got {index}")
+        return Value(builder().extract_element(self.ir, as_scalar("lane", index).ir))
 
     __add__ = _operator("fadd", "add")
     __radd__ = _operator("fadd", "add", True)
@@ -142,6 +147,21 @@ def as_value(operand: ValueLike) -> Value:
     if isinstance(operand, Value):
         return operand
     return Value(_constant(F64 if isinstance(operand, float | np.floating) else I64, operand))
+
+
+def as_scalar(name: str, operand: ValueLike) -> Value:
+    """As `as_value`, where a vector would make no sense."""
+    value = as_value(operand)
+    if value.lanes:
+        raise TypeError(f"{name}: expected a scalar, got {value}: pick a lane, as with .lane(0)")
+    return value
+
+
+def check_condition(name: str, condition: Value) -> None:
+    if not isinstance(condition, Value):
+        raise TypeError(f"{name}: {condition!r} is known at compile time: use Python's if")
+    if condition.element != I1:
+        raise TypeError(f"{name}: expected a comparison, such as x != 0, got {condition}")
 
 
 def lanewise(emit: Callable[..., ir.Value], *operands: ValueLike) -> Value:
@@ -230,6 +250,7 @@ def intrinsic(name: str, *operands: ValueLike) -> Value:
 
 def where(condition: Value, x: ValueLike, y: ValueLike) -> Value:
     """x in the lanes where the condition holds, else y."""
+    check_condition("where", condition)
     shape = lanewise(lambda first, _: first, x, y)
     if condition.lanes and (not shape.lanes or len(shape.parts) < len(condition.parts)):
         one = shape.parts[0] if shape.lanes else splat(shape.ir, condition.lanes)
@@ -296,6 +317,12 @@ def sqrt(x: Value) -> Value:
 def opaque(x: Value) -> Value:
     """The float x, but LLVM cannot tell where it came from."""
     return intrinsic("arithmetic.fence", x)
+
+
+def opaque_integer(x: Value) -> Value:
+    """The scalar integer x, which LLVM cannot take for a constant. It costs no instruction."""
+    identity = ir.InlineAsm(ir.FunctionType(x.element, [x.element]), "", "=r,0")
+    return Value(builder().call(identity, [x.ir], attrs=("readnone",)))
 
 
 def is_whole_vector(x: Value) -> bool:

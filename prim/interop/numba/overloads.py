@@ -110,13 +110,26 @@ def _extent(array: Any) -> tuple[int, int]:
 
 
 @register_jitable
+def _overlaps_itself(array: Any) -> bool:
+    """Whether some dimension's step is shorter than the span of those with shorter steps."""
+    for dim in range(array.ndim):
+        step = abs(array.strides[dim])
+        span = array.itemsize
+        for inner in range(array.ndim):
+            if inner != dim and abs(array.strides[inner]) <= step:
+                span += (array.shape[inner] - 1) * abs(array.strides[inner])
+        if array.shape[dim] > 1 and step < span:
+            return array.size > 0
+    return False
+
+
+@register_jitable
 def _is_unsafe_out(x: Any, out: Any) -> bool:
     """Whether writing one row of `out` might change a part of x that is still to be read."""
     if out.shape != x.shape:
         raise InvalidArguments("out: expected the shape of x")
-    for dim in range(out.ndim):
-        if out.strides[dim] == 0 and out.shape[dim] > 1 and out.size:
-            raise InvalidArguments("out: its elements overlap one another")
+    if _overlaps_itself(out):
+        raise InvalidArguments("out: its elements overlap one another")
     x_low, x_high = _extent(x)
     out_low, out_high = _extent(out)
     is_x = x_low == out_low and x.strides == out.strides and x.itemsize == out.itemsize

@@ -7,7 +7,7 @@ import re
 import numpy as np
 import oracle
 import pytest
-from helpers import INF, NAN, ROOT, assert_close, logits, wide
+from helpers import INF, NAN, ROOT, assert_close, logits, thorough, wide
 from numpy.testing import assert_array_equal
 
 import prim
@@ -76,6 +76,18 @@ def test_the_numeric_rules(numba_only):
     loss, gradient = prim.cross_entropy_with_grad(x[:2], [0, -100])
     assert loss == pytest.approx(2.0611536e-9, 1e-5, 0)
     assert_close(gradient, np.array([[-2.0611536e-9, 2.0611536e-9, 0], [0, 0, 0]]))
+
+
+@pytest.mark.parametrize("axis", [1, thorough(0)])
+def test_a_large_term_does_not_swallow_the_small_ones(numba_only, axis):
+    for length in (15, 31, 256, 1000):
+        rows = np.full((3, length), -16.7, np.float32)
+        rows[:, 0] = 0
+        rows[1, 1] = -0.001
+        rows[2, 1:] = -17
+        x = rows if axis else rows.T.copy()
+        assert np.abs(wide(prim.softmax(x, axis)).sum(axis) - 1).max() < 3e-7
+        assert_close(prim.log_softmax(x, axis), oracle.log_softmax(x, axis))
 
 
 @pytest.mark.thorough

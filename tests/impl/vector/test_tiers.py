@@ -10,7 +10,7 @@ from prim import MemoryDesc
 from prim.engine import isa
 from prim.engine.tiers import TIERS, Family
 
-on_x86 = pytest.mark.skipif(isa.HOST_FAMILY is not Family.X86, reason="it names x86's features")
+on_x86 = pytest.mark.skipif(isa.host_family() is not Family.X86, reason="it names x86's features")
 
 
 @on_x86
@@ -39,11 +39,34 @@ def test_a_target_above_the_host_does_not_raise_the_tier(monkeypatch):
 
 def test_a_cap_from_the_other_family_gives_the_portable_tier(monkeypatch):
     with monkeypatch.context() as on_arm:
-        on_arm.setattr(isa, "HOST_FAMILY", Family.ARM)
+        on_arm.setattr(isa, "host_family", lambda: Family.ARM)
         found = [prim.Engine(max_isa=cap).isa for cap in (None, "all", "neon", "avx2", "portable")]
     assert found == ["neon", "neon", "neon", "portable", "portable"]
     monkeypatch.setattr(isa, "available_tiers", lambda: ("portable", "avx2"))
     assert prim.Engine(max_isa="neon").isa == "portable"
+
+
+def test_onednns_arm_levels_give_neon(monkeypatch):
+    monkeypatch.setattr(isa, "host_family", lambda: Family.ARM)
+    for level in ("ADVANCED_SIMD", "SVE_128", "SVE_256", "SVE_512"):
+        monkeypatch.setenv("PRIM_MAX_CPU_ISA", level)
+        assert prim.Engine().isa == "neon"
+
+
+@pytest.mark.parametrize(
+    ("triple", "machine", "best"),
+    [
+        ("x86_64-pc-windows-msvc", "ARM64", "avx2"),
+        ("arm64-apple-darwin24.0.0", "x86_64", "neon"),
+        ("i686-pc-linux-gnu", "x86_64", "portable"),
+    ],
+)
+def test_the_tier_follows_the_process_and_not_the_machine(monkeypatch, triple, machine, best):
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    monkeypatch.setattr("llvmlite.binding.get_process_triple", lambda: triple)
+    monkeypatch.setattr(isa, "host_family", isa.host_family.__wrapped__)
+    monkeypatch.setattr(isa, "host", lambda: ("haswell", frozenset(TIERS["avx2"].features)))
+    assert prim.Engine().isa == best
 
 
 BF16 = MemoryDesc((70, 300), "bf16")

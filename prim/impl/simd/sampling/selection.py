@@ -154,8 +154,12 @@ class Selection:
 
 
 def _ordered(bits: Value) -> Value:
-    """A float's bits as an integer that rises with it. The same turns such an integer back."""
-    return where(bits < 0, bits ^ (2 ** (width(bits.element) - 1) - 1), bits)
+    """A float's bits as an integer that rises with it. The same turns such an integer back.
+
+    Both zeros give 0, so that no bin's bound falls between two values that compare equal.
+    """
+    sign_bit = -(2 ** (width(bits.element) - 1))
+    return where(bits < 0, sign_bit - bits, bits)
 
 
 def _bit_length(x: Value) -> Value:
