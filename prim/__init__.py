@@ -8,6 +8,7 @@ from prim.desc.data_type import DataType
 from prim.desc.errors import DataNotBound, InvalidArguments, PrimError, Unimplemented
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc
+from prim.desc.ops.attention.descriptors import AttentionBackward, AttentionForward
 from prim.desc.ops.divergence import Divergence
 from prim.desc.ops.entropy import Entropy
 from prim.desc.ops.logsumexp import LogSumExp
@@ -24,6 +25,7 @@ from prim.engine.implementation import Implementation
 from prim.engine.memory import Memory
 from prim.engine.primitive import Primitive
 from prim.engine.registry import implementations, register, unregister
+from prim.functions.attention import attention, attention_backward
 from prim.functions.distributions import divergence, divergence_with_grad, entropy
 from prim.functions.elementwise import convert, scaled_sum
 from prim.functions.engines import using
@@ -39,6 +41,8 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Accumulate",
+    "AttentionBackward",
+    "AttentionForward",
     "Attr",
     "AxisPrimitiveDesc",
     "Binary",
@@ -68,6 +72,8 @@ __all__ = [
     "SoftmaxLossForward",
     "Sum",
     "Unimplemented",
+    "attention",
+    "attention_backward",
     "cache_info",
     "clear_caches",
     "convert",

@@ -11,7 +11,7 @@ from machine import Machine, exit_without_teardown
 
 from prim.engine import isa
 from prim.engine.tiers import TIERS
-from prim.impl.compiler import launcher, parallel, target
+from prim.impl.compiler import launcher, object_layout, parallel, target
 from prim.impl.vector import x86
 from prim.impl.vector.value import Value
 
@@ -40,6 +40,9 @@ def _emulated_launcher() -> Callable[[bytes, tuple[Any, ...]], int]:
             if isinstance(item, np.ndarray):
                 start, stop = np.lib.array_utils.byte_bounds(item)
                 _machine.share(start, stop - start)
+                if item.ndim:  # its strides follow its shape
+                    shape = ctypes.c_int64.from_address(id(item) + 8 * object_layout.SHAPE)
+                    _machine.share(shape.value, 16 * item.ndim)
         return _machine.call(entry, program_address, id(items))
 
     return launch

@@ -32,7 +32,11 @@ class Memory:
                 f"buffer: too small for {md}: expected {md.nbytes} bytes, got {data.size}"
             )
         self._raw: np.ndarray | None = data[: md.nbytes].view(md.data_type.storage)
-        self._first = self._raw[md.offset :]  # an array whose data starts at the first element
+        # Its data starts at the first element. It is flat unless strides can describe the tensor.
+        self._first = self._raw[md.offset :]
+        if md.nbytes and not md.inner_blocks:
+            strides = [stride * md.data_type.itemsize for stride in md.strides]
+            self._first = np.ndarray(md.dims, md.data_type.storage, self._first, 0, strides)
         self._pin = Pin(data)
 
     @classmethod

@@ -20,6 +20,8 @@ class Can(enum.Flag):
     ROUND_TO_INTEGER = enum.auto()
     CONVERT_F16 = enum.auto()
     CONVERT_BF16 = enum.auto()
+    MULTIPLY_BF16_PAIRS = enum.auto()
+    """It adds two products of bf16 numbers to each f32 lane."""
     PROPAGATE_NAN = enum.auto()
     """Its maximum and minimum give NaN if either operand is."""
     FLUSH_RESULTS = enum.auto()
@@ -45,6 +47,8 @@ class Tier(NamedTuple):
     features: tuple[str, ...]
     """What it needs of the CPU, as LLVM spells it."""
     vector_bytes: int
+    registers: int
+    """How many vectors it holds."""
     can: Can
 
 
@@ -57,18 +61,24 @@ _AS_AVX512 = _AS_AVX2 | Can.PERMUTE_PAIRS | Can.COMPRESS | Can.SCALE_BY_POWER
 TIERS = {
     tier.name: tier
     for tier in (
-        Tier("portable", None, (), 16, Can.NOTHING_MORE),
-        Tier("avx2", Family.X86, _AVX2, 32, _AS_AVX2),
-        Tier("avx512_core", Family.X86, _AVX512, 64, _AS_AVX512),
+        Tier("portable", None, (), 16, 16, Can.NOTHING_MORE),
+        Tier("avx2", Family.X86, _AVX2, 32, 16, _AS_AVX2),
+        Tier("avx512_core", Family.X86, _AVX512, 64, 32, _AS_AVX512),
         Tier(
             "avx512_core_bf16",
             Family.X86,
             (*_AVX512, "avx512bf16"),
             64,
-            _AS_AVX512 | Can.CONVERT_BF16,
+            32,
+            _AS_AVX512 | Can.CONVERT_BF16 | Can.MULTIPLY_BF16_PAIRS,
         ),
         Tier(
-            "neon", Family.ARM, ("neon",), 16, _ARITHMETIC | Can.PROPAGATE_NAN | Can.PERMUTE_BYTES
+            "neon",
+            Family.ARM,
+            ("neon",),
+            16,
+            32,
+            _ARITHMETIC | Can.PROPAGATE_NAN | Can.PERMUTE_BYTES,
         ),
     )
 }

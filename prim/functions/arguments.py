@@ -96,14 +96,17 @@ def checked_out(out: Any, shape: tuple[int, ...], wanted: DataType | None) -> np
         raise InvalidArguments(f"out: expected the data type {wanted}, got {data_type}")
     if not array.flags.writeable:
         raise InvalidArguments("out: expected a writable array, got a read-only one")
-    if not array.flags.forc:
-        steps = [abs(step) for step in array.strides]
-        repeats = any(step == 0 and size > 1 for step, size in zip(steps, shape, strict=True))
-        if repeats or overlaps_itself((*shape, array.itemsize), (*steps, 1)):
-            raise InvalidArguments(
-                f"out: its elements overlap one another (strides {array.strides})"
-            )
+    if not has_distinct_elements(array):
+        raise InvalidArguments(f"out: its elements overlap one another (strides {array.strides})")
     return array
+
+
+def has_distinct_elements(array: np.ndarray) -> bool:
+    if array.flags.forc:
+        return True
+    steps = [abs(step) for step in array.strides]
+    repeats = any(step == 0 and size > 1 for step, size in zip(steps, array.shape, strict=True))
+    return not (repeats or overlaps_itself((*array.shape, array.itemsize), (*steps, 1)))
 
 
 def can_write_directly(out: np.ndarray, inputs: Iterable[tuple[np.ndarray, bool]]) -> bool:

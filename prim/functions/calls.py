@@ -1,6 +1,7 @@
 """Runs a function's call: at once if one like it has run before, and else after checking it."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -10,6 +11,7 @@ from prim.desc import checks
 from prim.desc.data_type import data_type_of
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.layout.strides import Dims
 from prim.desc.tensors import check_broadcast
 from prim.engine import cache
 from prim.engine.binding import overlap
@@ -46,11 +48,8 @@ def call(
         and (plan.is_small or choice or plan.choice == engines.current())
         and (results_are_new or not plan.given_results or _can_write(signature, plan, tensors))
     ):
-        for name, shape, dtype, strides in plan.new_results:
-            if shape is None:
-                tensors[name] = _new_array(tensors[signature.leader].shape, dtype)
-            else:
-                tensors[name] = _new_array(shape, dtype, None, 0, strides)
+        for name, allocate in plan.new_results:
+            tensors[name] = allocate(tensors, fields)
         if plan.run(tensors, fields, length):
             return tensors
         tensors.update((result.name, None) for result in plan.new_results)
@@ -85,6 +84,31 @@ def _may_replace(signature: Signature, result: str, name: str) -> bool:
     if role is None or role.per_row or not role.in_place:
         return False
     return signature.results[result].shape is same_shape
+
+
+def _new_result(result: Result, like: np.ndarray, shape: Dims, dtype: np.dtype) -> np.ndarray:
+    if result.per_row or like.flags.c_contiguous:
+        return _new_array(shape, dtype)
+    return new_like(like, dtype, shape)
+
+
+def _allocator(
+    signature: Signature, name: str, example: np.ndarray
+) -> Callable[[Tensors, Fields], np.ndarray]:
+    """Makes that result for the other calls of the plan that made the `example`."""
+    result = signature.results[name]
+    like = result.like or signature.leader
+    shape, dtype, strides = example.shape, example.dtype, example.strides
+
+    def by_rule(tensors: Tensors, fields: Fields) -> np.ndarray:
+        own_shape = result.shape(tensors[like].shape, tensors, fields)
+        return _new_result(result, tensors[like], own_shape, dtype)
+
+    if signature.varying == "lengths":
+        return by_rule
+    if result.shape is same_shape and example.flags.c_contiguous:
+        return lambda tensors, _: _new_array(tensors[like].shape, dtype)
+    return lambda *_: _new_array(shape, dtype, None, 0, strides)
 
 
 class _CheckedCall:
@@ -123,7 +147,7 @@ class _CheckedCall:
                 return out
             data_type = data_type_of(out.dtype.newbyteorder("="))
         dtype = (data_type or result.data_type(data_type_of(like.dtype))).numpy
-        return np.empty(shape, dtype) if result.per_row else new_like(like, dtype, shape)
+        return _new_result(result, like, shape, dtype)
 
     def run(self, choice: engines.Choice) -> Plan | None:
         signature = self._signature
@@ -152,14 +176,12 @@ class _CheckedCall:
         arrays = self._inputs | self._results
         if any(given is not None and given is not arrays[n] for n, given in self._given.items()):
             return None
-        new_results = []
-        for name, array in self._results.items():
-            if name not in self._outs:
-                role = self._signature.results[name]
-                varies = role.shape is same_shape and not role.like and array.flags.c_contiguous
-                shape = None if varies else array.shape
-                new_results.append(NewResult(name, shape, array.dtype, array.strides))
-        return attrs.evolve(plan, new_results=tuple(new_results), given_results=tuple(self._outs))
+        new_results = tuple(
+            NewResult(name, _allocator(self._signature, name, array))
+            for name, array in self._results.items()
+            if name not in self._outs
+        )
+        return attrs.evolve(plan, new_results=new_results, given_results=tuple(self._outs))
 
     def finish(self) -> Tensors:
         """The new results. The caller's own get their values."""

@@ -41,10 +41,7 @@ _per_thread = _PerThread()
 
 class NewResult(NamedTuple):
     name: str
-    shape: tuple[int, ...] | None
-    """None for that of the call's first input."""
-    dtype: np.dtype
-    strides: tuple[int, ...] | None
+    allocate: Callable[[Tensors, Fields], np.ndarray]
 
 
 class Rival(NamedTuple):

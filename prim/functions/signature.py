@@ -91,7 +91,10 @@ class Signature:
     attr: Callable[[Mapping[str, MemoryDesc], Fields], Any] | None = None
     """The attributes, from the tensors' mds and the fields."""
     varying: str = ""
-    """What may differ between calls of one plan: the "last axis", the whole "size", or nothing."""
+    """What may differ between calls of one plan: the "last axis", the whole "size", or nothing.
+
+    With "lengths", a subclass's `key` decides, and results get their shapes anew in each call.
+    """
 
     leader: str = attrs.field(init=False)
     _roles: list[tuple[str, bool]] = attrs.field(init=False)
@@ -140,6 +143,8 @@ class Signature:
 
     def at_capacity(self, arrays: Tensors, length: int) -> dict[str, MemoryDesc]:
         """The mds to plan for, of the arrays whose length varies. None does if one is strided."""
+        if not length:
+            return {}
         start = -1 if self.varying == "last axis" else 0
         varying_dims = arrays[self.leader].shape[start:]
         found = {
@@ -148,7 +153,7 @@ class Signature:
             if per_element and (array := arrays.get(name)) is not None
             if array.shape[start:] == varying_dims
         }
-        if not (length and all(array.flags.c_contiguous for array in found.values())):
+        if not all(array.flags.c_contiguous for array in found.values()):
             return {}
         return {
             name: MemoryDesc((*array.shape[:start], capacity(length)), array.dtype)

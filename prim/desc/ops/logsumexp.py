@@ -70,6 +70,6 @@ class LogSumExp(OpDesc[LogSumExpPrimitiveDesc]):
         dst = output("dst", self.dst, FLOATS, dims, arithmetic_type(src.data_type))
         self._set("dst", writable("dst", dst))
         if self.mask is not None:
-            check_mask(self.mask, src)
+            check_mask(self.mask, src.dims)
         if self.weight is not None or self.return_sign:
             check_broadcast("weight", tensor("weight", self.weight, FLOATS), src.dims)

@@ -203,7 +203,7 @@ def _check_shared_fields(op: FilterLogits | Sample) -> None:
     if not src.ndims:
         raise InvalidArguments("logits: expected at least one dimension, got a scalar")
     if op.mask is not None:
-        check_mask(op.mask, src)
+        check_mask(op.mask, src.dims)
     for option in FILTER_OPTIONS:
         if isinstance(value := getattr(op, option.name), MemoryDesc):
             tensor(option.name, value, option.data_types, src.dims[:-1])

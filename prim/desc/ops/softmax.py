@@ -12,7 +12,7 @@ from prim.desc.axis_desc import AxisPrimitiveDesc, checked_prop_kind
 from prim.desc.data_type import FLOATS, FP8, DataType
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
-from prim.desc.layout.strides import without_axis
+from prim.desc.layout.strides import Dims, without_axis
 from prim.desc.op_desc import OpDesc, fields_by_name, restore_with_defaults
 from prim.desc.ops.row_options import TEMPERATURE
 from prim.desc.primitive_desc import Declared, PrimitiveDesc
@@ -38,7 +38,7 @@ def checked_causal(value: Any) -> bool:
     return checks.flag("causal", value)
 
 
-def check_mask(mask: Any, data: MemoryDesc) -> None:
+def check_mask(mask: Any, dims: Dims) -> None:
     data_type = tensor("mask", mask).data_type
     if data_type in FP8:
         raise InvalidArguments(f"mask: expected a float type of 16 bits or more, got {data_type}")
@@ -47,7 +47,7 @@ def check_mask(mask: Any, data: MemoryDesc) -> None:
             f"mask: expected bool (True keeps) or a float type (added), got the integer "
             f"type {data_type}; for a 0/1 mask use mask.astype(bool)"
         )
-    check_broadcast("mask", mask, data.dims)
+    check_broadcast("mask", mask, dims)
 
 
 def _check_masking(op: "SoftmaxForward | SoftmaxBackward", data: MemoryDesc) -> None:
@@ -56,7 +56,7 @@ def _check_masking(op: "SoftmaxForward | SoftmaxBackward", data: MemoryDesc) -> 
             f"causal: expected the last axis ({data.ndims - 1}), got axis {op.axis}"
         )
     if op.mask is not None:
-        check_mask(op.mask, data)
+        check_mask(op.mask, data.dims)
 
 
 class SoftmaxForwardPrimitiveDesc(AxisPrimitiveDesc["SoftmaxForward"]):

@@ -7,6 +7,7 @@ from typing import Any
 from llvmlite import ir
 
 from prim.desc.data_type import DataType, data_type_of
+from prim.impl.compiler.object_layout import DATA
 from prim.impl.planning.lanes import vector_lanes
 from prim.impl.vector import float_mode
 from prim.impl.vector.control import Var, loop
@@ -16,12 +17,15 @@ from prim.impl.vector.value import Value, ValueLike, as_value
 
 WORD = VectorType(DataType.s64, 0)
 KERNEL_TYPE = ir.FunctionType(I64, [POINTER, POINTER, I64, I64, I64])
-"""status = kernel(values, arrays, first task, last task, worker)"""
+"""status = kernel(values, arrays, first task, last task, worker)
+
+A positive status is a failure. A negative one reports the work of the later stages.
+"""
 
 
 def first_field(address: Value) -> Value:
     """The word after a Python object's header: an array's data pointer, or a float's value."""
-    return Pointer.at(address, DataType.s64, WORD)[object.__basicsize__ // 8]
+    return Pointer.at(address, DataType.s64, WORD)[DATA]
 
 
 class Frame:
@@ -91,6 +95,16 @@ def number(frame: Frame, name: str, index: Value | None = None) -> Value:
         return first_field(frame._arrays[slot + index]).view(F64)
     with current().at_entry():
         return first_field(frame._arrays[slot]).view(F64)
+
+
+def array_object(frame: Frame, slot: Value) -> Pointer:
+    """The words of one of the launch's NumPy arrays, as `object_layout` names them."""
+    return Pointer.at(frame._arrays[slot], DataType.s64, WORD)
+
+
+def report_work(frame: Frame, work: Value) -> None:
+    """From a stage of one task: keep the later stages on one thread, if this work is small."""
+    frame._status.value = -1 - work
 
 
 @contextlib.contextmanager

@@ -16,14 +16,14 @@ from prim.impl.compiler.team import Team, call
 from prim.impl.vector.control import Var, either, loop, when
 from prim.impl.vector.emitter import F64, I64, POINTER, VOID, builder, emitting
 from prim.impl.vector.pointer import Pointer
-from prim.impl.vector.value import Value
+from prim.impl.vector.value import Value, where
 
 # A program is these words, then its ranges, then its stages.
 POOL_STATE, RANGE_COUNT, STAGE_COUNT, PROGRAM_HEADER = range(4)
 # A range says what one of the launch's numbers must lie within.
 SLOT, LOW, HIGH, RANGE_WORDS = range(4)
 # A stage is these words, and then its kernel's values.
-KERNEL, TASKS, WORKERS, THREADS, WORDS, STAGE_HEADER = range(6)
+KERNEL, TASKS, WORKERS, THREADS, LEAST_WORK, WORDS, STAGE_HEADER = range(7)
 # The job that the threads share.
 _STAGE, _ITEMS, _STATUS, _TEAM, _TIME_SPENT, _JOB_WORDS = range(6)
 
@@ -101,16 +101,22 @@ def _emit_launch(work: ir.Function, program: Pointer, launch: Pointer) -> None:
     job = Pointer.stack(WORD, _JOB_WORDS)
     job[_ITEMS] = items.as_integer()
     position = Var(program[RANGE_COUNT] * RANGE_WORDS + PROGRAM_HEADER)
+    reported_work = Var(2**63 - 1)
     for _ in loop(0, program[STAGE_COUNT]):
         stage = program + position.value
         position.value += stage[WORDS]
-        _emit_stage(work, stage, job, _words_at(program[POOL_STATE]))
-        with when(job[_STATUS] != 0):
+        threads = where(reported_work.value < stage[LEAST_WORK], 1, stage[THREADS])
+        job[_STATUS] = 0
+        _emit_stage(work, stage, threads, job, _words_at(program[POOL_STATE]))
+        with when(job[_STATUS] > 0):
             builder().ret(job[_STATUS].ir)
+        reported_work.value = where(job[_STATUS] < 0, -job[_STATUS], reported_work.value)
     builder().ret(I64(0))
 
 
-def _emit_stage(work: ir.Function, stage: Pointer, job: Pointer, pool_state: Pointer) -> None:
+def _emit_stage(
+    work: ir.Function, stage: Pointer, threads: Value, job: Pointer, pool_state: Pointer
+) -> None:
     start, count, steps = (Pointer.stack(WORD, 2) for _ in range(3))
     start[0] = 1
     count[0] = stage[WORKERS]
@@ -118,12 +124,12 @@ def _emit_stage(work: ir.Function, stage: Pointer, job: Pointer, pool_state: Poi
     job[_STAGE] = stage.as_integer()
     arguments = [pointer.address for pointer in (start, count, steps, job)]
     team = Team(pool_state)
-    with either(team.acquire(stage[THREADS])) as (then, otherwise):
+    with either(team.acquire(threads)) as (then, otherwise):
         with then:
             job[_TEAM] = pool_state.as_integer()
             job[_TIME_SPENT] = 0
             started = team.now()
-            team.run(work, arguments, stage[THREADS])
+            team.run(work, arguments, threads)
             team.release(started, time_alone=job[_TIME_SPENT])
         with otherwise:
             job[_TEAM] = 0

@@ -50,14 +50,21 @@ def _packed(stage: CompiledStage, threads: int) -> bytes:
         words[place] = len(words)
         words += table
     team = _team_size(stage, threads)
-    header = kernel.address, stage.tasks, stage.workers, team, STAGE_HEADER + len(words)
+    least_work = _least_work(pool.get_pool()) if team > 1 else 0
+    size = STAGE_HEADER + len(words)
+    header = kernel.address, stage.tasks, stage.workers, team, least_work, size
     codes = f"{STAGE_HEADER}q{kernel.codes}{len(words) - len(kernel.codes)}q"
     return struct.pack(codes, *header, *words)
 
 
+def _least_work(shared: pool.Pool | None) -> int:
+    """The least that is worth a second thread."""
+    return 2 * WORK_PER_THREAD[shared.layer] if shared else 0
+
+
 def _team_size(stage: CompiledStage, threads: int) -> int:
     shared = pool.get_pool() if stage.workers > 1 and stage.work else None
-    if shared is None or stage.work < 2 * WORK_PER_THREAD[shared.layer]:
+    if shared is None or stage.work < _least_work(shared):
         return 1
     # OpenMP ends and restarts threads when a team shrinks and grows, so keep it whole.
     return min(threads if shared.layer == "omp" else stage.workers, shared.size)

@@ -24,7 +24,7 @@ FLOAT_TYPES = frozenset({DataType.f32, DataType.bf16, DataType.f16, DataType.f64
 BYTE_TYPES = frozenset({DataType.s8, DataType.u8, DataType.f8_e4m3, DataType.f8_e5m2})
 WIDE_INTEGER_TYPES = frozenset({DataType.s32, DataType.s64})
 
-_MODERATE = 1e-9, 1e9  # exp folds up to the fourth power of a temperature into f32 constants
+MODERATE = 1e-9, 1e9  # exp folds up to the fourth power of a temperature into f32 constants
 
 
 class Simd(NativeImplementation[PD]):
@@ -63,7 +63,7 @@ class Simd(NativeImplementation[PD]):
     def add_temperature(self, temperature: float) -> None:
         require_moderate("the temperature", temperature)
         self.launch.add_numbers("temperature", temperature)
-        self.launch.restrict("temperature", *_MODERATE)
+        self.launch.restrict("temperature", *MODERATE)
 
     def check_range(self, option: RowOption, argument: str | None = None) -> None:
         """Add a stage that fails if a value of the per-row option is out of its range."""
@@ -93,7 +93,7 @@ class Simd(NativeImplementation[PD]):
 
 
 def require_moderate(what: str, value: float) -> None:
-    low, high = _MODERATE
+    low, high = MODERATE
     if not low <= value <= high:
         raise Unimplemented(f"{what} is outside {low:g} to {high:g}")
 

@@ -1,7 +1,7 @@
 """Run-time loops, branches and variables. Python's own `for` and `if` act at compile time."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from prim.impl.vector.carried import refusing_carried_values
@@ -61,6 +61,19 @@ def loop(start: ValueLike, stop: ValueLike, step: ValueLike = 1) -> Iterator[Val
     following = Value(b.add(index, stride.ir, flags=["nsw"]))
     index.add_incoming(following.ir, b.block)
     b.cbranch((following < last).ir, body, after)
+    b.position_at_end(after)
+
+
+def loop_while(test: Callable[[], Value]) -> Iterator[None]:
+    """`while test():` at run time. Use it as `for _ in loop_while(test):`."""
+    b = builder()
+    start, body, after = (b.append_basic_block() for _ in range(3))
+    b.branch(start)
+    b.position_at_end(start)
+    b.cbranch(test().ir, body, after)
+    b.position_at_end(body)
+    yield
+    b.branch(start)
     b.position_at_end(after)
 
 

@@ -84,7 +84,12 @@ def any_lane(condition: Value) -> Value:
     merged = pairwise(operator.or_, condition.split())
     if not merged.lanes:
         return merged
-    return Value(builder().bitcast(merged.ir, ir.IntType(merged.lanes))) != 0
+    return lane_bits(merged) != 0
+
+
+def lane_bits(condition: Value) -> Value:
+    """An integer with one bit for each lane, the first lane's lowest."""
+    return Value(builder().bitcast(condition.ir, ir.IntType(condition.lanes)))
 
 
 def fold_each(combine: Combine, vectors: Sequence[Value]) -> Value:
@@ -112,6 +117,19 @@ def transpose_quads(vectors: Sequence[Value]) -> list[Value]:
     a, b, c, d = vectors
     halves = [(mix(a, b, p), mix(c, d, p)) for p in ((0, 4, 1, 5), (2, 6, 3, 7))]
     return [mix(x, y, p) for x, y in halves for p in ((0, 1, 4, 5), (2, 3, 6, 7))]
+
+
+def transpose(vectors: Sequence[Value]) -> list[Value]:
+    """Transpose the square that as many vectors as there are lanes form."""
+    lanes = len(vectors)
+    rows = [row for i in range(0, lanes, 4) for row in transpose_quads(vectors[i : i + 4])]
+    for bit in (1 << level for level in range(2, lanes.bit_length() - 1)):
+        low = [lane + (lanes - bit) * bool(lane & bit) for lane in range(lanes)]
+        high = [pick + bit for pick in low]
+        rows = [
+            shuffle(rows[i & ~bit], rows[i | bit], high if i & bit else low) for i in range(lanes)
+        ]
+    return rows
 
 
 def regroup(vectors: Sequence[Value], position: Callable[[int], int]) -> list[Value]:

@@ -314,6 +314,12 @@ def sqrt(x: Value) -> Value:
     return intrinsic("sqrt", x)
 
 
+def count_zeros(bits: Value, *, leading: bool) -> Value:
+    """The zero bits at one end of a scalar integer."""
+    name = f"llvm.{'ctlz' if leading else 'cttz'}.{mangled(bits.element)}"
+    return Value(current().call(name, bits.element, bits.ir, I1(0)))
+
+
 def opaque(x: Value) -> Value:
     """The float x, but LLVM cannot tell where it came from."""
     return intrinsic("arithmetic.fence", x)

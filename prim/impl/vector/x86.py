@@ -74,6 +74,21 @@ def to_bfloat16(x: Value) -> Value:
     return Value.join(half for both in packed for half in cut(both.view(I16), 16))
 
 
+def add_pair_products(x: Value, y: Value, total: Value) -> Value:
+    """Each s32 lane of x and y holds two bf16 numbers. Both products are added to `total`'s."""
+    pairs = ir.VectorType(_BFloat(), 32)
+    parts = []
+    for x_part, y_part, sums in zip(y.like(x).parts, y.parts, total.parts, strict=True):
+        factors = [builder().bitcast(part, pairs) for part in (y_part, x_part)]
+        parts.append(current().call("llvm.x86.avx512bf16.dpbf16ps.512", sums.type, sums, *factors))
+    return Value(*parts)
+
+
+def pause() -> None:
+    """In a loop that waits, this leaves the core to its other thread."""
+    current().call("llvm.x86.sse2.pause", VOID)
+
+
 def to_bytes(x: Value, signed: bool) -> Value:
     """Four whole vectors of f32, rounded and saturated. NaN and 2^31 or more count as lowest."""
     lanes = x.lanes

@@ -1,0 +1,1 @@
+"""Attention: its descriptors, the checks of its options, and the generator of its dropout."""

@@ -1,0 +1,107 @@
+"""The checks of attention's options. Each gives the option in its canonical form."""
+
+from collections.abc import Callable
+from typing import Any
+
+from prim.desc import checks
+from prim.desc.errors import InvalidArguments
+from prim.desc.ops.labels import checked_softcap
+from prim.desc.ops.softmax import checked_causal
+
+Window = tuple[int | None, int | None]
+FARTHEST_OFFSET = 2**40
+ABSORBING_LOGSUMEXP = -1000.0
+"""Below this, a float mask's huge value may have rounded log(sum) away from a row's logsumexp.
+
+The backward pass then adds up the row's probabilities again.
+"""
+
+
+def checked_scale(value: Any) -> float | None:
+    return None if value is None else checks.finite("scale", value)
+
+
+def checked_window(value: Any) -> Window | None:
+    if value is None:
+        return None
+    sides = checks.sequence("window", value, "sides, (left, right)", most=2)
+    if len(sides) != 2:
+        raise InvalidArguments(f"window: expected (left, right), got {value!r}")
+    left, right = map(_checked_side, sides)
+    return None if left is None and right is None else (left, right)
+
+
+def _checked_side(value: Any) -> int | None:
+    if value is None:
+        return None
+    side = checks.integer("window", value)
+    if side < 0:
+        raise InvalidArguments(f"window: expected 0 or more, or None for an open side, got {side}")
+    return side
+
+
+def checked_query_offset(value: Any) -> int | None:
+    if value is None:
+        return None
+    offset = checks.integer("query_offset", value)
+    if abs(offset) > FARTHEST_OFFSET:
+        raise InvalidArguments(f"query_offset: expected -2^40 to 2^40, got {offset}")
+    return offset
+
+
+def checked_dropout(value: Any) -> float:
+    chance = checks.real("dropout", value)
+    if not 0 <= chance < 1:
+        raise InvalidArguments(f"dropout: expected at least 0 and less than 1, got {chance}")
+    return chance
+
+
+def checked_seed(value: Any) -> int | None:
+    """Only its low 64 bits count."""
+    return None if value is None else checks.integer("seed", value) % 2**64
+
+
+def checked_return_logsumexp(value: Any) -> bool:
+    return checks.flag("return_logsumexp", value)
+
+
+def most_few_queries(group: int) -> int:
+    """Up to so many queries are planned as decoding, if `group` heads share a key head."""
+    return max(16 // max(group, 1), 2)
+
+
+def key_capacity(keys: int) -> int:
+    """The backward pass has room for so many keys' gradients, so that few plans serve all lengths."""
+    return max(1 << (keys - 1).bit_length(), 256)
+
+
+_OPEN_SIDE = 2.0**50
+
+
+def _optional_number(value: float | None) -> tuple[float, float]:
+    return (0.0, 0.0) if value is None else (float(value), 1.0)
+
+
+def _window_numbers(value: Any) -> tuple[float, ...]:
+    if value is None:
+        return _OPEN_SIDE, _OPEN_SIDE
+    sides = checked_window(value) or (None, None)
+    return tuple([_OPEN_SIDE if side is None else float(min(side, _OPEN_SIDE)) for side in sides])
+
+
+def _seed_numbers(value: Any) -> tuple[float, float]:
+    high, low = divmod(checked_seed(value) or 0, 2**32)
+    return float(low), float(high)
+
+
+NUMBERS: dict[str, Callable[[Any], tuple[float, ...]]] = {
+    "scale": lambda value: _optional_number(checked_scale(value)),
+    "causal": lambda value: (float(checked_causal(value)),),
+    "window": _window_numbers,
+    "query_offset": lambda value: _optional_number(checked_query_offset(value)),
+    "softcap": lambda value: (checked_softcap(value) or 1.0,),
+    "dropout": lambda value: (checked_dropout(value),),
+    "seed": _seed_numbers,
+}
+"""The options that kernels read on each run, as floats. One that may be None has two: its value,
+and whether it was given."""

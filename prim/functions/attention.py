@@ -1,0 +1,264 @@
+"""attention and its gradients."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import attrs
+import numpy as np
+
+from prim.desc import checks
+from prim.desc.data_type import arithmetic_type
+from prim.desc.errors import InvalidArguments
+from prim.desc.layout.strides import Dims
+from prim.desc.ops.attention.descriptors import (
+    AttentionBackward,
+    AttentionForward,
+    check_dims,
+    heads_of,
+)
+from prim.desc.ops.attention.options import (
+    NUMBERS,
+    Window,
+    checked_dropout,
+    checked_return_logsumexp,
+    key_capacity,
+    most_few_queries,
+)
+from prim.functions.arguments import as_reals, has_distinct_elements
+from prim.functions.calls import call
+from prim.functions.signature import Fields, Input, Result, Signature, Tensors
+
+_PER_QUERY = frozenset({"query", "dst", "diff_dst", "diff_query"})
+_PER_KEY = frozenset({"key", "value", "diff_key", "diff_value"})
+
+
+@attrs.define(eq=False)
+class _AttentionSignature(Signature):
+    """Its kernels read the two lengths and the strides on each run, so its key leaves them out."""
+
+    def key(self, tensors: Tensors, fields: Fields, engine: Hashable) -> tuple[Hashable, int]:
+        query, key = tensors["query"], tensors["key"]
+        if not (type(query) is type(key) is np.ndarray and query.ndim > 1 < key.ndim):
+            return None, 0
+        queries, keys = query.shape[-2], key.shape[-2]
+        if self.op is AttentionBackward:
+            size = key_capacity(keys)
+        else:
+            size = queries > most_few_queries(heads_of(query.shape) // (heads_of(key.shape) or 1))
+        options = self._option_values(fields)
+        parts = [self, engine, size, not queries, not keys, *options, *map(type, options)]
+        parts += (
+            fields["softcap"] is None,
+            fields["seed"] is None,
+            not checked_dropout(fields["dropout"]),
+        )
+        for name, array in tensors.items():
+            if array is None:
+                continue
+            if type(array) is not np.ndarray:
+                return None, 0
+            shape = array.shape
+            if len(shape) > 1 and name in _PER_QUERY:
+                dims = shape[:-2], shape[-2] == queries, shape[-1]
+            elif len(shape) > 1 and name in _PER_KEY:
+                dims = shape[:-2], shape[-2] == keys, shape[-1]
+            else:
+                dims = _other_dims(name, shape, queries, keys)
+            is_plain = array.flags.c_contiguous or _stride_kind(array, name in self.results)
+            parts += name, dims, array.dtype, is_plain
+        return tuple(parts), 0
+
+
+def _other_dims(name: str, shape: Dims, queries: int, keys: int) -> tuple[Any, ...]:
+    if name == "logsumexp":
+        return shape[:-1], shape[-1:] == (queries,)
+    if name not in ("mask", "diff_mask"):
+        return shape
+    rows, columns = (1, 1, *shape)[-2:]
+    return shape[:-2], len(shape), rows in (1, queries), columns == keys or (columns == 1 and "one")
+
+
+def _stride_kind(array: np.ndarray, is_written: bool) -> Hashable:
+    """True for contiguous rows, as for a contiguous array. Kernels take any steps between rows."""
+    if is_written and not has_distinct_elements(array):
+        return "overlapping"
+    step = array.strides[-1]
+    if step == array.itemsize or array.shape[-1] == 1:
+        return True
+    return "strided" if step >= 0 and step % array.itemsize == 0 else "irregular"
+
+
+def _as_lengths(name: str, value: Any) -> np.ndarray:
+    lengths = as_reals(name, value)
+    if lengths.dtype.kind not in "iu" and lengths.size:
+        raise InvalidArguments(f"{name}: expected integers, got {lengths.dtype}")
+    return lengths if lengths.dtype in (np.int32, np.int64) else lengths.astype(np.int64)
+
+
+def _prepare(inputs: Tensors, fields: Fields) -> None:
+    check_dims(*(inputs[name].shape for name in ("query", "key", "value")))
+
+
+def _prepare_backward(inputs: Tensors, fields: Fields) -> None:
+    _prepare(inputs, fields)
+    for name in ("mask", "sinks"):
+        if fields[f"return_diff_{name}"] and name not in inputs:
+            raise InvalidArguments(f"return_diff_{name}: expected the argument {name}, got None")
+
+
+def _result_shape(shape: Dims, tensors: Tensors, fields: Fields) -> Dims:
+    return (*shape[:-1], tensors["value"].shape[-1])
+
+
+_INPUTS = {
+    **{name: Input(name, in_place=False) for name in ("query", "key", "value")},
+    "mask": Input("mask", as_reals, in_place=False, optional=True),
+    "key_lengths": Input("key_lengths", _as_lengths, in_place=False, optional=True),
+    "sinks": Input("sinks", in_place=False, optional=True),
+}
+ATTENTION = _AttentionSignature(
+    AttentionForward,
+    inputs=_INPUTS,
+    results={
+        "dst": Result(_result_shape),
+        "logsumexp": Result(
+            lambda shape, *_: shape[:-1], arithmetic_type, per_row=True, only_if="return_logsumexp"
+        ),
+    },
+    options={"return_logsumexp": checked_return_logsumexp},
+    numbers=NUMBERS,
+    prepare=_prepare,
+    varying="lengths",
+)
+ATTENTION_BACKWARD = _AttentionSignature(
+    AttentionBackward,
+    inputs=_INPUTS
+    | {name: Input(name, in_place=False) for name in ("dst", "logsumexp", "diff_dst")},
+    results={
+        **{f"diff_{name}": Result(like=name) for name in ("query", "key", "value")},
+        "diff_mask": Result(like="mask", only_if="return_diff_mask"),
+        "diff_sinks": Result(like="sinks", only_if="return_diff_sinks"),
+    },
+    options={
+        name: functools.partial(checks.flag, name)
+        for name in ("return_diff_mask", "return_diff_sinks")
+    },
+    numbers=NUMBERS,
+    prepare=_prepare_backward,
+    varying="lengths",
+)
+
+
+def attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    *,
+    scale: float | None = None,
+    mask: Any = None,
+    causal: bool = False,
+    window: Window | None = None,
+    query_offset: int | None = None,
+    key_lengths: Any = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    return_logsumexp: bool = False,
+    out: Any = None,
+) -> Any:
+    """softmax(scale * query @ key.T + mask) @ value for each head, without making the scores.
+
+    `query` is [..., H, L, D], `key` [..., G, S, D] and `value` [..., G, S, Dv], where G divides H.
+    The result is [..., H, L, Dv]: a new array of the query's type and order, or else `out`.
+
+    `scale` defaults to 1 / sqrt(D). `softcap` squashes a score to softcap * tanh(score / softcap).
+    `mask` broadcasts to [..., H, L, S]: a float one is then added, and a bool one keeps its True
+    entries. `sinks` has one logit for each head, which joins only the denominator.
+
+    `key_lengths` says how many keys, n, each sequence has. Query i stands at p = i + `query_offset`,
+    by default i + n - L. `causal` keeps the keys j <= p, and `window=(left, right)` those from
+    p - left to p + right, with None for an open side. A row with no key left gives 0.
+
+    `dropout` is the chance that a probability is dropped, and needs an integer `seed`. With
+    `return_logsumexp`, the result comes in a tuple with each row's logsumexp. Bad arguments raise
+    InvalidArguments before anything is written.
+    """
+    tensors = {
+        "query": query,
+        "key": key,
+        "value": value,
+        "mask": mask,
+        "key_lengths": np.array(key_lengths) if type(key_lengths) is int else key_lengths,
+        "sinks": sinks,
+        "dst": out,
+    }
+    fields = {
+        "scale": scale,
+        "causal": causal,
+        "window": window,
+        "query_offset": query_offset,
+        "softcap": softcap,
+        "dropout": dropout,
+        "seed": seed,
+        "return_logsumexp": return_logsumexp,
+    }
+    results = call(ATTENTION, tensors, fields)
+    return (results["dst"], results["logsumexp"]) if return_logsumexp else results["dst"]
+
+
+def attention_backward(
+    query: Any,
+    key: Any,
+    value: Any,
+    dst: Any,
+    logsumexp: Any,
+    diff_dst: Any,
+    *,
+    scale: float | None = None,
+    mask: Any = None,
+    causal: bool = False,
+    window: Window | None = None,
+    query_offset: int | None = None,
+    key_lengths: Any = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    return_diff_mask: bool = False,
+    return_diff_sinks: bool = False,
+) -> tuple[np.ndarray, ...]:
+    """(diff_query, diff_key, diff_value), from `attention`'s two results and dst's gradient.
+
+    `query`, `key`, `value`, `scale`, `mask`, `causal`, `window`, `query_offset`, `key_lengths`,
+    `softcap`, `sinks`, `dropout` and `seed` are the forward pass's, and `dst` and `logsumexp` its
+    results. `diff_dst` is like dst. Each gradient has its tensor's shape, type and order.
+
+    `return_diff_mask` adds a float mask's gradient to the tuple, and then `return_diff_sinks` that
+    of the sinks. Bad arguments raise InvalidArguments.
+    """
+    tensors = {
+        "query": query,
+        "key": key,
+        "value": value,
+        "mask": mask,
+        "key_lengths": key_lengths,
+        "sinks": sinks,
+        "dst": dst,
+        "logsumexp": logsumexp,
+        "diff_dst": diff_dst,
+    }
+    fields = {
+        "scale": scale,
+        "causal": causal,
+        "window": window,
+        "query_offset": query_offset,
+        "softcap": softcap,
+        "dropout": dropout,
+        "seed": seed,
+        "return_diff_mask": return_diff_mask,
+        "return_diff_sinks": return_diff_sinks,
+    }
+    results = call(ATTENTION_BACKWARD, tensors, fields)
+    return tuple(results[name] for name in ATTENTION_BACKWARD.wanted_results(fields))

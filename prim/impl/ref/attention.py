@@ -1,0 +1,220 @@
+"""Reference attention, in f64, a bounded block of scores at a time."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from prim.desc.data_type import arithmetic_type
+from prim.desc.ops.attention import dropout
+from prim.desc.ops.attention.descriptors import (
+    AttentionBackward,
+    AttentionBackwardPrimitiveDesc,
+    AttentionForward,
+    AttentionForwardPrimitiveDesc,
+    AttentionPrimitiveDesc,
+)
+from prim.desc.ops.attention.options import ABSORBING_LOGSUMEXP
+from prim.engine.context import ExecContext
+from prim.engine.memory import storage_of
+from prim.engine.registry import register
+from prim.impl.ref.base import TYPES_AND_LAYOUTS, Reference
+from prim.impl.ref.chunks import Chunk, Window
+
+_QUERIES_AT_ONCE = 128
+_KEYS_AT_ONCE = 1024
+_SUPPORTS = TYPES_AND_LAYOUTS | {
+    *("scale", "mask", "causal", "window", "query_offset", "key_lengths"),
+    *("softcap", "sinks", "dropout", "seed"),
+}
+
+
+def _cut(length: int, size: int) -> list[range]:
+    return [range(start, min(start + size, length)) for start in range(0, length, size)]
+
+
+class _Scores(NamedTuple):
+    """Those of some queries and some keys."""
+
+    keys: range
+    capped: np.ndarray
+    """Before the mask."""
+    masked: np.ndarray
+
+
+class _Queries:
+    """Some queries of one head."""
+
+    def __init__(self, ctx: ExecContext, head: tuple[int, ...], queries: range) -> None:
+        """`head` indexes the dims before the last two."""
+        self._ctx = ctx
+        self._pd: Any = ctx.pd
+        self._op = self._pd.op_desc
+        self._head = head
+        self._queries = queries
+        self.rows: Window = (*[range(index, index + 1) for index in head], queries)
+        """Their place in a tensor that has a value for each query."""
+        self.query = self.read("query")
+        self.sink = self._one("sinks", self.rows[-2:-1] or (range(1),), -np.inf)
+        self._length = int(self._one("key_lengths", self.rows[:-2], self._pd.keys))
+
+    def _one(self, name: str, window: Window, default: float) -> float:
+        return Chunk(window).read(self._ctx[name]).item() if name in self._ctx else default
+
+    def window(self, name: str, keys: range | None = None) -> Window:
+        """Where these queries, or else those keys of their head, lie in a tensor."""
+        columns = range(self._ctx[name].md.dims[-1])
+        if keys is None:
+            return (*self.rows, columns)
+        group = self._pd.heads // self._pd.kv_heads
+        kv_head = [range(head // group, head // group + 1) for head in self._head[-1:]]
+        return (*self.rows[:-2], *kv_head, keys, columns)
+
+    def read(self, name: str, keys: range | None = None) -> np.ndarray:
+        chunk = Chunk(self.window(name, keys))
+        return chunk.read(self._ctx[name]).reshape(chunk.shape[-2:])
+
+    def blocks(self) -> Iterator[_Scores]:
+        for keys in _cut(self._length, _KEYS_AT_ONCE):
+            is_visible = self._is_in_reach(keys)
+            if not is_visible.any():
+                continue
+            capped = self._pd.scale * (self.query @ self.read("key", keys).T)
+            if softcap := self._op.softcap:
+                capped = softcap * np.tanh(capped / softcap)
+            masked = capped
+            if self._op.mask:
+                mask = Chunk((*self.rows, keys)).stored(self._ctx["mask"])
+                mask = mask.reshape(mask.shape[-2:])
+                if self._op.mask.data_type.is_float:
+                    # A large mask value absorbs the score, as it does in the kernels.
+                    real = arithmetic_type(self._op.query.data_type).numpy
+                    bias = mask.astype(real)
+                    masked = (capped + bias).astype(real).astype(np.float64)
+                    mask = bias != -np.inf
+                is_visible = is_visible & mask
+            yield _Scores(keys, capped, np.where(is_visible, masked, -np.inf))
+
+    def _is_in_reach(self, keys: range) -> np.ndarray:
+        op = self._op
+        offset = self._length - self._pd.queries if op.query_offset is None else op.query_offset
+        ahead = np.array(keys) - (np.array(self._queries)[:, None] + offset)
+        left, right = op.window or (None, None)
+        right = 0 if op.causal else right
+        in_reach = np.ones(ahead.shape, bool)
+        if left is not None:
+            in_reach &= ahead >= -left
+        if right is not None:
+            in_reach &= ahead <= right
+        return in_reach
+
+    def dropout_factors(self, keys: range) -> np.ndarray | float:
+        """0 where an entry is dropped, and else 1 / (1 - dropout)."""
+        chance = self._op.dropout
+        if not chance:
+            return 1.0
+        counter = np.zeros((len(self._queries), 1), np.uint64)
+        for axis, indices in enumerate(reversed(self.rows), 1):
+            counter += np.array(indices, np.uint64)[:, None] * dropout.axis_weight(np.uint64(axis))
+        row = dropout.row_bits(np.uint64(self._op.seed), counter)
+        low, high = row.astype(np.uint32), (row >> 32).astype(np.uint32)
+        bits = dropout.random_bits(low, high, np.array(keys).astype(np.uint32))
+        return (bits.view(np.int32) >= int(chance * 2**32) - 2**31) / (1 - chance)
+
+
+def _all_queries(ctx: ExecContext, pd: AttentionPrimitiveDesc[Any]) -> Iterator[_Queries]:
+    heads = np.ndindex(pd.op_desc.query.dims[:-2])
+    for head, queries in itertools.product(heads, _cut(pd.queries, _QUERIES_AT_ONCE)):
+        yield _Queries(ctx, head, queries)
+
+
+@register
+class RefAttentionForward(Reference[AttentionForwardPrimitiveDesc]):
+    op = AttentionForward
+    supports = _SUPPORTS | {"return_logsumexp"}
+
+    def compute(self, ctx: ExecContext) -> None:
+        for queries in _all_queries(ctx, self.pd):
+            count = len(queries.query)
+            top = np.full((count, 1), np.maximum(queries.sink, np.finfo(np.float64).min))
+            total = np.exp(queries.sink - top)
+            sums = np.zeros((count, self.pd.value_size))
+            for block in queries.blocks():
+                new_top = np.maximum(top, block.masked.max(1, keepdims=True))
+                weights = np.exp(block.masked - new_top)
+                kept = weights * queries.dropout_factors(block.keys)
+                total = total * np.exp(top - new_top) + weights.sum(1, keepdims=True)
+                sums = sums * np.exp(top - new_top) + kept @ queries.read("value", block.keys)
+                top = new_top
+            Chunk(queries.window("dst")).write(ctx["dst"], np.where(total == 0, 0, sums / total))
+            if "logsumexp" in ctx:
+                Chunk(queries.rows).write(ctx["logsumexp"], (top + np.log(total))[:, 0])
+
+
+class _Gradient:
+    """An output that is added up in f64. It may be broadcast to the places that are added to."""
+
+    def __init__(self, dims: tuple[int, ...]) -> None:
+        self.total = np.zeros(dims)
+
+    def add(self, window: Window, terms: np.ndarray) -> None:
+        dims = (1,) * (len(window) - self.total.ndim) + self.total.shape
+        terms = terms.reshape([len(indices) for indices in window])
+        broadcast = tuple(dim for dim, extent in enumerate(dims) if extent == 1)
+        place = [
+            slice(None) if dim in broadcast else slice(indices.start, indices.stop)
+            for dim, indices in enumerate(window)
+        ]
+        self.total.reshape(dims)[tuple(place)] += terms.sum(broadcast, keepdims=True)
+
+
+@register
+class RefAttentionBackward(Reference[AttentionBackwardPrimitiveDesc]):
+    op = AttentionBackward
+    supports = _SUPPORTS | {"diff_mask", "diff_sinks"}
+
+    def compute(self, ctx: ExecContext) -> None:
+        gradients = {name: _Gradient(ctx[name].md.dims) for name in self.pd.outputs}
+        for queries in _all_queries(ctx, self.pd):
+            self._add_terms(ctx, queries, gradients)
+        for name, gradient in gradients.items():
+            storage_of(ctx[name]).write(gradient.total)
+
+    def _add_terms(
+        self, ctx: ExecContext, queries: _Queries, gradients: dict[str, _Gradient]
+    ) -> None:
+        softcap = self.pd.op_desc.softcap
+        diff_dst = queries.read("diff_dst")
+        mean = (diff_dst * queries.read("dst")).sum(1, keepdims=True)
+        logsumexp = Chunk(queries.rows).read(ctx["logsumexp"]).reshape(-1, 1)
+        logsumexp[logsumexp == -np.inf] = np.inf  # an empty row's probabilities are then 0
+        total = self._total(queries, logsumexp)
+        if "diff_sinks" in gradients:
+            of_sink = -np.sum(np.exp(queries.sink - logsumexp) * mean)
+            gradients["diff_sinks"].add(queries.rows[-2:-1] or (range(1),), np.array(of_sink))
+        for keys, capped, masked in queries.blocks():
+            probabilities = np.exp(masked - logsumexp) / total
+            factors = queries.dropout_factors(keys)
+            of_probabilities = factors * (diff_dst @ queries.read("value", keys).T)
+            of_scores = np.where(probabilities == 0, 0, probabilities * (of_probabilities - mean))
+            slope = self.pd.scale * (1 - (capped / softcap) ** 2 if softcap else 1)
+            of_products = of_scores * slope
+            of_query = of_products @ queries.read("key", keys)
+            of_value = (probabilities * factors).T @ diff_dst
+            gradients["diff_query"].add(queries.window("query"), of_query)
+            gradients["diff_key"].add(queries.window("key", keys), of_products.T @ queries.query)
+            gradients["diff_value"].add(queries.window("value", keys), of_value)
+            if "diff_mask" in gradients:
+                gradients["diff_mask"].add((*queries.rows, keys), of_scores)
+
+    def _total(self, queries: _Queries, logsumexp: np.ndarray) -> np.ndarray | float:
+        """The sum of exp(score - logsumexp), which is 1 unless a mask has absorbed the scores."""
+        mask = self.pd.op_desc.mask
+        is_absorbed = logsumexp < ABSORBING_LOGSUMEXP
+        if not (mask and mask.data_type.is_float and is_absorbed.any()):
+            return 1.0
+        total = np.exp(queries.sink - logsumexp)
+        for block in queries.blocks():
+            total += np.exp(block.masked - logsumexp).sum(1, keepdims=True)
+        return np.where(is_absorbed & (total > 0), total, 1)

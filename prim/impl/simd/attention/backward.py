@@ -1,0 +1,201 @@
+"""The gradients of the queries, the keys and the values, in one pass over the scores.
+
+A worker takes one key head, and adds up its gradients in scratch over all the blocks of queries that
+use it. Once no head is left, it helps the others with their blocks. The blocks add to each block of
+keys in turn, so the order of the sums does not depend on who computes them.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+from prim.desc.data_type import DataType
+from prim.impl.compiler.frame import WORD, Frame
+from prim.impl.compiler.kernel import Kernel
+from prim.impl.simd.attention.call import BLOCK, Call, Options
+from prim.impl.simd.attention.queries import Queries
+from prim.impl.simd.attention.score_gradients import ScoreGradients
+from prim.impl.simd.attention.scores import key_columns, rows_at_once
+from prim.impl.tiles.matrix import Matrix, pieces
+from prim.impl.tiles.packing import store_rows, transpose
+from prim.impl.tiles.product import Size, add_to, multiply
+from prim.impl.tiles.sharing import Counter, pause
+from prim.impl.tiles.tensor import Index
+from prim.impl.vector.control import Var, loop, loop_while, when
+from prim.impl.vector.value import Value, ValueLike, minimum, where
+
+TILES = 17
+NEXT_HEAD, FINISHED_HEADS, FIRST_TICKETS = range(3)
+"""The counters. Each slot's tickets hold 1 + its head in the upper half, and a task in the lower."""
+
+
+class _Slot:
+    """The gradients of the key head that one worker has taken."""
+
+    def __init__(self, call: Call, number: Value) -> None:
+        self.tickets = call.counter(number + FIRST_TICKETS)
+        self.of_keys = call.tile_at(call.scratch("key_sums", number), call.head_size)
+        self.of_values = call.tile_at(call.scratch("value_sums", number), call.value_size)
+        self._turns = call.scratch("turns", number).cast(DataType.s64, WORD)
+
+    def turn(self, block: ValueLike) -> Counter:
+        """The task that may add to this block of keys now."""
+        return Counter(self._turns + block)
+
+
+class _Heads:
+    """The key heads of all sequences. One that is broadcast serves the queries of several."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._own = call.sequences.own(call.tensors["key"])
+        self._sharing = call.sequences.broadcast(call.tensors["key"])
+        self.count = self._own.volume() * call.kv_heads
+        self.tasks = self._sharing.volume() * call.query_blocks
+        """Those of each."""
+        self.key_blocks = pieces(call.keys, BLOCK)
+
+    def sequence(self, head: Value) -> Index:
+        return self._call.first_sequence().advance(self._own, head // self._call.kv_heads)
+
+    def queries(self, head: Value, task: Value) -> Queries:
+        call = self._call
+        sequence = self.sequence(head).advance(self._sharing, task // call.query_blocks)
+        first_head = head % call.kv_heads * call.group
+        return Queries(call, sequence, first_head, call.group, task % call.query_blocks)
+
+    def open(self, slot: _Slot, head: Value) -> None:
+        call = self._call
+        slot.of_keys.fill(0.0, call.keys, call.head_size)
+        slot.of_values.fill(0.0, call.keys, call.value_size)
+        for block in loop(0, self.key_blocks):
+            slot.turn(block).place[0] = 0
+        slot.tickets.set((head + 1) << 32)
+
+    def close(self, slot: _Slot, head: Value) -> None:
+        call = self._call
+        sequence = self.sequence(head)
+        diff_key, diff_value = (
+            call.matrix(name, sequence, head % call.kv_heads) for name in ("diff_key", "diff_value")
+        )
+        store_rows(slot.of_keys, diff_key.at, call.keys, call.head_size, lambda _: call.scale)
+        store_rows(slot.of_values, diff_value.at, call.keys, call.value_size)
+
+
+@Kernel
+def differentiate(frame: Frame, options: Options) -> None:
+    call = Call(frame, options, TILES)
+    heads = _Heads(call)
+    finished = call.counter(FINISHED_HEADS)
+    own_head = Var(-1)
+    place = Var(frame.worker)
+    for _ in loop_while(lambda: finished.read() < heads.count):
+        with when(own_head.value < heads.count):
+            own_head.value = call.counter(NEXT_HEAD).take()
+        is_owner = own_head.value < heads.count
+        own_place = where(heads.count <= call.workers, own_head.value, frame.worker)
+        next_place = (place.value + 1) % minimum(heads.count, call.workers)
+        place.value = where(is_owner, own_place, next_place)
+        slot = _Slot(call, place.value)
+        with when(is_owner):
+            heads.open(slot, own_head.value)
+        for head, task in _tasks(heads, slot):
+            _differentiate_block(call, heads.queries(head, task), _Turns(heads, slot, task))
+        with when(is_owner):
+            slot.turn(heads.key_blocks - 1).wait_for(heads.tasks)
+            heads.close(slot, own_head.value)
+            finished.take()
+        pause()
+
+
+def _tasks(heads: _Heads, slot: _Slot) -> Iterator[tuple[Value, Value]]:
+    """Loop over the tasks of the slot's head that no other worker takes, each with that head."""
+
+    def is_task(ticket: Value) -> Value:
+        return (ticket >> 32 != 0) & (ticket & 0xFFFFFFFF < heads.tasks)
+
+    with when(is_task(slot.tickets.read())):  # or a waiting worker would count on without end
+        for ticket in slot.tickets.take_while(is_task):
+            yield (ticket >> 32) - 1, ticket & 0xFFFFFFFF
+
+
+class _Turns:
+    """One task's way through the blocks of keys. It passes each on, even those that it skips."""
+
+    def __init__(self, heads: _Heads, slot: _Slot, task: Value) -> None:
+        self.slot = slot
+        self._task = task
+        self._blocks = heads.key_blocks
+        self._next = Var(0)
+
+    @contextlib.contextmanager
+    def at(self, block: Value) -> Iterator[None]:
+        self._pass_on_until(block)
+        self.slot.turn(block).wait_for(self._task)
+        yield
+        self._pass_on_until(block + 1)
+
+    def finish(self) -> None:
+        self._pass_on_until(self._blocks)
+
+    def _pass_on_until(self, end: Value) -> None:
+        for block in loop(self._next.value, end):
+            self.slot.turn(block).wait_for(self._task)
+            self.slot.turn(block).set(self._task + 1)
+        self._next.value = end
+
+
+def _differentiate_block(call: Call, queries: Queries, turns: _Turns) -> None:
+    packing = call.packing
+    gradients = ScoreGradients(call, queries)
+    scores = gradients.scores
+    query_rows, diff_dst_rows = scores.query_rows, gradients.diff_dst_rows
+    # Each product's second factor has the depth down its columns, and the first along its rows.
+    weights, of_products, of_products_down = scores.tile, gradients.tile, gradients.tile
+    if packing.in_pairs:
+        query_rows = _pairs_of_rows(call, queries, "query", call.head_size)
+        diff_dst_rows = _pairs_of_rows(call, queries, "diff_dst", call.value_size)
+        weights, of_products = call.new_tile(), call.new_tile()
+    key_matrix = queries.matrix_of("key")
+    head_tile = call.new_tile(call.head_size)
+    of_queries = call.new_tile()
+    of_queries.fill(0.0, call.head_size, queries.count)
+    for keys in queries.key_blocks():
+        for step in gradients.steps(keys):
+            terms = step.of_scores
+            if scores.slopes:
+                slopes = rows_at_once(scores.slopes, step.key, step.query)
+                terms = where(terms == 0.0, 0.0, terms * slopes)
+            packing.store_along(weights, step.key, step.query, step.weights)
+            packing.store_along(of_products, step.key, step.query, terms)
+            if packing.in_pairs:
+                packing.store_down(of_products_down, step.key, step.query, terms)
+        multiply(
+            key_columns(call, key_matrix, keys, call.head_size, head_tile)
+            if packing.in_pairs
+            else scores.key_rows.transposed(),
+            packing.words(of_products_down),
+            Size(call.head_size, queries.count, packing.depth(keys.count)),
+            add_to(of_queries),
+        )
+        depth = packing.depth(queries.count)
+        with turns.at(keys.block):
+            multiply(
+                packing.words(weights),
+                diff_dst_rows,
+                Size(keys.count, call.value_size, depth),
+                add_to(turns.slot.of_values.starting_at(keys.start)),
+            )
+            multiply(
+                packing.words(of_products),
+                query_rows,
+                Size(keys.count, call.head_size, depth),
+                add_to(turns.slot.of_keys.starting_at(keys.start)),
+            )
+    turns.finish()
+    transpose(of_queries, head_tile, call.head_size, queries.count)
+    diff_query = queries.rows_of("diff_query")
+    store_rows(head_tile, diff_query, queries.count, call.head_size, lambda _: call.scale)
+
+
+def _pairs_of_rows(call: Call, queries: Queries, name: str, size: Value) -> Matrix:
+    return call.packing.pack_down(queries.rows_of(name), call.new_tile(size), queries.count, size)

@@ -1,0 +1,101 @@
+"""The gradients of a float mask and of the sinks. Each is a stage that owns what it writes."""
+
+import math
+
+from prim.impl.compiler.frame import Frame
+from prim.impl.compiler.kernel import Kernel
+from prim.impl.simd.attention.call import BLOCK, HEADS, Call, Options
+from prim.impl.simd.attention.queries import Queries
+from prim.impl.simd.attention.score_gradients import ScoreGradients, mean_gradient, probability
+from prim.impl.simd.attention.scores import KEYS_AT_ONCE
+from prim.impl.tiles.matrix import Matrix, pieces
+from prim.impl.tiles.packing import store_rows, transpose
+from prim.impl.tiles.tensor import COLUMNS, ROWS
+from prim.impl.vector.control import Var, loop, when
+from prim.impl.vector.emitter import F64
+from prim.impl.vector.lanes import sum_lanes
+from prim.impl.vector.value import as_value, minimum, where
+
+
+@Kernel
+def differentiate_mask(frame: Frame, options: Options, tiles: int) -> None:
+    """A task is a block of the mask's rows. It computes the scores of all who share them again."""
+    call = Call(frame, options, tiles)
+    mask = call.tensors["mask"]
+    own_sequences = call.sequences.own(mask)
+    sharing_sequences = call.sequences.broadcast(mask)
+    own_heads = mask.extent(HEADS)
+    sharing_heads = call.heads // own_heads
+    own_blocks = pieces(mask.extent(ROWS), BLOCK)
+    sharing_blocks = pieces(call.queries, BLOCK) // own_blocks
+    sums = Matrix.dense(call.scratch("mask_sums", frame.worker), BLOCK)
+    tasks = own_sequences.volume() * own_heads * own_blocks
+    sharers = sharing_sequences.volume() * sharing_heads * sharing_blocks
+    for task in call.counter(frame.integer("mask_counter")).take_while(lambda task: task < tasks):
+        block = task % own_blocks
+        head = task // own_blocks % own_heads
+        number = task // own_blocks // own_heads
+        sums.fill(0.0, call.keys + KEYS_AT_ONCE, minimum(call.queries, BLOCK))
+        for sharer in loop(0, sharers):
+            sequence = call.first_sequence().advance(own_sequences, number)
+            sequence.advance(sharing_sequences, sharer // sharing_blocks // sharing_heads)
+            sharing_head = head + sharer // sharing_blocks % sharing_heads
+            queries = Queries(
+                call, sequence, sharing_head, as_value(1), block + sharer % sharing_blocks
+            )
+            _add_score_gradients(call, queries, sums)
+        _fold_broadcast_sides(call, sums)
+        target = call.matrix(
+            "diff_mask", call.first_sequence().advance(own_sequences, number), head
+        )
+        rows = minimum(mask.extent(ROWS) - block * BLOCK, BLOCK)
+        tile = call.new_tile()
+        for key in loop(0, mask.extent(COLUMNS), BLOCK):
+            keys = minimum(mask.extent(COLUMNS) - key, BLOCK)
+            transpose(sums.starting_at(key), tile, keys, rows)
+            store_rows(tile, target.starting_at(block * BLOCK, key).at, rows, keys)
+
+
+def _add_score_gradients(call: Call, queries: Queries, sums: Matrix) -> None:
+    gradients = ScoreGradients(call, queries)
+    for keys in queries.key_blocks():
+        for step in gradients.steps(keys):
+            for line, terms in enumerate(step.of_scores.split()):
+                place = sums.at(keys.start + step.key + line, step.query)
+                place.store(0, place.load() + terms)
+
+
+def _fold_broadcast_sides(call: Call, sums: Matrix) -> None:
+    """If the mask has one row for all queries, or one column for all keys, add those up."""
+    mask = call.tensors["mask"]
+    queries = minimum(call.queries, BLOCK)
+    with when(mask.extent(COLUMNS) == 1):
+        for key in loop(1, call.keys):
+            for query in loop(0, queries, call.vector.lanes):
+                sums.at(0).store(query, sums.at(0).load(query) + sums.at(key).load(query))
+    with when(mask.extent(ROWS) == 1):
+        for key in loop(0, mask.extent(COLUMNS)):
+            total = Var(call.vector.full(0.0))
+            for query in loop(0, queries, call.vector.lanes):
+                total.value += sums.at(key).load(query)
+            sums.at(key).store(0, sum_lanes(total.value))
+
+
+@Kernel
+def differentiate_sinks(frame: Frame, options: Options) -> None:
+    """A sink is a score whose value is 0."""
+    call = Call(frame, options)
+    for head in call.counter(frame.integer("sinks_counter")).take_while(lambda h: h < call.heads):
+        sink = call.matrix("sinks", call.first_sequence(), head).first[0]
+        total = Var(0.0)
+        for number in loop(0, call.sequences.volume()):
+            sequence = call.sequence(number)
+            dst, diff_dst, logsumexps = (
+                call.matrix(name, sequence, head) for name in ("dst", "diff_dst", "logsumexp")
+            )
+            for query in loop(0, call.queries):
+                share = where(sink == -math.inf, 0.0, probability(sink, logsumexps.at(query)[0]))
+                total.value -= (share * mean_gradient(call, dst.at(query), diff_dst.at(query))).to(
+                    F64
+                )
+        call.matrix("diff_sinks", call.first_sequence(), head).first[0] = total.value

@@ -1,0 +1,119 @@
+"""What each of attention's kernels knows of the call: its tensors, sizes, numbers and scratch."""
+
+import itertools
+from typing import NamedTuple
+
+from prim.desc.data_type import DataType
+from prim.engine.tiers import LINE_BYTES
+from prim.impl.compiler.frame import WORD, Frame, number
+from prim.impl.planning.records import scratch_slot
+from prim.impl.tiles.matrix import Matrix, pieces, rounded_up
+from prim.impl.tiles.packing import Packing
+from prim.impl.tiles.sharing import Counter
+from prim.impl.tiles.tensor import COLUMNS, ROWS, Axes, Index, Tensor, TensorType
+from prim.impl.vector.emitter import I64
+from prim.impl.vector.pointer import Pointer
+from prim.impl.vector.value import Value, ValueLike, as_value, maximum, minimum, sqrt, where
+
+BLOCK = 64
+"""The most queries, and the most keys, in a tile. A block of keys has one bit each in an s64."""
+HEADS, SEQUENCES = ROWS + 1, ROWS + 2
+"""The axis of the heads, and the first of the leading axes."""
+_MISSING_AXES = {"logsumexp": 1, "sinks": HEADS, "diff_sinks": HEADS, "key_lengths": SEQUENCES}
+
+
+class Options(NamedTuple):
+    tensors: tuple[TensorType, ...]
+    real: DataType
+    has_softcap: bool = False
+    has_dropout: bool = False
+    in_pairs: bool = False
+    """Whether the products take bf16 numbers in pairs."""
+    has_whole_vectors: bool = False
+    """Whether keys and values fill whole vectors. Only the walk for few queries asks."""
+
+
+class Call:
+    def __init__(self, frame: Frame, options: Options, tiles: int = 0) -> None:
+        """The plan has given each worker so many `tiles`."""
+        frame.flush_subnormals()  # subnormal probabilities would slow the products down
+        self.frame = frame
+        self.options = options
+        self.vector = frame.vector(options.real)
+        self.packing = Packing(self.vector, options.in_pairs)
+        self.tensors = {
+            each.name: Tensor(frame, each, self.vector, _MISSING_AXES.get(each.name, 0))
+            for each in options.tensors
+        }
+        query, key, value = (self.tensors[name] for name in ("query", "key", "value"))
+        self.heads = query.extent(HEADS)
+        self.kv_heads = key.extent(HEADS)
+        self.group = self.heads // self.kv_heads
+        self.queries = query.extent(ROWS)
+        self.keys = key.extent(ROWS)
+        self.head_size = query.extent(COLUMNS)
+        self.value_size = value.extent(COLUMNS)
+        self.sequences = Axes(SEQUENCES, query.rank, query.extent)
+        self.query_blocks = pieces(self.queries * self.group, BLOCK)
+        """How many the heads of one group have together."""
+        self.workers = frame.integer("workers")
+        self.scale = self._optional("scale", 1.0 / sqrt(self.head_size.to(self.vector.element)))
+        self.left = self.number("window").to(I64)
+        self.right = where(self.number("causal") != 0.0, 0, self.number("window", 1).to(I64))
+        self._tiles = tiles
+        self._tile_numbers = itertools.count()
+
+    def number(self, name: str, index: int = 0) -> Value:
+        return number(self.frame, name, as_value(index))
+
+    def _optional(self, name: str, default: Value) -> Value:
+        return where(self.number(name, 1) != 0.0, self.number(name).to(default.element), default)
+
+    def sequence(self, number: Value) -> Index:
+        return self.first_sequence().advance(self.sequences, number)
+
+    def first_sequence(self) -> Index:
+        return Index(self.sequences.end)
+
+    def given_length(self, sequence: Index) -> Value:
+        if "key_lengths" not in self.tensors:
+            return self.keys
+        return self.tensors["key_lengths"].matrix(sequence).first.read(0, 0).to(I64)
+
+    def length(self, sequence: Index) -> Value:
+        """The keys that exist. They were checked, but another thread may have changed them."""
+        return minimum(maximum(self.given_length(sequence), 0), self.keys)
+
+    def query_offset(self, length: Value) -> Value:
+        return self._optional("query_offset", length - self.queries)
+
+    def matrix(self, name: str, sequence: Index, head: ValueLike = 0) -> Matrix:
+        tensor = self.tensors[name]
+        return tensor.matrix(sequence).moved(head * tensor.stride(HEADS))
+
+    def scratch(self, region: str, slot: ValueLike) -> Pointer:
+        return scratch_slot(self.frame, as_value(0), region, slot, self.options.real, self.vector)
+
+    def new_tile(self, columns: ValueLike = BLOCK) -> Matrix:
+        """This worker's own. It has room for a block by a head, or by a block, either way round."""
+        number = next(self._tile_numbers)
+        assert number < self._tiles, "the plan reserves too few tiles"
+        first = self.scratch("tiles", self.frame.worker * self._tiles + number)
+        return self.tile_at(first, columns)
+
+    def tile_at(self, first: Pointer, columns: ValueLike) -> Matrix:
+        return Matrix.dense(first, rounded_up(columns, self.vector.lanes))
+
+    def new_table(self, data_type: DataType | None = None) -> Pointer:
+        """Room for one value for each query of a block."""
+        return Pointer.stack(self.vector.of(data_type or self.options.real), BLOCK)
+
+    def counter(self, number: ValueLike) -> Counter:
+        """One of those that the first stage has set to 0, each in its own cache line."""
+        first = self.scratch("counters", 0).cast(DataType.s64, WORD)
+        return Counter(first + number * (LINE_BYTES // 8))
+
+    @property
+    def most_visible(self) -> Counter:
+        """The most keys that any sequence's queries can see, which the first stage finds."""
+        return Counter(self.scratch("most_visible", 0).cast(DataType.s64, WORD))

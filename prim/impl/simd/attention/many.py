@@ -1,0 +1,88 @@
+"""The forward pass for many queries, which lie across the lanes."""
+
+import operator
+
+from prim.impl.compiler.frame import Frame
+from prim.impl.compiler.kernel import Kernel
+from prim.impl.simd.attention.call import BLOCK, HEADS, Call, Options
+from prim.impl.simd.attention.queries import Keys, Queries
+from prim.impl.simd.attention.running import RunningSoftmax
+from prim.impl.simd.attention.scores import KEYS_AT_ONCE, QueriesAcross, key_columns, rows_at_once
+from prim.impl.tiles.packing import transpose
+from prim.impl.tiles.product import Size, add_to, multiply
+from prim.impl.tiles.sharing import share_tasks
+from prim.impl.tiles.tensor import ROWS
+from prim.impl.vector.control import Var, loop
+from prim.impl.vector.lanes import pairwise
+from prim.impl.vector.maths import exp_nonpositive
+from prim.impl.vector.value import Value, muladd, quick_maximum, where
+
+TILES = 9
+
+
+@Kernel
+def attend(frame: Frame, options: Options) -> None:
+    call = Call(frame, options, TILES)
+    tasks = call.sequences.volume() * call.kv_heads * call.query_blocks
+    for task in share_tasks(tasks, frame.worker, call.workers, call.counter):
+        _attend_block(call, _queries_of(call, task))
+
+
+def _queries_of(call: Call, task: Value) -> Queries:
+    """Neighbouring tasks share their keys; or their part of the mask, if the heads share that."""
+    per_sequence = call.kv_heads * call.query_blocks
+    number = task % per_sequence
+    kv_head = number // call.query_blocks
+    block = number % call.query_blocks
+    if mask := call.tensors.get("mask"):
+        heads_take_turns = (mask.stride(HEADS) == 0) & (mask.stride(ROWS) != 0)
+        kv_head = where(heads_take_turns, number % call.kv_heads, kv_head)
+        block = where(heads_take_turns, number // call.kv_heads, block)
+    # Late causal queries see the most, so they go first, and the threads end together.
+    block = call.query_blocks - 1 - block
+    return Queries(
+        call, call.sequence(task // per_sequence), kv_head * call.group, call.group, block
+    )
+
+
+def _attend_block(call: Call, queries: Queries) -> None:
+    scores = QueriesAcross(call, queries)
+    softmax = RunningSoftmax(scores, BLOCK)
+    values = queries.matrix_of("value")
+    value_tile = call.new_tile(call.value_size)
+    for keys in queries.key_blocks():
+        scores.compute(keys)
+        _exponentiate(scores, softmax, keys)
+        multiply(
+            key_columns(call, values, keys, call.value_size, value_tile),
+            call.packing.words(scores.tile),
+            Size(call.value_size, queries.count, call.packing.depth(keys.count)),
+            add_to(softmax.sums, lambda _, query, parts: softmax.shrink.load(query, parts=parts)),
+        )
+        softmax.end_block()
+    softmax.end_keys()
+    transpose(softmax.sums, value_tile, call.value_size, queries.count)
+    softmax.write_results(value_tile)
+
+
+def _exponentiate(scores: QueriesAcross, softmax: RunningSoftmax, keys: Keys) -> None:
+    """Replace the scores by exp(score - top), as the second product's factor."""
+    call = scores.call
+    for query in loop(0, scores.queries.count, call.vector.lanes):
+        old_top = softmax.top.load(query)
+        tops = Var(Value.join([old_top] * KEYS_AT_ONCE))
+        for key in loop(0, keys.count, KEYS_AT_ONCE):
+            tops.value = quick_maximum(tops.value, rows_at_once(scores.tile, key, query))
+        top = pairwise(quick_maximum, tops.value.split())
+        total = Var(top.zeros())
+        for key in loop(0, keys.count, KEYS_AT_ONCE):
+            weights = exp_nonpositive(rows_at_once(scores.tile, key, query) - top)
+            total.value += pairwise(operator.add, weights.split())
+            if softmax.dropout:
+                is_kept = softmax.dropout.keeps_of_keys(keys.start + key, KEYS_AT_ONCE, query)
+                weights = where(is_kept, weights, 0.0)
+            call.packing.store_down(scores.tile, key, query, weights)
+        shrink = exp_nonpositive(old_top - top)
+        softmax.top.store(query, top)
+        softmax.shrink.store(query, shrink)
+        softmax.total.store(query, muladd(softmax.total.load(query), shrink, total.value))

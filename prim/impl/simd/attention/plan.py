@@ -1,0 +1,189 @@
+"""The plans for attention. The kernels read the lengths on each run, so a plan serves any."""
+
+import math
+from typing import Any
+
+from prim.desc.data_type import DataType, arithmetic_type
+from prim.desc.errors import Unimplemented
+from prim.desc.ops.attention.descriptors import (
+    AttentionBackward,
+    AttentionBackwardPrimitiveDesc,
+    AttentionForward,
+    AttentionForwardPrimitiveDesc,
+    AttentionPrimitiveDesc,
+)
+from prim.desc.ops.attention.options import NUMBERS, key_capacity, most_few_queries
+from prim.engine.registry import register
+from prim.engine.tiers import LINE_BYTES, TIERS, Can
+from prim.impl.compiler.kernel import Kernel
+from prim.impl.planning.lanes import vector_lanes
+from prim.impl.planning.launch_plan import LaunchPlan, Stage
+from prim.impl.planning.scratch import Region, lay_out
+from prim.impl.planning.work import REPORTED, count_workers
+from prim.impl.simd.attention import backward, bias_gradients, few, many
+from prim.impl.simd.attention.call import BLOCK, Options
+from prim.impl.simd.attention.prepare import LONGEST, prepare
+from prim.impl.simd.base import FLOAT_TYPES, MODERATE, WIDE_INTEGER_TYPES, Simd, require_moderate
+from prim.impl.tiles.matrix import pieces, rounded_up
+from prim.impl.tiles.tensor import TensorType
+
+_SUPPORTS = frozenset(
+    {*FLOAT_TYPES, *WIDE_INTEGER_TYPES, DataType.bool, "strided", "scratchpad"}
+    | {*NUMBERS, "mask", "key_lengths", "sinks"}
+)
+_LARGEST_SCALE = 1e20
+_SCALARS = "key_lengths", "sinks", "logsumexp", "diff_sinks"
+"""The tensors that are read or written an element at a time, whatever their strides."""
+
+
+class _Stages:
+    """What the plans of both passes share."""
+
+    def __init__(self, pd: AttentionPrimitiveDesc[Any], launch: LaunchPlan) -> None:
+        op = pd.op_desc
+        self._pd = pd
+        self._launch = launch
+        self.group = pd.heads // pd.kv_heads
+        if max(pd.keys, pd.queries * self.group) >= LONGEST:
+            raise Unimplemented("the lengths do not fit the 32-bit lanes that index them")
+        self._add_numbers()
+        self.workers = count_workers(launch.threads, launch.threads, REPORTED)
+        launch.values |= launch.slots | {"workers": self.workers}
+        self._mds: dict[str, Any] = {**pd.inputs, **pd.outputs}
+        real = arithmetic_type(op.query.data_type)
+        self.itemsize = real.itemsize
+        self.lanes = vector_lanes(launch.tier, real)
+        self.options = Options(
+            tensors=tuple(map(self._tensor_type, self._mds)),
+            real=real,
+            has_softcap=op.softcap is not None,
+            has_dropout=op.dropout > 0,
+            in_pairs=self._can_pair(),
+        )
+
+    def _add_numbers(self) -> None:
+        op = self._pd.op_desc
+        for name, as_floats in NUMBERS.items():
+            self._launch.add_numbers(name, *as_floats(getattr(op, name)))
+        if abs(self._pd.scale) > _LARGEST_SCALE:
+            raise Unimplemented(f"the scale is beyond {_LARGEST_SCALE:g}")
+        self._launch.restrict("scale", -_LARGEST_SCALE, _LARGEST_SCALE)
+        require_moderate("the softcap", op.softcap or 1.0)
+        self._launch.restrict("softcap", *MODERATE)
+
+    def _tensor_type(self, name: str) -> TensorType:
+        md = self._mds[name]
+        if name == "mask" and md.dims[-1:] in ((), (1,)):
+            return TensorType(name, md.data_type, has_contiguous_rows=self._pd.keys == 1)
+        is_contiguous = name in _SCALARS or md.dims[-1:] in ((), (1,)) or md.strides[-1] == 1
+        return TensorType(name, md.data_type, is_contiguous)
+
+    def _can_pair(self) -> bool:
+        factors = [md for name, md in self._mds.items() if name in ("query", "diff_dst")]
+        return (
+            Can.MULTIPLY_BF16_PAIRS in TIERS[self._launch.tier].can
+            and all(md.data_type is DataType.bf16 for md in factors)
+            and self._pd.head_size % 2 == self._pd.value_size % 2 == 0
+        )
+
+    def row_bytes(self, columns: int) -> int:
+        return rounded_up(columns, self.lanes) * self.itemsize
+
+    def begin(self, tiles: int, counters: int, **regions: Region) -> None:
+        """Reserve the scratch, and add the first stage."""
+        widest = max(self._pd.head_size, self._pd.value_size, BLOCK)
+        regions["tiles"] = Region(self.workers * tiles, BLOCK * self.row_bytes(widest))
+        regions["counters"] = Region(1, counters * LINE_BYTES)
+        regions["most_visible"] = Region(1, 8)
+        self._launch.values |= lay_out(self._launch, regions, areas=1) | {"counters": counters}
+        # It reads only sizes and lengths, so all data types share it.
+        tensors = [TensorType(name, DataType.f32, True) for name in ("query", "key", "value")]
+        tensors += [each for each in self.options.tensors if each.name == "key_lengths"]
+        self._launch.stages.append(Stage(prepare, (Options(tuple(tensors), DataType.f32),), {}))
+
+    def add(self, kernel: Kernel, *options: Any, **values: int) -> None:
+        """A stage whose workers find their tasks themselves."""
+        stage = Stage(kernel, options, values, self.workers, self.workers, REPORTED)
+        self._launch.stages.append(stage)
+
+
+@register
+class SimdAttentionForward(Simd[AttentionForwardPrimitiveDesc]):
+    op = AttentionForward
+    supports = _SUPPORTS | {"return_logsumexp"}
+
+    def plan(self) -> None:
+        pd = self.pd
+        stages = _Stages(pd, self.launch)
+        most_queries = most_few_queries(stages.group)
+        if pd.queries > most_queries:
+            stages.begin(many.TILES, counters=stages.workers)
+            stages.add(many.attend, stages.options)
+            return
+        rows = min(most_queries * stages.group, BLOCK)
+        stages.begin(
+            few.TILES,
+            counters=stages.workers + few.MOST_PIECES // 2,
+            piece_sums=Region(few.MOST_PIECES, rows * stages.row_bytes(pd.value_size)),
+            piece_tops=Region(few.MOST_PIECES, rows * stages.itemsize),
+            piece_totals=Region(few.MOST_PIECES, rows * stages.itemsize),
+        )
+        are_whole = pd.head_size % stages.lanes == pd.value_size % stages.lanes == 0
+        # Pairs pay here only if the keys can be read in place.
+        in_pairs = stages.options.in_pairs and are_whole and pd.head_size % (2 * stages.lanes) == 0
+        options = stages.options._replace(has_whole_vectors=are_whole, in_pairs=in_pairs)
+        stages.add(few.attend, options)
+
+
+@register
+class SimdAttentionBackward(Simd[AttentionBackwardPrimitiveDesc]):
+    op = AttentionBackward
+    supports = _SUPPORTS | {"diff_mask", "diff_sinks"}
+
+    def plan(self) -> None:
+        pd = self.pd
+        op = pd.op_desc
+        key_sequences, value_sequences = (
+            _leading_dims(md.dims, op.query.ndims) for md in (op.key, op.value)
+        )
+        if key_sequences != value_sequences:
+            raise Unimplemented("key and value are broadcast along different dims")
+        stages = _Stages(pd, self.launch)
+        slots = min(math.prod(key_sequences) * pd.kv_heads, stages.workers)
+        keys = key_capacity(pd.keys)
+        regions = {
+            "key_sums": Region(slots, keys * stages.row_bytes(pd.head_size)),
+            "value_sums": Region(slots, keys * stages.row_bytes(pd.value_size)),
+            "turns": Region(slots, pieces(keys, BLOCK) * 8),
+        }
+        if op.diff_mask:
+            regions["mask_sums"] = Region(stages.workers, (keys + BLOCK) * stages.row_bytes(BLOCK))
+        mask_counter = backward.FIRST_TICKETS + slots
+        sinks_counter = mask_counter + 1
+        stages.begin(backward.TILES, sinks_counter + 1, **regions)
+        options = stages.options
+        stages.add(backward.differentiate, _without(options, "diff_mask", "diff_sinks"))
+        if op.diff_mask:
+            stages.add(
+                bias_gradients.differentiate_mask,
+                _without(options, "diff_sinks"),
+                backward.TILES,
+                mask_counter=mask_counter,
+            )
+        if op.diff_sinks:
+            stages.add(
+                bias_gradients.differentiate_sinks,
+                _without(options, "mask", "diff_mask"),
+                sinks_counter=sinks_counter,
+            )
+
+
+def _leading_dims(dims: tuple[int, ...], rank: int) -> tuple[int, ...]:
+    return ((1,) * (rank - len(dims)) + dims)[:-3]
+
+
+def _without(options: Options, *names: str) -> Options:
+    """So that a stage's kernel is the same whether or not these tensors are there."""
+    return options._replace(
+        tensors=tuple(each for each in options.tensors if each.name not in names)
+    )

@@ -1,0 +1,103 @@
+"""A block of queries, and the blocks of keys that it can see."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from prim.desc.data_type import DataType
+from prim.impl.compiler.frame import WORD
+from prim.impl.simd.attention.call import BLOCK, HEADS, Call
+from prim.impl.simd.attention.mask import MaskSummaries, within
+from prim.impl.tiles.matrix import Matrix, pieces, rounded_up
+from prim.impl.tiles.packing import RowFinder
+from prim.impl.tiles.tensor import Index
+from prim.impl.vector.control import loop, when
+from prim.impl.vector.emitter import I64
+from prim.impl.vector.pointer import Pointer
+from prim.impl.vector.value import Value, ValueLike, count_zeros, maximum, minimum
+
+
+class Keys(NamedTuple):
+    """Those of one block that some query sees, from the first to the last."""
+
+    block: Value
+    start: Value
+    count: Value  # type: ignore[assignment]
+    is_cut: Value
+    """Whether the position rules hide some of them from some query."""
+    is_masked: Value | None
+    """Whether the mask changes any of their scores. None without a mask."""
+
+
+class Queries:
+    """Up to BLOCK rows out of those of `group` heads, which share a key head.
+
+    The heads take turns: row r is query r // group of head r % group. So a block spans few
+    positions. The rows that pad it to whole vectors repeat the last.
+    """
+
+    def __init__(
+        self, call: Call, sequence: Index, first_head: Value, group: Value, block: Value
+    ) -> None:
+        self._call = call
+        self.sequence = sequence
+        self.kv_head = first_head // call.group
+        self._first_row = block * BLOCK
+        self.count = minimum(call.queries * group - self._first_row, BLOCK)
+        self.padded = rounded_up(self.count, call.vector.lanes)
+        self.query = Pointer.stack(WORD, BLOCK)
+        self.head = Pointer.stack(WORD, BLOCK)
+        self.first_key = call.new_table(DataType.s32)
+        self.end_key = call.new_table(DataType.s32)
+        length = call.length(sequence)
+        offset = call.query_offset(length)
+        for row in loop(0, self.padded):
+            number = self._first_row + minimum(row, self.count - 1)
+            self.query[row] = number // group
+            self.head[row] = first_head + number % group
+            position = number // group + offset
+            self.first_key[row] = minimum(maximum(position - call.left, 0), length)
+            self.end_key[row] = minimum(maximum(position + call.right + 1, 0), length)
+
+    def rows_of(self, name: str, column: ValueLike = 0) -> RowFinder:
+        """Finds the block's rows in a tensor that has one for each query of each head."""
+        matrix = self._call.matrix(name, self.sequence)
+        head_step = self._call.tensors[name].stride(HEADS)
+        return lambda row: matrix.moved(self.head[row] * head_step).at(self.query[row], column)
+
+    def gather(self, name: str) -> Pointer:
+        """A table of each row's one value in a tensor."""
+        table = self._call.new_table()
+        row_at = self.rows_of(name)
+        for row in loop(0, self.padded):
+            table[row] = row_at(row)[0]
+        return table
+
+    def matrix_of(self, name: str) -> Matrix:
+        """The block's head of a tensor that has a row for each key."""
+        return self._call.matrix(name, self.sequence, self.kv_head)
+
+    def key_blocks(self, piece: ValueLike = 0, all_pieces: ValueLike = 1) -> Iterator[Keys]:
+        """Loop over the blocks with a visible key, or over one piece of those."""
+        last = self.count - 1
+        lowest, highest = (each.to(I64) for each in (self.first_key[0], self.end_key[last]))
+        first_block = lowest // BLOCK
+        blocks = maximum(pieces(highest, BLOCK) - first_block, 0)
+        bounds = [first_block + blocks * each // all_pieces for each in (piece, piece + 1)]
+        summaries = None
+        if "mask" in self._call.tensors:
+            summaries = MaskSummaries(self._call, self.rows_of("mask"), self._first_row, self.count)
+        for block in loop(*bounds):
+            origin = block * BLOCK
+            start = maximum(lowest - origin, 0)
+            stop = minimum(highest - origin, BLOCK)
+            is_masked = None
+            if summaries:
+                summary = summaries.of(block)
+                visible = within(summary.visible, start, stop)
+                start = count_zeros(visible, leading=False)
+                stop = BLOCK - count_zeros(visible, leading=True)
+            with when(start < stop):
+                if summaries:
+                    is_masked = within(summary.changed, start, stop) != 0
+                is_cut = (origin + start < self.first_key[last]) | (origin + stop > self.end_key[0])
+                yield Keys(block, origin + start, stop - start, is_cut, is_masked)
