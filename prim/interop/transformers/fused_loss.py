@@ -52,7 +52,7 @@ def fuse_loss(model: Any) -> Any:
     if reason := _obstacle(model):
         _refuse(model, reason)
     _probe(model)
-    model.__class__ = _fused_class(type(model))
+    model.__class__ = _fused_class(model.__class__)
     return model
 
 
@@ -66,7 +66,7 @@ def _fused_class(unfused: Any) -> Any:
         _unfused_class = unfused
         _warned_of_unfused_loss = False
 
-        @functools.wraps(unfused.__init__)
+        @functools.wraps(unfused.__init__)  # type: ignore[misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             if type(self) is Fused:  # `type(model)(config)` is a new model, which had no probe
                 self.__class__ = unfused
@@ -91,7 +91,7 @@ def _fused_class(unfused: Any) -> Any:
         def __setstate__(self, state: dict[str, Any]) -> None:
             super().__setstate__(state)
             if isinstance(vars(self).get("forward"), _FusedForward):
-                del vars(self)["forward"]
+                del self.__dict__["forward"]
 
     # Trainer and `generate` read the signature. With `functools.wraps`, accelerate's
     # `unwrap_model` would follow `__wrapped__` and take the fusion off.
@@ -108,7 +108,7 @@ class _FusedForward:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._model = state["_model"]
-        self._model.__class__ = _fused_class(type(self._model))
+        self._model.__class__ = _fused_class(self._model.__class__)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """A wrapper that was pickled with the model, such as accelerate's hook, still calls it."""
