@@ -99,6 +99,7 @@ GROUPS = [
     Group("layer_norm", _rowwise("layer_norm"), _cases(*_HIDDEN_STATES)),
     Group("entropy", _rowwise("entropy"), _TYPICAL),
 ]
+HEADLINE_GROUPS = "softmax", "attention", "logsumexp", "loss", "kl", "rms_norm"
 
 _ELEMENTS = 2**20
 _LENGTHS = (2, 5, 16, 33, 64, 197, 512, 1000, 4096, 32000, 2**18, 10**6)

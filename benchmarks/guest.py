@@ -27,9 +27,9 @@ class Guest:
         """Whether the peer has this case."""
         return self._ask("set_up", group, data_type, label)
 
-    def turn(self, calls: int) -> float:
+    def turn(self, calls: int, warms_up: bool) -> float:
         openmp.end_threads()  # the host's would spin on
-        return self._ask("turn", calls)
+        return self._ask("turn", calls, warms_up)
 
     def _ask(self, *request: Any) -> Any:
         assert self._process.stdin and self._process.stdout

@@ -1,9 +1,12 @@
-"""Measures groups of cases under this process's thread count and tier, and prints JSON lines."""
+"""Measures one part under this process's thread count and tier, and prints JSON lines."""
 
 import contextlib
 import importlib
+import importlib.metadata
 import json
 import os
+import platform
+import subprocess
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -11,13 +14,17 @@ from typing import Any
 import prim
 from benchmarks import cases, peers, problems
 from benchmarks.guest import Guest
+from benchmarks.parts import Record
 from benchmarks.report import TABLES
 from benchmarks.timing import take_turns
 
+MACHINE = "machine"
+"""The part that measures nothing, and describes what the others run on."""
 
-def measure(
+
+def _case_records(
     group: cases.Group, request: dict[str, Any], guests: dict[str, Guest]
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[Record]:
     data_types = [each for each in group.data_types if each in (request["types"] or [each])]
     labels = [case.label for case in group.cases if request["match"] in case.label]
     for data_type in data_types:
@@ -32,31 +39,49 @@ def measure(
                 "group": group.name,
                 "case": label,
                 "type": data_type,
+                "threads": prim.Engine().threads,
                 "seconds": seconds,
                 "copy": copy,
             }
 
 
-def main() -> None:
-    request = json.loads(sys.argv[1])
-    engine = prim.Engine()
-    if hasattr(os, "sched_setaffinity"):  # the only limit on threads that XLA obeys
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-engine.threads :])
-    groups = [cases.BY_NAME[name] for name in request["groups"] if name in cases.BY_NAME]
+def _machine(guests: dict[str, Guest]) -> Record:
+    info = json.loads(subprocess.check_output([sys.executable, "-m", "prim", "info", "--json"]))
+    return {
+        "cpu": info["cpu"],
+        "cores": os.cpu_count(),
+        "isa": prim.Engine().isa,
+        "platform": [platform.platform(), sys.version],
+        "libraries": {name: importlib.metadata.version(name) for name in ("numpy", "numba")},
+        "peers": peers.versions() | {name: guest.version for name, guest in guests.items()},
+    }
+
+
+def _records(request: dict[str, Any]) -> Iterator[Record]:
+    part = request["part"]
+    if part in TABLES:
+        if all(map(peers.library, TABLES[part].needs)):
+            for line in importlib.import_module(f"benchmarks.{part}").lines():
+                yield {"table": part, "line": line}
+        return
     with contextlib.ExitStack() as stack:
         guests = {
             name: stack.enter_context(contextlib.closing(Guest(name))) for name in peers.GUESTS
         }
         guests = {name: guest for name, guest in guests.items() if guest.version}
-        versions = peers.versions() | {name: guest.version for name, guest in guests.items()}
-        print(json.dumps({"isa": engine.isa, "peers": versions}), flush=True)
-        for group in groups:
-            for row in measure(group, request, guests):
-                print(json.dumps(row | {"threads": engine.threads}), flush=True)
-    for name in request["groups"]:
-        if name in TABLES and all(map(peers.library, TABLES[name].needs)):
-            for line in importlib.import_module(f"benchmarks.{name}").lines():
-                print(json.dumps({"table": name, "line": line}), flush=True)
+        if part == MACHINE:
+            yield _machine(guests)
+        else:
+            yield from _case_records(cases.BY_NAME[part], request, guests)
+
+
+def main() -> None:
+    threads = prim.Engine().threads
+    if hasattr(os, "sched_setaffinity"):  # the only limit on threads that XLA obeys
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-threads:])
+    peers.library("PyTorch")  # before oneDNN, which then shares its OpenMP library
+    for record in _records(json.loads(sys.argv[1])):
+        print(json.dumps(record), flush=True)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,10 @@ def publish(docs: Path, title: str, peers: str, rows: list[Row], tables: dict[st
         f"{report.table(report.CASE_HEADER, map(report.case_cells, rows))}\n"
     )
     cases = [row for row in rows if row["group"] not in _SWEEPS]
-    blocks = tables | {
+    left_out = dict.fromkeys(report.TABLES, "Not measured: a library that it needs was missing.")
+    blocks = {
+        **left_out,
+        **tables,
         "machine": f"{title}; {peers}.",
         "summary": report.summary(cases),
         "losses": report.losses(rows),

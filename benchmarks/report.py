@@ -12,10 +12,15 @@ CASE_HEADER = ("op", "case", "type", "threads", *COLUMNS, "copy", "ratio")
 
 
 class Table(NamedTuple):
-    """Measurements of another kind than the cases. The module of its name has `lines()`."""
+    """Measurements of another kind than the cases. The module of its name has `lines()`.
+
+    `--publish` writes it where performance.md has the comment `<!-- its name -->`.
+    """
 
     on_one_thread: bool
     needs: tuple[str, ...] = ()
+    """The peers without which it is left out."""
+    is_headline: bool = False
 
 
 TABLES = {
@@ -24,7 +29,7 @@ TABLES = {
     "cliffs": Table(on_one_thread=True),
     "in_njit": Table(on_one_thread=True),
     "small_tensors": Table(on_one_thread=True, needs=("PyTorch",)),
-    "sampling": Table(on_one_thread=True, needs=("PyTorch",)),
+    "sampling": Table(on_one_thread=True, needs=("PyTorch",), is_headline=True),
     "fixed_costs": Table(on_one_thread=False),
     "busy": Table(on_one_thread=False),
     "torch_bridge": Table(on_one_thread=False, needs=("PyTorch",)),
