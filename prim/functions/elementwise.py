@@ -11,18 +11,9 @@ from prim.desc.data_type import data_type_of
 from prim.desc.errors import InvalidArguments
 from prim.desc.ops.reorder import Reorder
 from prim.desc.ops.sum import MAX_SOURCES, Sum, check_scale_count, checked_scales
-from prim.functions.arguments import (
-    as_floats,
-    as_reals,
-    check_shape,
-)
+from prim.functions.arguments import as_floats, as_reals, check_shape
 from prim.functions.calls import call
-from prim.functions.signature import (
-    Input,
-    Result,
-    Signature,
-    optional_type,
-)
+from prim.functions.signature import Input, Result, Signature, optional_type
 
 CONVERT = Signature(
     Reorder,

@@ -11,21 +11,10 @@ from prim.desc.layout.strides import Dims
 from prim.desc.ops.logsumexp import LogSumExp
 from prim.desc.ops.softmax import SoftmaxForward
 from prim.engine.torch_data import is_torch_tensor, mark_written
-from prim.functions.arguments import (
-    as_floats,
-    checked_out,
-)
+from prim.functions.arguments import as_floats, checked_out
 from prim.functions.axes import Axis, axes_of
 from prim.functions.calls import call
-from prim.functions.signature import (
-    Fields,
-    Input,
-    Result,
-    Signature,
-    Tensors,
-    row_shape,
-    unchecked,
-)
+from prim.functions.signature import Fields, Input, Result, Signature, Tensors, row_shape, unchecked
 from prim.functions.softmax import MASK, TEMPERATURE_NUMBER
 
 

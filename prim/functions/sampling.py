@@ -11,21 +11,9 @@ from prim.desc.data_type import DataType
 from prim.desc.errors import InvalidArguments
 from prim.desc.ops.row_options import UNIFORMS, RowOption
 from prim.desc.ops.sampling import FILTER_OPTIONS, SAMPLE_OPTIONS, FilterLogits, Sample
-from prim.functions.arguments import (
-    as_floats,
-    as_reals,
-    is_per_row,
-    per_row,
-)
+from prim.functions.arguments import as_floats, as_reals, is_per_row, per_row
 from prim.functions.calls import call
-from prim.functions.signature import (
-    PER_ROW,
-    Fields,
-    Input,
-    Result,
-    Signature,
-    Tensors,
-)
+from prim.functions.signature import PER_ROW, Fields, Input, Result, Signature, Tensors
 
 _LARGEST_COUNT = 2**53
 _OFF = {option.name: option.off for option in FILTER_OPTIONS}

@@ -14,12 +14,7 @@ from prim.desc.ops.softmax import (
     checked_causal,
     checked_masked_rows,
 )
-from prim.functions.arguments import (
-    as_reals,
-    check_shape,
-    is_per_row,
-    per_row,
-)
+from prim.functions.arguments import as_reals, check_shape, is_per_row, per_row
 from prim.functions.axes import Axis, axes_of
 from prim.functions.calls import call
 from prim.functions.signature import (

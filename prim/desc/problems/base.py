@@ -1,6 +1,6 @@
 """How an op tells the test kit and the `prim` command about its problems.
 
-Each op has a module in this folder, with a subclass of `Problems`.
+Each op has a subclass of `Problems` in this folder. Its module is imported without being listed.
 """
 
 import functools

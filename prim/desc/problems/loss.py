@@ -10,14 +10,8 @@ from numpy.random import Generator
 from prim.desc.data_type import FLOATS
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.layout.strides import without_axis
-from prim.desc.ops.labels import (
-    INDEX_TYPES,
-)
-from prim.desc.ops.loss import (
-    SoftmaxLossBackward,
-    SoftmaxLossForward,
-    soft_capped,
-)
+from prim.desc.ops.labels import INDEX_TYPES
+from prim.desc.ops.loss import SoftmaxLossBackward, SoftmaxLossForward, soft_capped
 from prim.desc.primitive_desc import Problem
 from prim.desc.problems.base import (
     AXIS,

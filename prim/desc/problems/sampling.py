@@ -7,11 +7,7 @@ import numpy as np
 from numpy.random import Generator
 
 from prim.desc.data_type import FLOATS, DataType
-from prim.desc.ops.sampling import (
-    FILTER_OPTIONS,
-    FilterLogits,
-    Sample,
-)
+from prim.desc.ops.sampling import FILTER_OPTIONS, FilterLogits, Sample
 from prim.desc.primitive_desc import Problem
 from prim.desc.problems.base import MASK, TEMPERATURE, Option, Problems, Request, Tolerance
 from prim.desc.problems.draws import Draws, Unavailable

@@ -1,4 +1,4 @@
-"""Problems for the reorder."""
+"""Problems for the sum and the reorder."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -8,15 +8,39 @@ from numpy.random import Generator
 
 from prim.desc.attr import Accumulate, Attr, runtime_values
 from prim.desc.data_type import ALL_TYPES, FP8, INTEGERS, DataType
+from prim.desc.errors import InvalidArguments
+from prim.desc.op_desc import OpDesc
 from prim.desc.ops.reorder import Reorder
+from prim.desc.ops.sum import Sum
 from prim.desc.primitive_desc import PrimitiveDesc, Problem
-from prim.desc.problems.base import Problems, Request, Tolerance
+from prim.desc.problems.base import Option, Problems, Request, Tolerance, with_unrounded_dst
 from prim.desc.problems.draws import Draws
 
+_MAX_SOURCES = 4096
 _DST_TYPES = {"quantize": DataType.s8, "dequantize": DataType.f32}
 
 
-class _Problems(Problems, op=Reorder):
+class _SumProblems(Problems, op=Sum):
+    commands = ("scaled_sum", "sum")
+    command_options = (Option("sources", int, "how many (default: 2)"),)
+
+    def draw(self, op: Any, draws: Draws) -> Problem:
+        count = draws.pick("sources", (2, 1, 3, 5, 18))
+        sources = [draws.tensor(f"src {n % 3}", ALL_TYPES) for n in range(count)]
+        scales = draws.options(scales=[[(-1) ** n * (0.3 + n / 7) for n in range(count)]])
+        return Problem(Sum(sources, draws.output("dst", ALL_TYPES), **scales), draws.attr())
+
+    def from_command(self, request: Request) -> Sum:
+        sources = request.options.get("sources", 2)
+        if not 0 < sources <= _MAX_SOURCES:
+            raise InvalidArguments(f"--sources: expected 1 to {_MAX_SOURCES}, got {sources}")
+        return Sum([request.src] * sources, request.dst())
+
+    def for_reference(self, desc: Any) -> OpDesc[Any]:
+        return with_unrounded_dst(desc, desc.src[0])
+
+
+class _ReorderProblems(Problems, op=Reorder):
     commands = ("convert", "quantize", "dequantize", "reorder")
     command_options = ()
     command_types: ClassVar = {"dequantize": DataType.s8}
