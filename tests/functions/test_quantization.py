@@ -110,7 +110,7 @@ def test_dequantize_takes_quantised_data_only():
     with pytest.raises(prim.InvalidArguments, match="x: expected one of s8"):
         prim.dequantize(logits(3), 0.1)
     with pytest.raises(prim.InvalidArguments, match="scale"):
-        prim.dequantize(np.int8([1]), 0.0)
+        prim.dequantize(np.int8([1]), -1.0)
 
 
 @pytest.mark.parametrize(

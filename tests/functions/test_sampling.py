@@ -190,7 +190,7 @@ def test_a_spoilt_row(best, value, fault):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("temperature", -1.0), ("top_k", -1), ("top_p", 1.5), ("top_p", NAN), ("min_p", -0.1)],
+    [("temperature", -1.0), ("top_k", -2), ("top_p", 1.5), ("top_p", NAN), ("min_p", -0.1)],
 )
 def test_an_option_out_of_range_names_itself_and_its_row(best, name, value):
     x = logits((3, 70))
