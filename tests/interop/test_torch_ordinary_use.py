@@ -127,3 +127,11 @@ def test_an_export_with_a_dynamic_batch():
 def test_a_pytorch_without_a_private_name(monkeypatch, ours, theirs):
     monkeypatch.setattr("prim.interop.torch.eager._C", object())
     assert_close(outcome(ours, data(1)), outcome(theirs, data(1)))
+
+
+def test_jagged_tensors_and_fx_tracing_are_refused():
+    jagged = torch.nested.nested_tensor([data(0), data(1)[:2]], layout=torch.jagged)
+    with pytest.raises(NotImplementedError):
+        P.softmax(jagged, -1)
+    with pytest.raises(prim.InvalidArguments, match="got Proxy"):
+        torch.fx.symbolic_trace(lambda x: P.softmax(x, -1))
