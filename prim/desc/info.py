@@ -1,4 +1,4 @@
-"""A pd as one line of the verbose log."""
+"""Formats a pd as one line of the verbose log."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What dispatch and the accepting implementation settle about a pd. None of it is public."""
+"""A pd's private state: its arguments' layouts, its implementation and its scratch memory."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple

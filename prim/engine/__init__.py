@@ -1,1 +1,1 @@
-"""When and where: the engine, memory, the registry and dispatch, primitives and contexts."""
+"""What runs a descriptor: the engine, memory, dispatch, primitives and contexts."""

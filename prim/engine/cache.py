@@ -1,7 +1,7 @@
-"""The in-memory caches: built primitives, and the plans that the functions make of them.
+"""The in-memory caches: built primitives, and the functions' plans.
 
-An entry for many tensors, such as a long sum, weighs as much as several, so that the capacity
-bounds the memory too.
+An entry with many tensors, such as a long sum, counts as several entries. So the capacity bounds
+the caches' memory too.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""A primitive's arguments, checked once."""
+"""The execution context: a primitive with its arguments, checked once and then run many times."""
 
 import functools
 import time

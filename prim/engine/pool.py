@@ -1,4 +1,4 @@
-"""Numba's thread pool, and keeping it usable across forks. It takes Numba's private API."""
+"""Starts Numba's thread pool through its private API, and keeps it usable across forks."""
 
 import ctypes
 import importlib

@@ -1,4 +1,4 @@
-"""A pd made runnable."""
+"""The primitive: the compiled code for a pd."""
 
 import time
 from collections.abc import Callable

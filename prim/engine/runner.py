@@ -1,4 +1,4 @@
-"""What an implementation's `build` gives, and what happens when it goes wrong."""
+"""What an implementation's `build` returns, and how a plugin's exceptions get its name."""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""How many threads an engine has if it is not told."""
+"""An engine's default number of threads."""
 
 import contextlib
 import functools

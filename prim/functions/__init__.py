@@ -1,1 +1,1 @@
-"""One-call functions: thin, cached fronts for the descriptors."""
+"""The one-call functions. Each makes a descriptor from its arrays, and caches the plan for it."""

@@ -1,7 +1,7 @@
-"""How: the three implementations, `simd`, `njit` and `ref`, and what `simd` is made with.
+"""The three implementations, `simd`, `njit` and `ref`, and the packages that `simd` is built on.
 
-Their modules load LLVM or Numba, so they are imported at the first dispatch. Each then registers
-itself, as a plugin does.
+Some load LLVM or Numba, which is slow, so none is imported until the first dispatch. Each then
+registers itself, as a plugin does.
 """
 
 from prim.engine.registry import register_late

@@ -1,1 +1,1 @@
-"""Optional bridges, imported on request: `prim.interop.torch` and `prim.interop.dask`."""
+"""Optional bridges to PyTorch, Transformers, SciPy, Dask and Numba. Import the one you need."""

@@ -1,4 +1,4 @@
-"""check_implementation: generate, compare, shrink."""
+"""check_implementation: generates problems, compares results, and shrinks a failing problem."""
 
 import functools
 import math

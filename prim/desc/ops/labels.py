@@ -1,4 +1,4 @@
-"""The checks on a loss's labels and options, which the descriptors and every front share."""
+"""The checks on a loss's labels and options, for the descriptors, the functions and interop."""
 
 import warnings
 from typing import Any

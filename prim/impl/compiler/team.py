@@ -1,10 +1,10 @@
-"""The launcher's use of the thread pool: taking it, and doing without it while it does not pay.
+"""Emits the launcher's code that takes the thread pool, or does without it while it is slow.
 
-When other processes have the cores, a team waits for whole time slices for a thread that is not
-running. So each launch compares its duration with the time that its shares took, which is what
-one thread would have needed. Waiting may take a thirtieth of the time: each loss moves a point in
-time, `quiet_until`, on by thirty times as much, and a saving moves it back. Launches before that
-point do without the pool.
+When other processes have the cores, a launch can wait whole time slices for a thread that is not
+running. So each launch compares its duration with the sum of its threads' working times, which is
+what one thread would have needed. If the launch took longer than that, the pool is left alone for
+thirty times the difference, so waiting costs at most a thirtieth of the time. `quiet_until` is the
+moment at which the pool is tried again. A launch that saves time moves it earlier.
 """
 
 import time

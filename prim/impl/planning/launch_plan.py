@@ -1,7 +1,7 @@
-"""What a planner makes of a pd: kernel stages, and the places of their arguments in a launch.
+"""What a planner makes of a pd: the kernels to run in turn, and where their arguments are.
 
-A launch is a tuple: the pd's arrays, the scratchpad, and then the *numbers*, which are floats
-that the kernels read on each run.
+Native code gets one tuple, the *launch*: the pd's arrays, the scratchpad, and then the *numbers*.
+Those are floats such as a temperature, which can change from run to run without a new plan.
 """
 
 from typing import Any, NamedTuple

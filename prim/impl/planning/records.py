@@ -1,4 +1,4 @@
-"""Reads, in a kernel, the values that `geometry` and `scratch` make."""
+"""The kernel's side of `geometry` and `scratch`: reads the loops and regions that they planned."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The layout of scratch. Walkers find their regions through the values made here."""
+"""Divides the scratchpad into an area for each worker, and each area into named regions."""
 
 from typing import NamedTuple
 

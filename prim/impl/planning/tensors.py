@@ -1,4 +1,4 @@
-"""What a kernel is compiled to know of each tensor."""
+"""The facts about each tensor that are fixed when a kernel is compiled."""
 
 import enum
 from typing import NamedTuple

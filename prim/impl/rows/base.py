@@ -48,7 +48,7 @@ class Step:
         self.parts = parts
         self.pending: list[Store] = []
         self.computed: dict[int, Value] = {}
-        """The kept values that this step has needed so far, by their numbers."""
+        """The kept values that this step has needed so far, by their indices."""
 
     def load(self, name: str) -> Value:
         """The tensor's elements here, in the arithmetic type."""

@@ -1,4 +1,4 @@
-"""The vocabulary that kernels, the planner and the walkers share."""
+"""The records and constants that row kernels, their planner and the walks share."""
 
 import enum
 from typing import NamedTuple

@@ -4,8 +4,9 @@ Vectors run *along* a row when it is contiguous and long enough. Otherwise they 
 rows, one row to a lane, and tensors whose rows are not neighbours in memory are *staged*:
 transposed through a tile in scratch.
 
-What decides a result's bits (along or across, long or not) changes only at lengths that are
-their own `runner.capacity`, so a plan gives the same bits when its rows are shorter.
+The choice of walk, and whether a row counts as long, affect a result's last bits. One plan serves
+all the lengths that `runner.capacity` rounds up to the same value. So those choices must be the
+same for all of them: any threshold on the length must be a value that `capacity` can give.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Several threads on the same rows."""
+"""Lets several threads work on the same rows, each on a part of the axis."""
 
 from typing import NamedTuple
 

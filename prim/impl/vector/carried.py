@@ -1,4 +1,4 @@
-"""Finds `s = s + x` in the body of a run-time loop.
+"""Detects the mistake of writing `s = s + x` in a run-time loop, where a `Var` is needed.
 
 The body runs once in Python, so each pass of the compiled loop would start from the first `s`.
 """

@@ -1,7 +1,8 @@
 """Lazy softmax, log_softmax and logsumexp.
 
-When the axis is split, each chunk reports its maximum and the log of its sum, apart so that
-nothing cancels. A softmax over those gives each chunk's share of the row.
+When the axis is split, each chunk reports its maximum and the log of its sum. They are kept as two
+numbers, because adding them would lose digits. A softmax over the chunks then gives each chunk's
+share of the row.
 """
 
 import functools
@@ -33,7 +34,8 @@ def softmax(
 ) -> Any:
     """`prim.softmax`, with its arguments but `out`, as a lazy array with x's chunks.
 
-    Bad options raise InvalidArguments at once. A temperature for each row joins the row's chunks.
+    Bad options raise InvalidArguments at once. With a temperature for each row, the axis is
+    first rechunked into one piece.
     """
     return _normalise(prim.softmax, x, axis, temperature, mask, causal, masked_rows, dtype)
 
@@ -50,7 +52,8 @@ def log_softmax(
 ) -> Any:
     """`prim.log_softmax`, with its arguments but `out`, as a lazy array with x's chunks.
 
-    Bad options raise InvalidArguments at once. A temperature for each row joins the row's chunks.
+    Bad options raise InvalidArguments at once. With a temperature for each row, the axis is
+    first rechunked into one piece.
     """
     return _normalise(prim.log_softmax, x, axis, temperature, mask, causal, masked_rows, dtype)
 
@@ -155,7 +158,7 @@ def _masked(x: Any, mask: Any, temperature: float, real: np.dtype) -> _Logits:
 def _with_row_temperature(
     function: Any, x: Any, axes: tuple[int, ...], temperature: Any, mask: Any, result: np.dtype
 ) -> Any:
-    """It joins the chunks of each row."""
+    """The axis is rechunked into one piece, so each block holds whole rows."""
     temperatures = lazy("temperature", temperature)
     row_dims = without_axes(x.shape, axes)
     per_row(TEMPERATURE, np.broadcast_to(sample(temperatures), temperatures.shape), row_dims)

@@ -1,9 +1,10 @@
 """Makes a causal language model train through `linear_cross_entropy`.
 
-The model becomes an instance of a subclass of its class, so its `forward` is an ordinary method,
-which follows it through copies and wrappers. The model's own `forward` still runs, but on a shallow
-twin with another head and loss function. So whatever else it does, such as adding a router's loss,
-stays.
+The model's class is changed to a subclass that overrides `forward`. An ordinary method keeps
+working in copies and wrappers, where one stored on the instance would run the original model.
+
+The model's own `forward` still runs, but on a shallow copy, the *twin*, whose head and loss
+function are replaced. So whatever else it does, such as adding a router's loss, still happens.
 """
 
 import functools

@@ -1,7 +1,8 @@
 """The divergences of q, the softmax of "src", from p, that of "target".
 
-For nearly equal rows, a difference of two cross entropies is mostly rounding error. So those are
-sums of terms that are never negative, and in which an error in the totals cancels to first order.
+For nearly equal rows, a difference of two cross entropies is mostly rounding error. So for such
+rows the kernel sums terms that are never negative. In that form, an error in either softmax's
+denominator cancels to first order.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""The entropy. With d = z - max(z), it is log(sum(exp(d))) less the mean of d: neither cancels."""
+"""The entropy, as log(sum(exp(d))) - sum(p * d), with d = z - max(z) and p the softmax.
+
+The first term is never negative and the second sum never positive, so no digits cancel.
+"""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Copies that convert exactly, or not at all."""
+"""The kernels of a plain reorder: a copy of the bits, or a conversion that is rounded once."""
 
 from prim.impl.compiler.frame import Frame
 from prim.impl.compiler.kernel import Kernel

@@ -1,4 +1,4 @@
-"""One row's logits, copied to scratch so that the later passes meet no type, stride or tail."""
+"""One row's logits, copied to scratch. Later passes then see one type, and only whole vectors."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -1,8 +1,9 @@
 """Finds a filter's threshold in time that is linear in the row, whatever its values.
 
-One pass measures the row at a few distances below its maximum, and the entries beyond the first
-distance that holds enough are dropped. Then a histogram of the bits of those that are left picks
-the bin that holds the threshold, and the others are dropped, until all that are left are equal.
+1. One pass measures how much of the row lies within each of a few distances below its maximum.
+   The nearest distance that holds enough for the filter is chosen, and the rest is dropped.
+2. A histogram of the remaining entries' bits shows which bin holds the threshold. The other bins
+   are dropped, and this repeats until all the remaining entries are equal.
 """
 
 import math
@@ -142,15 +143,15 @@ class Selection:
             self._histogram[number] = 0.0
         lanes = UNROLL * self._vector.lanes
         index_type = DataType.s32 if self._vector.data_type is DataType.f32 else DataType.s64
-        numbers = Pointer.stack(self._vector.of(index_type), lanes)
+        bin_indices = Pointer.stack(self._vector.of(index_type), lanes)
         amounts = Pointer.stack(self._vector.of(DataType.f64), lanes, self._vector.data_type)
         for z in run.steps():
             is_entry = z > -math.inf
-            numbers.write(0, where(is_entry, bin_of(z), 0))
+            bin_indices.write(0, where(is_entry, bin_of(z), 0))
             amounts.write(0, where(is_entry, measure(z), 0.0))
             for first in loop(0, lanes, UNROLL):
                 for lane in range(UNROLL):
-                    self._histogram[numbers[first + lane]] += amounts[first + lane]
+                    self._histogram[bin_indices[first + lane]] += amounts[first + lane]
 
 
 def _ordered(bits: Value) -> Value:

@@ -1,4 +1,4 @@
-"""The serial stages round a loss: checking the labels before, adding the rows up after."""
+"""The one-thread stages of a loss: checking the labels before it, and adding the rows up after."""
 
 from typing import NamedTuple
 

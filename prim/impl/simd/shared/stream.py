@@ -1,4 +1,4 @@
-"""Walks tensors that have no axis, once, in the order of the output."""
+"""The walk for an elementwise op: one pass over its tensors, in the order of the output."""
 
 from collections.abc import Callable
 from typing import NamedTuple

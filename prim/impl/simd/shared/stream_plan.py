@@ -1,4 +1,4 @@
-"""Plans one pass over tensors that have no axis, as a sum or a conversion makes."""
+"""Plans the walk for an elementwise op, such as a sum or a conversion."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
