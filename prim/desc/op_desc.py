@@ -1,11 +1,15 @@
 """The base of op descriptors."""
 
 import functools
+from collections.abc import Collection
 from typing import Any, ClassVar, Generic, TypeVar
 
 import attrs
 
+from prim.desc.data_type import DataType
 from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.layout.strides import Dims
+from prim.desc.tensors import output, writable
 
 PD_co = TypeVar("PD_co", covariant=True)
 _Factory: Any = attrs.Factory  # a class, though its stubs call it a function
@@ -36,6 +40,13 @@ class OpDesc(Generic[PD_co]):
 
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
+
+    def _set_output(
+        self, name: str, types: Collection[DataType], dims: Dims, default_type: DataType
+    ) -> None:
+        """Check the field of an output, and put an md of `default_type` in place of "any"."""
+        md = output(name, getattr(self, name), types, dims, default_type)
+        self._set(name, writable(name, md))
 
     def __repr__(self) -> str:
         cls: Any = type(self)

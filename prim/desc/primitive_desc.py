@@ -37,7 +37,7 @@ class EngineLike(Protocol):
 
 
 class PrimitiveDesc(Generic[Op]):
-    """An op, its attributes, the implementation that accepted them, and the settled layouts.
+    """An op, its attributes, the implementation that accepted them, and the final layouts.
 
     Get one from `Engine.primitive_desc`. The pd of a new op overrides `declare`.
 

@@ -41,7 +41,7 @@ class Implementation(Generic[PD]):
         return cls.name
 
     def choose_layout(self, name: str, md: MemoryDesc) -> None:
-        """Settle a tensor that was left as "any". Declines if the user fixed another layout."""
+        """Set the layout of a tensor left as "any". Declines if the user fixed another layout."""
         self._open_state("choose_layout").choose_layout(name, md)
 
     def book_scratch(self, name: str, md: MemoryDesc) -> None:
@@ -60,7 +60,7 @@ class Implementation(Generic[PD]):
 
 
 class NativeImplementation(Implementation[PD]):
-    """A built-in whose plan does not depend on the values of the problem's numbers."""
+    """A built-in whose machine code reads the temperature, the scales and the like at run time."""
 
     def build(self) -> NativeRunner:
         raise NotImplementedError

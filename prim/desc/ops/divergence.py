@@ -14,7 +14,7 @@ from prim.desc.op_desc import OpDesc
 from prim.desc.ops.labels import checked_reduction, class_axis
 from prim.desc.ops.softmax import checked_temperature
 from prim.desc.primitive_desc import Declared
-from prim.desc.tensors import output, tensor, writable
+from prim.desc.tensors import tensor
 
 ALGORITHMS = ("kl", "reverse_kl", "js")
 
@@ -102,12 +102,11 @@ class Divergence(OpDesc[DivergencePrimitiveDesc]):
         tensor("target", self.target, FLOATS, src.dims)
         self._set("axis", class_axis(self.axis, src.ndims))
         row_dims = without_axis(src.dims, self.axis)
-        diff_src = output("diff_src", self.diff_src, FLOATS, src.dims, src.data_type)
-        self._set("diff_src", writable("diff_src", diff_src))
+        self._set_output("diff_src", FLOATS, src.dims, src.data_type)
         if self.row_mask is not None:
             tensor("row_mask", self.row_mask, (DataType.bool,), row_dims)
         if self.diff_loss is not None:
             loss_dims = row_dims if self.reduction == "none" else ()
             tensor("diff_loss", self.diff_loss, FLOATS, loss_dims)
-            if diff_src is None:
+            if self.diff_src is None:
                 raise InvalidArguments("diff_loss: it scales diff_src, which is absent")

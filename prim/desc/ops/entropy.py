@@ -13,7 +13,7 @@ from prim.desc.layout.strides import Dims, without_axis
 from prim.desc.op_desc import OpDesc
 from prim.desc.ops.softmax import checked_temperature
 from prim.desc.primitive_desc import Declared
-from prim.desc.tensors import output, tensor, writable
+from prim.desc.tensors import tensor
 
 
 class EntropyPrimitiveDesc(AxisPrimitiveDesc["Entropy"]):
@@ -65,11 +65,9 @@ class Entropy(OpDesc[EntropyPrimitiveDesc]):
         src = tensor("src", self.src, FLOATS)
         self._set("axis", checks.axis(self.axis, src.ndims))
         row_dims = without_axis(src.dims, self.axis)
-        dst = output("dst", self.dst, FLOATS, row_dims, arithmetic_type(src.data_type))
-        self._set("dst", writable("dst", dst))
-        diff_src = output("diff_src", self.diff_src, FLOATS, src.dims, src.data_type)
-        self._set("diff_src", writable("diff_src", diff_src))
+        self._set_output("dst", FLOATS, row_dims, arithmetic_type(src.data_type))
+        self._set_output("diff_src", FLOATS, src.dims, src.data_type)
         if self.diff_dst is not None:
             tensor("diff_dst", self.diff_dst, FLOATS, row_dims)
-            if diff_src is None:
+            if self.diff_src is None:
                 raise InvalidArguments("diff_dst: it scales diff_src, which is absent")

@@ -12,7 +12,7 @@ from prim.desc.layout.strides import dense_strides, with_extent
 from prim.desc.op_desc import OpDesc, fields_by_name, restore_with_defaults
 from prim.desc.ops.softmax import FORWARD_TYPES, check_mask, checked_temperature
 from prim.desc.primitive_desc import Declared
-from prim.desc.tensors import check_broadcast, output, tensor, writable
+from prim.desc.tensors import check_broadcast, tensor
 
 
 class LogSumExpPrimitiveDesc(AxisPrimitiveDesc["LogSumExp"]):
@@ -67,8 +67,7 @@ class LogSumExp(OpDesc[LogSumExpPrimitiveDesc]):
         src = tensor("src", self.src, FORWARD_TYPES)
         self._set("axis", checks.axis(self.axis, src.ndims))
         dims = with_extent(src.dims, self.axis, 1)
-        dst = output("dst", self.dst, FLOATS, dims, arithmetic_type(src.data_type))
-        self._set("dst", writable("dst", dst))
+        self._set_output("dst", FLOATS, dims, arithmetic_type(src.data_type))
         if self.mask is not None:
             check_mask(self.mask, src)
         if self.weight is not None or self.return_sign:

@@ -26,7 +26,7 @@ from prim.desc.ops.labels import (
 )
 from prim.desc.ops.softmax import checked_temperature
 from prim.desc.primitive_desc import Declared, PrimitiveDesc
-from prim.desc.tensors import output, tensor, writable
+from prim.desc.tensors import tensor
 
 LossOp = TypeVar("LossOp", bound="SoftmaxLossForward | SoftmaxLossBackward")
 _SAME_IN_BOTH_PASSES = (
@@ -142,8 +142,7 @@ class SoftmaxLossForward(OpDesc[SoftmaxLossForwardPrimitiveDesc]):
     def __attrs_post_init__(self) -> None:
         src = tensor("src", self.src, FLOATS)
         _check_shared_fields(self, src)
-        dst = output("dst", self.dst, FLOATS, src.dims, src.data_type)
-        self._set("dst", writable("dst", dst))
+        self._set_output("dst", FLOATS, src.dims, src.data_type)
 
 
 @attrs.frozen(repr=False, cache_hash=True)
@@ -204,8 +203,7 @@ def _check_shared_fields(op: SoftmaxLossForward | SoftmaxLossBackward, data: Mem
         _check_label_dims(labels, without_axis(data.dims, op.axis), "class indices")
     if op.weight is not None:
         tensor("weight", op.weight, FLOATS, (data.dims[op.axis],))
-    diff_src = output("diff_src", op.diff_src, FLOATS, data.dims, data.data_type)
-    op._set("diff_src", writable("diff_src", diff_src))
+    op._set_output("diff_src", FLOATS, data.dims, data.data_type)
 
 
 def _check_label_dims(labels: MemoryDesc, dims: Dims, meaning: str) -> None:

@@ -24,7 +24,7 @@ from prim.desc.ops.row_options import (
 )
 from prim.desc.ops.softmax import check_mask
 from prim.desc.primitive_desc import Declared
-from prim.desc.tensors import output, tensor, writable
+from prim.desc.tensors import tensor
 
 FILTER_OPTIONS = (TEMPERATURE, TOP_K, TOP_P, MIN_P)
 SAMPLE_OPTIONS = (TEMPERATURE_OR_ZERO, TOP_K, TOP_P, MIN_P)
@@ -163,8 +163,7 @@ class FilterLogits(OpDesc[FilterLogitsPrimitiveDesc]):
 
     def __attrs_post_init__(self) -> None:
         _check_shared_fields(self)
-        dst = output("dst", self.dst, FLOATS, self.src.dims, self.src.data_type)
-        self._set("dst", writable("dst", dst))
+        self._set_output("dst", FLOATS, self.src.dims, self.src.data_type)
 
 
 @attrs.frozen(repr=False, cache_hash=True)

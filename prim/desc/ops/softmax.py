@@ -16,7 +16,7 @@ from prim.desc.layout.strides import without_axis
 from prim.desc.op_desc import OpDesc, fields_by_name, restore_with_defaults
 from prim.desc.ops.row_options import TEMPERATURE
 from prim.desc.primitive_desc import Declared, PrimitiveDesc
-from prim.desc.tensors import check_broadcast, output, tensor, writable
+from prim.desc.tensors import check_broadcast, output, tensor
 
 ALGORITHMS = ("softmax", "log_softmax")
 FORWARD_TYPES = (*FLOATS, DataType.s8, DataType.u8, *FP8)
@@ -152,8 +152,7 @@ class SoftmaxForward(OpDesc[SoftmaxForwardPrimitiveDesc]):
 
     def __attrs_post_init__(self) -> None:
         src = tensor("src", self.src, FORWARD_TYPES)
-        dst = output("dst", self.dst, FORWARD_TYPES, src.dims, src.data_type)
-        self._set("dst", writable("dst", dst))
+        self._set_output("dst", FORWARD_TYPES, src.dims, src.data_type)
         self._set("axis", checks.axis(self.axis, src.ndims))
         _check_masking(self, src)
         if self.row_temperature is not None:
@@ -193,8 +192,7 @@ class SoftmaxBackward(OpDesc[SoftmaxBackwardPrimitiveDesc]):
 
     def __attrs_post_init__(self) -> None:
         dst = tensor("dst", self.dst, FLOATS)
-        for name in ("diff_dst", "diff_src"):
-            self._set(name, output(name, getattr(self, name), FLOATS, dst.dims, dst.data_type))
-        writable("diff_src", self.diff_src)
+        self._set("diff_dst", output("diff_dst", self.diff_dst, FLOATS, dst.dims, dst.data_type))
+        self._set_output("diff_src", FLOATS, dst.dims, dst.data_type)
         self._set("axis", checks.axis(self.axis, dst.ndims))
         _check_masking(self, dst)

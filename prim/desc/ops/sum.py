@@ -11,7 +11,7 @@ from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc
 from prim.desc.primitive_desc import Declared, PrimitiveDesc
-from prim.desc.tensors import output, tensor, writable
+from prim.desc.tensors import tensor
 
 MAX_SOURCES = 2**17
 
@@ -73,7 +73,6 @@ class Sum(OpDesc[SumPrimitiveDesc]):
 
     def __attrs_post_init__(self) -> None:
         first = self.src[0]
-        dst = output("dst", self.dst, ALL_TYPES, first.dims, first.data_type)
-        self._set("dst", writable("dst", dst))
+        self._set_output("dst", ALL_TYPES, first.dims, first.data_type)
         if self.scales is not None:
             check_scale_count(self.scales, len(self.src))
