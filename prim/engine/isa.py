@@ -34,8 +34,9 @@ _ONEDNN_LEVELS = {
 @functools.cache
 def host_family() -> Family | None:
     """The family of this process's code. Under emulation it is not the machine's."""
-    architecture = import_late("llvmlite.binding").get_process_triple().partition("-")[0]
-    return _FAMILIES.get(architecture)
+    with setup_lock:  # a fork in the middle of an LLVM call would hang the child
+        triple = import_late("llvmlite.binding").get_process_triple()
+    return _FAMILIES.get(triple.partition("-")[0])
 
 
 @functools.cache

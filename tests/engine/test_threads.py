@@ -57,6 +57,10 @@ def test_forks_and_multiprocessing(layer, tmp_path):
     script("forks", **layer, **cold)
 
 
+def test_no_fork_can_come_in_the_middle_of_an_llvm_call(tmp_path):
+    script("llvm_only_under_the_lock", PRIM_CACHE_DIR=tmp_path / "cache")
+
+
 @needs_torch
 @counts_threads
 @pytest.mark.parametrize("parent_uses", ["prim", thorough("torch prim numba")])
