@@ -1,9 +1,10 @@
 """Makes a causal language model train through `linear_cross_entropy`.
 
-The model becomes an instance of a subclass of its class, so its `forward` is an ordinary method,
-which follows it through copies and wrappers. The model's own `forward` still runs, but on a shallow
-twin with another head and loss function. So whatever else it does, such as adding a router's loss,
-stays.
+The model's class is changed to a subclass that overrides `forward`. An ordinary method keeps
+working in copies and wrappers, where one stored on the instance would run the original model.
+
+The model's own `forward` still runs, but on a shallow copy, the *twin*, whose head and loss
+function are replaced. So whatever else it does, such as adding a router's loss, still happens.
 """
 
 import functools
@@ -52,7 +53,7 @@ def fuse_loss(model: Any) -> Any:
     if reason := _obstacle(model):
         _refuse(model, reason)
     _probe(model)
-    model.__class__ = _fused_class(type(model))
+    model.__class__ = _fused_class(model.__class__)
     return model
 
 
@@ -66,7 +67,7 @@ def _fused_class(unfused: Any) -> Any:
         _unfused_class = unfused
         _warned_of_unfused_loss = False
 
-        @functools.wraps(unfused.__init__)
+        @functools.wraps(unfused.__init__)  # type: ignore[misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             if type(self) is Fused:  # `type(model)(config)` is a new model, which had no probe
                 self.__class__ = unfused
@@ -91,7 +92,7 @@ def _fused_class(unfused: Any) -> Any:
         def __setstate__(self, state: dict[str, Any]) -> None:
             super().__setstate__(state)
             if isinstance(vars(self).get("forward"), _FusedForward):
-                del vars(self)["forward"]
+                del self.__dict__["forward"]
 
     # Trainer and `generate` read the signature. With `functools.wraps`, accelerate's
     # `unwrap_model` would follow `__wrapped__` and take the fusion off.
@@ -108,7 +109,7 @@ class _FusedForward:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._model = state["_model"]
-        self._model.__class__ = _fused_class(type(self._model))
+        self._model.__class__ = _fused_class(self._model.__class__)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """A wrapper that was pickled with the model, such as accelerate's hook, still calls it."""
