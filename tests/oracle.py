@@ -103,3 +103,73 @@ def divergence(x, target, kind="kl", beta=0.5, axis=-1, temperature=1.0):
         of_q = (1 - beta) * _times_log(q, q / m)
         terms = beta * _times_log(p, p / m) + of_q
     return wide(terms.sum(axis)), _through_softmax(q, of_q, axis, temperature)
+
+
+class Attention:
+    """The whole score matrix. `kept` is the dropout's mask, already divided by its chance."""
+
+    @np.errstate(all="ignore")
+    def __init__(
+        self,
+        query,
+        key,
+        value,
+        *,
+        scale=None,
+        mask=None,
+        causal=False,
+        window=None,
+        query_offset=None,
+        key_lengths=None,
+        softcap=None,
+        sinks=None,
+        kept=1.0,
+    ):
+        self.shapes = [np.shape(each) for each in (query, key, value, mask, sinks)]
+        q, k, v = (wide(x)[None] if np.ndim(x) == 2 else wide(x) for x in (query, key, value))
+        self.group = q.shape[-3] // k.shape[-3]
+        queries, keys = q.shape[-2], k.shape[-2]
+        n = np.asarray(keys if key_lengths is None else key_lengths)[..., None, None, None]
+        j = np.arange(keys)
+        k, v = (np.where(j[:, None] < n, np.repeat(x, self.group, -3), 0) for x in (k, v))
+        scale = q.shape[-1] ** -0.5 if scale is None else scale
+        scores = scale * q @ k.swapaxes(-1, -2)
+        self.slope = scale
+        if softcap:
+            self.slope = scale / np.cosh(scores / softcap) ** 2
+            scores = softcap * np.tanh(scores / softcap)
+        p = np.arange(queries)[:, None] + (n - queries if query_offset is None else query_offset)
+        left, right = (np.inf if side is None else side for side in window or (None, None))
+        visible = (j < n) & (j >= p - left) & (j <= p + (0 if causal else right))
+        if mask is not None and mask.dtype == bool:
+            visible = visible & mask
+        elif mask is not None:
+            scores = scores + wide(mask)
+        sink = np.full(1, -np.inf) if sinks is None else wide(sinks)
+        sink = np.broadcast_to(sink.reshape(-1, 1, 1), (*scores.shape[:-1], 1))
+        logits = np.concatenate([np.where(visible, scores, -np.inf), sink], -1)
+        is_empty = (logits == -np.inf).all(-1, keepdims=True)
+        shares = np.where(is_empty, 0, softmax(logits))
+        self.probabilities, self.of_sink = shares[..., :-1], shares[..., -1:]
+        self.q, self.k, self.v, self.kept = q, k, v, kept
+        rows = np.shape(query)[:-1]
+        self.dst = ((self.probabilities * kept) @ v).reshape(*rows, -1)
+        self.logsumexp = scipy.special.logsumexp(logits, -1).reshape(rows)
+
+    def gradients(self, diff_dst):
+        """Of the query, key, value, mask and sinks."""
+        p = self.probabilities
+        diff_dst = wide(diff_dst).reshape(*p.shape[:-1], -1)
+        of_p = diff_dst @ self.v.swapaxes(-1, -2) * self.kept
+        mean = (p * of_p).sum(-1, keepdims=True)
+        of_scores = p * (of_p - mean)
+        of_products = of_scores * self.slope
+        of_kv = of_products.swapaxes(-1, -2) @ self.q, (p * self.kept).swapaxes(-1, -2) @ diff_dst
+        by_group = [x.reshape(*x.shape[:-3], -1, self.group, *x.shape[-2:]).sum(-3) for x in of_kv]
+        whole = of_products @ self.k, *by_group, of_scores, -(self.of_sink * mean).sum((-1, -2))
+        return [_sum_to(x, shape) for x, shape in zip(whole, self.shapes, strict=True)]
+
+
+def _sum_to(x, shape):
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    return x.sum(tuple(dim for dim, n in enumerate(padded) if n == 1)).reshape(shape)

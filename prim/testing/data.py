@@ -5,6 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from prim.desc.op_desc import OpDesc
+from prim.engine.engine import Engine
+from prim.engine.memory import Memory
+from prim.engine.primitive import Primitive
 from prim.desc.axis_desc import AxisPrimitiveDesc
 from prim.desc.data_type import DataType
 from prim.desc.layout.memory_desc import MemoryDesc
@@ -40,7 +44,18 @@ def input_values(pd: Any, rng: np.random.Generator, special: bool = False) -> di
             drawn = _with_special_values(pd, drawn, kinds, rng)
         once = tuple(slice(None if stride else 1) for stride in md.strides)  # of a broadcast tensor
         values[name] = np.broadcast_to(cast(np.asarray(drawn), md.data_type)[once], md.dims)
+    if forward := problems.forward_pass(pd.op_desc):
+        values |= _outputs_of(forward, values)
     return values
+
+
+def _outputs_of(desc: OpDesc[Any], values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    pd = Engine().primitive_desc(desc, impl="ref")
+    memories = {name: Memory(md) for name, md in {**pd.inputs, **pd.outputs}.items()}
+    for name in pd.inputs:
+        memories[name].write(values[name])
+    Primitive(pd).execute(**memories)
+    return {name: memories[name].numpy() for name in pd.outputs}
 
 
 def _like_logits(md: MemoryDesc, rng: np.random.Generator) -> np.ndarray:

@@ -107,6 +107,10 @@ class Problems:
             return rng.uniform(0.5, 2, pd.arg_md(name).dims)
         return None
 
+    def forward_pass(self, desc: Any) -> OpDesc[Any] | None:
+        """The problem whose outputs are this one's inputs of the same names, if there is one."""
+        return None
+
     def read_outputs(self, pd: Any) -> tuple[str, ...]:
         """The outputs whose earlier values count, and so are filled as the inputs are."""
         return ()

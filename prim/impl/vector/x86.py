@@ -18,6 +18,9 @@ class _BFloat(ir.Type):
         return "bfloat"
 
 
+_BFLOAT = _BFloat()
+
+
 def lookup(table: Sequence[int], index: Value) -> Value:
     """table[index % len(table)] in each lane, for a table of one vector or of two."""
     lanes = index.lanes
@@ -65,10 +68,10 @@ def to_bfloat16(x: Value) -> Value:
     """The bits of 16 f32 lanes rounded to nearest even. Subnormals become zero."""
     if len(x.parts) % 2:
         name = "llvm.x86.avx512bf16.cvtneps2bf16.512"
-        result = ir.VectorType(_BFloat(), 16)
+        result = ir.VectorType(_BFLOAT, 16)
         return Value(*(current().call(name, result, part) for part in x.parts)).view(I16)
     name = "llvm.x86.avx512bf16.cvtne2ps2bf16.512"
-    result = ir.VectorType(_BFloat(), 32)
+    result = ir.VectorType(_BFLOAT, 32)
     pairs = zip(x.parts[::2], x.parts[1::2], strict=True)
     packed = [Value(current().call(name, result, second, first)) for first, second in pairs]
     return Value.join(half for both in packed for half in cut(both.view(I16), 16))
@@ -76,7 +79,7 @@ def to_bfloat16(x: Value) -> Value:
 
 def add_pair_products(x: Value, y: Value, total: Value) -> Value:
     """Each s32 lane of x and y holds two bf16 numbers. Both products are added to `total`'s."""
-    pairs = ir.VectorType(_BFloat(), 32)
+    pairs = ir.VectorType(_BFLOAT, 32)
     parts = []
     for x_part, y_part, sums in zip(y.like(x).parts, y.parts, total.parts, strict=True):
         factors = [builder().bitcast(part, pairs) for part in (y_part, x_part)]

@@ -8,6 +8,7 @@ except ImportError as error:
     ) from error
 
 from prim.interop.torch.activations import log_softmax, softmax
+from prim.interop.torch.attention import scaled_dot_product_attention
 from prim.interop.torch.distributions import divergence, entropy, logsumexp
 from prim.interop.torch.linear import linear_cross_entropy
 from prim.interop.torch.losses import causal_lm_loss, cross_entropy
@@ -20,5 +21,6 @@ __all__ = [
     "linear_cross_entropy",
     "log_softmax",
     "logsumexp",
+    "scaled_dot_product_attention",
     "softmax",
 ]

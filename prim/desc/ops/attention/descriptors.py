@@ -186,10 +186,6 @@ class Attention(OpDesc[PD_co]):
     def _real(self) -> DataType:
         return arithmetic_type(self.query.data_type)
 
-    def _set_output(self, name: str, dims: Dims, default_type: DataType) -> None:
-        md = output(name, getattr(self, name), FLOATS, dims, default_type)
-        self._set(name, writable(name, md))
-
 
 def _check_types(query: MemoryDesc, key: MemoryDesc, value: MemoryDesc) -> None:
     allowed = [query.data_type]
@@ -245,7 +241,7 @@ class AttentionForward(Attention[AttentionForwardPrimitiveDesc]):
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
-        self._set_output("dst", self._result_dims, self.query.data_type)
+        self._set_output("dst", FLOATS, self._result_dims, self.query.data_type)
 
 
 @attrs.frozen(repr=False, cache_hash=True)
@@ -276,6 +272,6 @@ class AttentionBackward(Attention[AttentionBackwardPrimitiveDesc]):
         for name in ("query", "key", "value", "mask", "sinks"):
             md = getattr(self, name)
             if md is not None and md.data_type.is_float:
-                self._set_output(f"diff_{name}", md.dims, md.data_type)
+                self._set_output(f"diff_{name}", FLOATS, md.dims, md.data_type)
             elif getattr(self, f"diff_{name}") is not None:
                 raise InvalidArguments(f"diff_{name}: there is no {name} of a float type")

@@ -19,7 +19,7 @@ from prim.impl.vector.control import Var, loop, when
 from prim.impl.vector.emitter import I32
 from prim.impl.vector.lanes import constants, max_lanes, sum_lanes
 from prim.impl.vector.maths import exp_nonpositive
-from prim.impl.vector.value import Value, maximum, minimum, muladd, quick_maximum, where
+from prim.impl.vector.value import Value, as_value, maximum, minimum, muladd, quick_maximum, where
 
 TILES = 7
 MOST_PIECES = 64
@@ -32,7 +32,7 @@ def attend(frame: Frame, options: Options) -> None:
     call = Call(frame, options, TILES)
     blocks = call.sequences.volume() * call.kv_heads * call.query_blocks
     worthwhile = call.most_visible.read() // _LEAST_KEYS_IN_A_PIECE
-    pieces = maximum(minimum(MOST_PIECES // blocks, worthwhile), 1)
+    pieces = maximum(minimum(as_value(MOST_PIECES) // blocks, worthwhile), 1)
     for task in share_tasks(blocks * pieces, frame.worker, call.workers, call.counter):
         block = task // pieces
         group = block // call.query_blocks

@@ -44,8 +44,8 @@ def mean_gradient(call: Call, dst: Pointer, diff_dst: Pointer) -> Value:
 
 
 def probability(score: Value, logsumexp: Value) -> Value:
-    # The logsumexp is the caller's, and the exponential takes nothing large.
-    return exp_nonpositive(minimum(1.0, score - logsumexp))
+    # The forward pass may have rounded the score differently.
+    return exp_nonpositive(minimum(0.0, score - logsumexp))
 
 
 class ScoreGradients:

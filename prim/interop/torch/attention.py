@@ -1,0 +1,192 @@
+"""scaled_dot_product_attention."""
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prim.desc import checks
+from prim.desc.errors import InvalidArguments
+from prim.desc.ops.attention import options
+from prim.desc.ops.attention.descriptors import check_dims, heads_of
+from prim.desc.ops.labels import checked_softcap
+from prim.functions.attention import ATTENTION, ATTENTION_BACKWARD
+from prim.interop.torch import bridge
+from prim.interop.torch.bridge import Run, check_tensor
+from prim.interop.torch.operator import Arguments, Operator
+
+_LONGEST_SIDE = 2**62
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    window: options.Window | None = None,
+    query_offset: int | None = None,
+    key_lengths: Any = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """As torch.nn.functional.scaled_dot_product_attention, for CPU tensors.
+
+    `window`, `query_offset`, `key_lengths`, `softcap` and `sinks` are `prim.attention`'s. With
+    `is_causal`, the offset defaults to 0, as in PyTorch. A float `attn_mask` and the sinks get their
+    gradients. The dropout's seed comes from PyTorch's generator. Bad arguments raise
+    InvalidArguments, and a second derivative raises too.
+    """
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        check_tensor(name, tensor)
+    if sinks is not None:
+        check_tensor("sinks", sinks)
+    causal = checks.flag("is_causal", is_causal)
+    if causal and query_offset is None:
+        query_offset = 0
+    if type(attn_mask).__name__ == "CausalBias":  # it stands for a mask, and holds none
+        causal = True
+        query_offset = 0 if attn_mask.variant.name == "UPPER_LEFT" else None  # type: ignore[union-attr]
+        attn_mask = None
+    if attn_mask is not None:
+        check_tensor("attn_mask", attn_mask, floating=False)
+    if not isinstance(key_lengths, Tensor | None):
+        key_lengths = torch.tensor(key_lengths, device=query.device)
+    if torch.is_autocast_enabled("cpu"):
+        query, key, value = map(_autocast, (query, key, value))
+    query, key, value = _broadcast(query, key, value, checks.flag("enable_gqa", enable_gqa))
+    drops_all = checks.real("dropout_p", dropout_p) == 1
+    dropout = 0.0 if drops_all else options.checked_dropout(dropout_p)
+    left, right = (
+        None if side is None else min(side, _LONGEST_SIDE)
+        for side in options.checked_window(window) or (None, None)
+    )
+    result, _ = _attention(
+        query=query,
+        key=key,
+        value=value,
+        mask=attn_mask,
+        key_lengths=key_lengths,
+        sinks=sinks,
+        seed=torch.randint(2**62, (), device=query.device) if dropout else None,
+        causal=causal,
+        left=left,
+        right=right,
+        query_offset=options.checked_query_offset(query_offset),
+        scale=options.checked_scale(scale),
+        softcap=checked_softcap(softcap),
+        dropout=dropout or None,
+    )
+    return result * 0 if drops_all else result
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype == torch.float64 else tensor.to(torch.get_autocast_dtype("cpu"))
+
+
+def _broadcast(query: Tensor, key: Tensor, value: Tensor, groups: bool) -> tuple[Tensor, ...]:
+    """PyTorch lets any of the three broadcast, and lets key and value differ in their heads."""
+    tensors = query, key, value
+    if query.dim() == key.dim() and query.shape[:-3] == key.shape[:-3] and key.shape[:-2] == value.shape[:-2]:
+        if groups or query.shape[:-2] == key.shape[:-2]:
+            check_dims(query.shape, key.shape, value.shape)
+            return tensors
+    heads = heads_of(query.shape)
+    if groups:
+        key, value = (_with_heads(each, heads) for each in (key, value))
+    try:
+        outer = torch.broadcast_shapes(*(each.shape[:-2] for each in (query, key, value)))
+    except RuntimeError:
+        shapes = ", ".join(str(tuple(each.shape)) for each in tensors)
+        raise InvalidArguments(
+            f"query, key, value: expected leading dims that broadcast, got {shapes}; "
+            "grouped heads need enable_gqa=True"
+        ) from None
+    query, key, value = (each.expand(*outer, *each.shape[-2:]) for each in (query, key, value))
+    check_dims(query.shape, key.shape, value.shape)
+    return query, key, value
+
+
+def _with_heads(tensor: Tensor, heads: int) -> Tensor:
+    own = heads_of(tensor.shape)
+    return tensor.repeat_interleave(heads // own, -3) if own > 1 and heads % own == 0 else tensor
+
+
+@Operator
+def _attention(
+    run: Run,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    key_lengths: Tensor | None,
+    sinks: Tensor | None,
+    seed: Tensor | None,
+    causal: bool,
+    left: int | None,
+    right: int | None,
+    query_offset: int | None,
+    scale: float | None,
+    softcap: float | None,
+    dropout: float | None,
+) -> tuple[Tensor, Tensor]:
+    tensors, fields = _split(**locals())
+    results = run(ATTENTION, tensors, fields | {"return_logsumexp": True}, keeps_order=True)
+    return results["dst"], results["logsumexp"]
+
+
+def _split(
+    run: Run,
+    seed: Tensor | None,
+    left: int | None,
+    right: int | None,
+    dropout: float | None,
+    **others: Any,
+) -> tuple[Arguments, Arguments]:
+    """The op's arguments, as the signature's tensors and fields."""
+    tensors = {name: others.pop(name) for name in ATTENTION.inputs}
+    others["window"] = None if left is None and right is None else (left, right)
+    others["dropout"] = dropout or 0.0
+    others["seed"] = None if seed is None or run is bridge.allocate else seed.item()
+    return tensors, others
+
+
+@functools.partial(Operator, forward=_attention)
+def _attention_backward(
+    run: Run,
+    dst: Tensor,
+    logsumexp: Tensor,
+    diff_dst: Tensor,
+    of_mask: bool,
+    of_sinks: bool,
+    **arguments: Any,
+) -> list[Tensor]:
+    tensors, fields = _split(run, **arguments)
+    tensors |= {"dst": dst, "logsumexp": logsumexp, "diff_dst": diff_dst}
+    fields |= {"return_diff_mask": of_mask, "return_diff_sinks": of_sinks}
+    return list(run(ATTENTION_BACKWARD, tensors, fields, keeps_order=True).values())
+
+
+def _save(arguments: Arguments, dst: Tensor, logsumexp: Tensor) -> Arguments:
+    return arguments | {"dst": dst, "logsumexp": logsumexp}
+
+
+def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Arguments:
+    names = ["query", "key", "value", *(name for name in ("mask", "sinks") if name in needed)]
+    gradients = _attention_backward(
+        # The gradient of a sum is broadcast, and would need a kernel of its own.
+        diff_dst=grad if grad.stride(-1) == 1 else grad.contiguous(),
+        of_mask="mask" in needed,
+        of_sinks="sinks" in needed,
+        **saved,
+    )
+    return dict(zip(names, gradients, strict=True))
+
+
+_attention.differentiate(_gradients, _save)
