@@ -6,7 +6,7 @@ from prim.desc.data_type import DataType
 from prim.impl.compiler.frame import Frame, number
 from prim.impl.planning import geometry
 from prim.impl.planning.geometry import OFFSET, RECORD
-from prim.impl.planning.tensors import TensorSpec
+from prim.impl.planning.tensors import Role, TensorSpec
 from prim.impl.vector.control import Var, loop
 from prim.impl.vector.emitter import I64, current
 from prim.impl.vector.pointer import Pointer, VectorType
@@ -36,15 +36,19 @@ def plane_offsets(frame: Frame, plane: Value, records: Sequence[Pointer]) -> lis
     return [offset.value for offset in offsets]
 
 
+def scratch_start(frame: Frame, vector: VectorType) -> Pointer:
+    """The scratchpad's first aligned byte, from which reserved offsets count."""
+    scratchpad = frame.array(frame.integer("scratch"), DataType.u8, vector)
+    return scratchpad + (-scratchpad.as_integer() & 63)
+
+
 def scratch_slot(
     frame: Frame, area: Value, region: str, slot: ValueLike, data_type: DataType, vector: VectorType
 ) -> Pointer:
     """The start of one slot of a region, in the area with this number."""
-    scratchpad = frame.array(frame.integer("scratch"), DataType.u8, vector)
-    alignment = -scratchpad.as_integer() & 63
     area_start = frame.integer("area_start") + area * frame.integer("area_bytes")
     slot_start = frame.integer(f"{region}_start") + slot * frame.integer(f"{region}_pitch")
-    return (scratchpad + (alignment + area_start + slot_start)).cast(data_type)
+    return (scratch_start(frame, vector) + (area_start + slot_start)).cast(data_type)
 
 
 class Tensor:
@@ -55,6 +59,8 @@ class Tensor:
         self.name, self.data_type, self.role, self.access = spec
         self.record = record(frame, place)
         self.data = frame.array(self.record[geometry.SLOT], self.data_type, vector)
+        if self.role is Role.SUM:
+            self.data = scratch_start(frame, vector).cast(self.data_type)
         self.unit = where(self.record[geometry.IN_ROWS] != 0, row_length(frame), 1)
         self.row_stride = self.record[geometry.ROW_STRIDE] * self.unit
         self.step = self.record[geometry.STEP]

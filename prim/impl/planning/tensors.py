@@ -20,6 +20,8 @@ class Role(enum.Enum):
     """Written element by element."""
     ROW = enum.auto()
     """One value for each row, read or written."""
+    SUM = enum.auto()
+    """An output that many rows add to, element by element. See `rows.row_sums`."""
     COUNTER = enum.auto()
     """No memory: the row's offset is itself the value."""
 

@@ -14,7 +14,7 @@ from prim.impl.rows.staging import Transposer
 from prim.impl.vector.control import Var, loop, when
 from prim.impl.vector.convert import Narrowing
 from prim.impl.vector.emitter import I64
-from prim.impl.vector.lanes import any_lane
+from prim.impl.vector.lanes import any_lane, sum_lanes
 from prim.impl.vector.pointer import Pointer
 from prim.impl.vector.value import Value, ValueLike, as_value, maximum, minimum, opaque, where
 
@@ -227,6 +227,16 @@ class _AcrossStep(Step):
         if self._patch and self._patch.name == name:
             x = where(self[self._patch.indices] == self.j, self[self._patch.values], x)
         super().store(name, x, narrowing)
+
+    def add(self, name: str, x: Value) -> None:
+        rows = self._rows
+        terms = []
+        for number, term in enumerate(x.split()):
+            start = rows.part(number).start
+            is_repeated = rows.vector.first(rows.start + number * rows.lanes - start)
+            terms.append(where(rows.vector.first(rows.stop - start) & ~is_repeated, term, 0.0))
+        sums = rows.tensors[name].row(0)
+        sums[self.j] += sum_lanes(Value.join(terms)).lane(0)
 
     def write(self, name: str, stored: Value) -> None:
         pointers = self._pointers(name)

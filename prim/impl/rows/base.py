@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from prim.desc.data_type import DataType
 from prim.impl.compiler.frame import Frame, number
+from prim.impl.planning.lanes import UNROLL
 from prim.impl.planning.records import Tensor, plane_offsets, row_length, scratch_slot
+from prim.impl.planning.tensors import Role
 from prim.impl.rows.contract import Contract
 from prim.impl.rows.layout import Keep, Passes, RowLayout
 from prim.impl.rows.reductions import MAX, SUM, Reduction
@@ -66,6 +68,10 @@ class Step:
     def store(self, name: str, x: Value, narrowing: Narrowing = Narrowing.MAY_FLUSH) -> None:
         data_type = self._rows.tensors[name].data_type
         self.pending.append(Store(lambda y: self.write(name, narrow(y, data_type, narrowing)), x))
+
+    def add(self, name: str, x: Value) -> None:
+        """Add to a SUM tensor's elements here."""
+        self.store(name, self.load(name) + x)
 
     def full(self, scalar: ValueLike) -> Value:
         """`scalar` for each element here."""
@@ -244,11 +250,17 @@ class Rows:
     def planes(self, groups_per_plane: Value) -> Iterator[tuple[Value, Value]]:
         """Move the tensors from plane to plane, giving this thread's range of groups in each."""
         tensors = self.tensors.values()
-        own_groups = self.share.first_group, self.share.last_group
-        for plane, start, stop in spans(*own_groups, groups_per_plane):
+        sums = [tensor for tensor in tensors if tensor.role is Role.SUM]
+        first, last = self.share.first_group, self.share.last_group
+        if sums:  # the tasks are whole planes
+            first, last = first * groups_per_plane, last * groups_per_plane
+        for plane, start, stop in spans(first, last, groups_per_plane):
             offsets = plane_offsets(self.frame, plane, [tensor.record for tensor in tensors])
             for tensor, offset in zip(tensors, offsets, strict=True):
                 tensor.offset = offset * tensor.unit
+            for tensor in sums:  # its row is padded to whole steps
+                for position in loop(0, self.length, UNROLL * self.lanes):
+                    tensor.row(0).store(position, self.vector.full(0.0, UNROLL))
             yield start, stop
 
     def scratch(self, region: str, slot: ValueLike, data_type: DataType | None = None) -> Pointer:

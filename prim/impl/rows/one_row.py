@@ -102,7 +102,8 @@ class AlongStep(Step):
             for lane in loop(0, self.parts * self._rows.lanes):
                 self._row.element(name, self._position + lane).write(0, gathered.read(lane, 0))
             return
-        self._row.element(name, self._position).write(0, stored, streaming=self._streams)
+        streams = self._streams and name == self._rows.layout.streamed
+        self._row.element(name, self._position).write(0, stored, streaming=streams)
 
     def _gathered(self, name: str) -> Pointer:
         rows = self._rows

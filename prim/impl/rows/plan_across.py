@@ -20,7 +20,7 @@ def plan_across(
     passes = problem.passes
     lanes = vector_lanes(launch.tier, problem.real)
     outer = box.loops.copy() or [Loop(1, (0,) * len(problem.operands))]
-    rows = max(outer, key=lambda loop: min(loop.size, lanes))
+    rows = outer[0] if problem.sums_rows else max(outer, key=lambda loop: min(loop.size, lanes))
     outer.remove(rows)
     planes = Planes(box.offsets, outer, rows, axis, segments)
     tensors = tuple(
@@ -29,12 +29,13 @@ def plan_across(
     )
     staged = [each for each in tensors if each.access is Access.STAGED and each.role.has_elements]
     is_long = axis.size > SPAN
-    may_share = is_long and not staged
+    may_share = is_long and not staged and not problem.sums_rows
     # A long axis is shared between idle threads. A short one gives them narrower strips.
-    strips_wanted = 1 if may_share else -(-launch.threads // planes.planes)
+    # But the strips' width decides the bits of a sum over rows.
+    strips_wanted = 1 if may_share or problem.sums_rows else -(-launch.threads // planes.planes)
     width = _strip_width(problem, planes, tensors, lanes, strips_wanted)
 
-    tasks = planes.planes * -(-rows.size // (width * lanes))
+    tasks = planes.planes * (1 if problem.sums_rows else -(-rows.size // (width * lanes)))
     work = planes.planes * rows.size * axis.size * passes.cost
     spans = -(-axis.size // SPAN)
     slices = count_slices(launch, passes, tasks, spans, work) if may_share else 1

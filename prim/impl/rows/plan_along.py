@@ -28,7 +28,7 @@ def plan_along(
     row_bytes = axis.size * problem.real.itemsize
     work = count * axis.size * passes.cost
     blocks = -(-axis.size // (BLOCK * lanes))
-    slices = count_slices(launch, passes, count, blocks - 1, work)
+    slices = 1 if problem.sums_rows else count_slices(launch, passes, count, blocks - 1, work)
     layout = _layout(problem, planes, is_long=blocks > 1, is_shared=slices > 1)
 
     if layout.streamed:
@@ -39,7 +39,7 @@ def plan_along(
         fitting = _GROUP_BYTES // row_bytes
     largest = min(layout.width * lanes, fitting, count // (4 * launch.threads))
     group = max(largest, 1)
-    tasks = planes.planes * -(-rows.size // group)
+    tasks = planes.planes * (1 if problem.sums_rows else -(-rows.size // group))
     workers = count * slices if slices > 1 else count_workers(launch.threads, tasks, work)
 
     vector_bytes = lanes * problem.real.itemsize

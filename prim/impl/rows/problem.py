@@ -6,6 +6,7 @@ from typing import Any, Generic, NamedTuple
 from prim.desc.data_type import DataType
 from prim.impl.planning.geometry import Operand, Planes
 from prim.impl.planning.launch_plan import LaunchPlan, Stage
+from prim.impl.planning.tensors import Role
 from prim.impl.planning.work import count_workers
 from prim.impl.rows.kernel import Options, RowKernel
 from prim.impl.rows.layout import Passes
@@ -28,6 +29,11 @@ class RowProblem(NamedTuple, Generic[Options]):
     @property
     def passes(self) -> Passes:
         return self.kernel.passes(self.options)
+
+    @property
+    def sums_rows(self) -> bool:
+        """If so, a task is a whole plane, whose rows add to the same sums."""
+        return any(each.role is Role.SUM for each in self.operands)
 
 
 def plane_values(launch: LaunchPlan, problem: RowProblem, planes: Planes) -> dict[str, Any]:
