@@ -9,6 +9,8 @@ from prim.desc.attr import Attr, Binary
 from prim.desc.data_type import arithmetic_type
 from prim.desc.layout.strides import Dims
 from prim.desc.ops.logsumexp import LogSumExp
+from prim.desc.ops.rowwise import vocabulary
+from prim.desc.ops.rowwise.tracing import Symbol
 from prim.desc.ops.softmax import SoftmaxForward
 from prim.engine.torch_data import is_torch_tensor, mark_written
 from prim.functions.arguments import (
@@ -74,6 +76,8 @@ def logsumexp(
     type. Bad arguments raise InvalidArguments before anything is written.
     """
     keepdims = checks.flag("keepdims", keepdims)
+    if isinstance(x, Symbol):
+        return vocabulary.logsumexp(x, axis, keepdims, temperature, mask, out=out is not None)
     tensors = {"src": x, "mask": mask}
     fields = {"axis": axis, "temperature": temperature, "return_sign": False}
     if out is None:

@@ -5,8 +5,11 @@ from typing import Any
 import numpy as np
 
 from prim.desc import checks
+from prim.desc.data_type import data_type_of
 from prim.desc.errors import InvalidArguments
 from prim.desc.ops.row_options import TEMPERATURE
+from prim.desc.ops.rowwise import vocabulary
+from prim.desc.ops.rowwise.tracing import Symbol
 from prim.desc.ops.softmax import (
     SoftmaxBackward,
     SoftmaxForward,
@@ -124,6 +127,10 @@ def _forward(
     dtype: Any,
     out: Any,
 ) -> np.ndarray:
+    if isinstance(x, Symbol):
+        lacking = {"causal": causal, "masked_rows": masked_rows != "nan", "out": out is not None}
+        result = vocabulary.softmax(x, axis, algorithm != "softmax", temperature, mask, **lacking)
+        return result if dtype is None else result.astype(data_type_of(dtype, "dtype").numpy)
     tensors = {"src": x, "mask": mask, "dst": out}
     if type(temperature) is not float and is_per_row(temperature):
         tensors["row_temperature"] = temperature

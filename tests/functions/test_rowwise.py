@@ -87,6 +87,114 @@ def test_every_operation_follows_numpy(simd, data_type):
         assert_allclose(got, exact.astype(x.dtype), tolerance, err_msg=f"result {number}")
 
 
+def elementwise_vocabulary(x, y):
+    from scipy import special
+
+    return (
+        *(np.sign(x), np.fabs(x), np.reciprocal(x), np.exp2(x), np.log2(x), np.log10(x)),
+        *(np.floor(x), np.ceil(x), np.rint(x), np.round(x), x.round(-1), np.logaddexp(x, y)),
+        *(np.logical_and(x, y), np.logical_or(x, y), np.logical_xor(x, y), np.logical_not(x)),
+        *(np.isinf(x), np.nan_to_num(x, nan=1, posinf=2, neginf=3), np.zeros_like(x)),
+        *(np.ones_like(x), special.erf(x), special.expit(x), special.xlogy(x, y)),
+    )
+
+
+@pytest.mark.parametrize("data_type", ["f32", thorough("f64")])
+@np.errstate(all="ignore")
+def test_the_wider_vocabulary_follows_numpy_and_scipy(engine, only, data_type):
+    pytest.importorskip("scipy")
+    sizes = np.array([0, 1, 8, 2.5, 0.5, 0.49, 1e-3, 80, INF])
+    values = [*sizes, *-sizes, 0.3, -0.97, 1.7, -9.1, NAN]
+    x, y = (each.reshape(-1, 1).astype(DTYPES[data_type]) for each in np.meshgrid(values, values))
+    with only("simd"), prim.using(engine):
+        results = prim.rowwise(elementwise_vocabulary)(x, y)
+    expected = elementwise_vocabulary(wide(x), wide(y))
+    tolerance = 3e-6 if data_type == "f32" else 3e-14
+    for number, (got, exact) in enumerate(zip(results, expected, strict=True)):
+        assert_allclose(got, exact.astype(x.dtype), tolerance, err_msg=f"result {number}")
+
+
+def test_powers_of_two_are_exact(simd):
+    exponents = np.arange(-149, 128, dtype=np.float32)
+    powers, back = prim.rowwise(lambda n: (np.exp2(n), np.log2(np.exp2(n))))(exponents)
+    assert_array_equal(powers, 2.0 ** wide(exponents))
+    assert_array_equal(back, exponents)
+
+
+def statistics(x, y):
+    return (
+        *(x.std(), np.var(x, ddof=1), np.ptp(x), x @ y, np.dot(x, y), x.sum() / len(x), x.size),
+        *(np.linalg.norm(x), np.linalg.norm(x, 1), np.linalg.norm(x, ord=np.inf)),
+        *((x > 5).any(), np.all(x), np.count_nonzero(x), np.nansum(x), np.nanmean(x)),
+        *(np.nanmax(x), np.nanmin(x), np.nanstd(x), np.nanvar(x, ddof=1)),
+    )
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_statistics_follow_numpy(best):
+    x, y = logits((2, 5, 7))
+    x[0, 2] = x[1] = x[2, 1:] = NAN
+    x[3, 4] = 0
+    expected = np.array([statistics(*rows) for rows in zip(wide(x), wide(y), strict=True)], float)
+    for got, exact in zip(prim.rowwise(statistics)(x, y), expected.T, strict=True):
+        assert_close(got, exact, cancelling=10)
+
+
+@np.errstate(all="ignore")
+def test_prims_own_functions_may_be_called(best):
+    @prim.rowwise
+    def fused(x, keep, *, t=1.0):
+        return prim.softmax(x, temperature=t, mask=keep), prim.log_softmax(x), prim.logsumexp(x)
+
+    x = logits((3, 9))
+    x[2] = -INF
+    keep = logits(9, seed=1) > 0
+    kept = np.exp(wide(x) / 2) * keep
+    log_total = np.log(np.exp(wide(x)).sum(1))
+    expected = kept / kept.sum(1, keepdims=True), x - log_total[:, None], log_total
+    for got, exact in zip(fused(x, keep, t=2), expected, strict=True):
+        assert_close(got, exact, cancelling=1)
+
+
+def test_the_length_and_the_type_are_the_calls(best):
+    @prim.rowwise
+    def fused(x):
+        return np.nan_to_num(x.astype(np.float16) / math.sqrt(len(x))).astype(x.dtype)
+
+    for length in (5, 6, 5):  # a plan would serve both
+        x = logits((2, length))
+        x[0, 0] = INF
+        assert_close(fused(x), np.minimum(wide(x) / length**0.5, np.finfo(np.float32).max))
+
+
+@prim.rowwise
+def optional(x, weight=None, bias=None, *, centre=False):
+    if centre:
+        x = x - x.mean()
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def test_optional_tensors_and_flags(best):
+    x = logits((3, 5))
+    bias = logits(5, seed=1)
+    for _ in range(2):
+        assert_close(optional(x, bias), wide(x) * bias)
+        assert_close(optional(x, None, bias), wide(x) + bias)
+        centred = wide(x) - wide(x).mean(1, keepdims=True)
+        assert_close(optional(x, bias=bias, centre=True), centred + bias, cancelling=10)
+    with pytest.raises(InvalidArguments, match="centre: expected True or False"):
+        optional(x, centre=0.5)
+    desc = optional.descriptor(MemoryDesc.of(x), bias=MemoryDesc.of(bias), centre=True)
+    assert pickle.loads(pickle.dumps(desc)) == desc
+    assert list(best.primitive_desc(desc).inputs) == ["x", "bias"]
+
+
+@pytest.mark.thorough
+def test_the_kit_checks_optional_tensors_and_flags():
+    assert check_implementation(optional, variants=1).accepted > 30
+
+
 def changes_in_place(x):
     root = (x * x).mean(keepdims=True)
     np.sqrt(root, out=root)
@@ -171,7 +279,8 @@ def test_the_mean_of_a_constant_row_is_that_constant(simd, data_type):
         assert_array_equal(means, constants)
         assert not differences.any() and not variances.any()
         np.moveaxis(x, axis, 1)[:, length // 2] *= 2
-        assert_close(fused(x, axis=axis)[2], wide(x).mean(axis))
+        exact = [math.fsum(row) / length for row in np.moveaxis(wide(x), axis, 1)]
+        assert_close(fused(x, axis=axis)[2], np.array(exact))
 
 
 def test_a_quotient_that_is_compared_is_exact(simd):
@@ -242,9 +351,15 @@ def test_empty_tensors():
         (lambda x: np.sin(x), "np.sin"),
         (lambda x: np.cumsum(x), "np.cumsum"),
         (lambda x: np.add.accumulate(x), "np.add.accumulate"),
-        (lambda x: x.std(), r"\.std"),
+        (lambda x: np.sort(x), "np.sort"),
+        (lambda x: x.argmax(), r"\.argmax"),
+        (lambda x: x.astype(int), "astype"),
+        (lambda x: np.linalg.norm(x, 3), "ord=3"),
+        (lambda x: x @ x.sum(), "two rows"),
+        (lambda x: prim.softmax(x, causal=True), "causal"),
+        (lambda x, bias=None: x + bias, "None"),
         (lambda x: x[0], "indexing"),
-        (lambda x: x / len(x), "len"),
+        (lambda x: x / len(x.sum()), "len"),
         (lambda x: x // 2, "//"),
         (lambda x: x & x, "& on numbers"),
         (lambda x: x * np.ones(3), "array that is not a parameter"),

@@ -10,7 +10,7 @@ import numpy as np
 from prim.desc.data_type import FLOATS, DataType
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
-from prim.desc.ops.rowwise.definition import Definition
+from prim.desc.ops.rowwise.definition import Definition, Variant
 from prim.desc.ops.rowwise.descriptor import Rowwise, descriptor_class
 from prim.desc.pd_state import flatten
 from prim.desc.primitive_desc import Problem
@@ -40,13 +40,14 @@ def _typical(name: str) -> type[Rowwise]:
     return descriptor_class(Definition(_TYPICAL[name]))
 
 
-def _masks(definition: Definition) -> tuple[str, ...]:
+def _masks(definition: Definition, length: int) -> tuple[str, ...]:
     """The fewest tensors that must be bool for the function to make sense, as in `~keep`."""
     _, *others = definition.tensors
     for count in range(len(others) + 1):
         for names in itertools.combinations(others, count):
-            with contextlib.suppress(InvalidArguments):
-                definition.traced(names)
+            with contextlib.suppress(InvalidArguments, ArithmeticError):
+                types = [np.dtype(bool if name in names else "f4") for name in definition.tensors]
+                definition.traced(Variant(tuple(types), tuple(definition.flags.values())), length)
                 return names
     return ()
 
@@ -59,17 +60,25 @@ class _Problems(Problems, op=Rowwise):
             op = _typical(draws.pick("function", list(_TYPICAL)))
         leader, *others = op.definition.tensors
         fields: dict[str, Any] = {leader: draws.tensor(leader, FLOATS), "axis": draws.axis}
-        masks = _masks(op.definition)
+        length = draws.dims[draws.axis]
+        masks = _masks(op.definition, length)
         for name in others:
+            if name in op.optional_tensors and not draws.options(**{name: [True]}):
+                continue
             fields[name] = draws.broadcast(name, [DataType.bool] if name in masks else FLOATS)
         for name, default in op.definition.numbers.items():
             if default is None:
                 fields[name] = 0.5
             else:
                 fields |= draws.options(**{name: [default * 1.5 or 0.5]})
-        program = op.definition.traced(masks).program
-        if program.needs_elements and draws.dims[draws.axis] == 0:
-            raise Unavailable("an empty row has no maximum or minimum")
+        for name, default in op.definition.flags.items():
+            fields |= draws.options(**{name: [not default]})
+        try:
+            program = op(**fields).program
+        except (InvalidArguments, ArithmeticError) as error:
+            if length > 1:
+                raise
+            raise Unavailable(f"the function needs longer rows: {error}") from error
         results = [
             draws.output(f"dst {number}", FLOATS)
             if program.is_per_element(number)

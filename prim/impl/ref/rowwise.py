@@ -1,16 +1,24 @@
 """The reference for a row function: the function itself, on one f64 row after another."""
 
+from typing import Any
+
 import numpy as np
 
 from prim.desc.data_type import DataType
 from prim.desc.errors import InvalidArguments
-from prim.desc.layout.strides import with_extent
-from prim.desc.ops.rowwise.descriptor import Rowwise, RowwisePrimitiveDesc, present_program
+from prim.desc.ops.rowwise.descriptor import (
+    Rowwise,
+    RowwisePrimitiveDesc,
+    flags_of,
+    present_program,
+    summed_results,
+)
 from prim.engine.context import ExecContext
 from prim.engine.memory import Memory
 from prim.engine.registry import register
+from prim.impl.programs.evaluation import Evaluation
 from prim.impl.ref.base import TYPES_AND_LAYOUTS, Reference
-from prim.impl.ref.chunks import Chunk, RowGroup, row_groups
+from prim.impl.ref.chunks import Chunk, row_groups
 
 
 @register
@@ -25,37 +33,56 @@ class RefRowwise(Reference[RowwisePrimitiveDesc]):
                 f"{op.kind}: a value that it reads from outside has changed since the descriptor "
                 "was made; make a new one"
             )
-        for rows in row_groups(op.leader(), self.pd.axis):
-            self._compute_rows(ctx, rows)
+        outputs = ctx["dst"] if op.program.returns_tuple else [ctx["dst"]]
+        totals = {number: np.zeros(outputs[number].md.dims) for number in summed_results(op)}
+        for rows in row_groups(op.leader(), op.axis):
+            chunk = rows.all_of_it
+            for number, result in enumerate(self._results(ctx, chunk)):
+                if number in totals:
+                    _add_to(totals[number], chunk, np.moveaxis(result, -1, op.axis))
+                elif op.program.is_per_element(number):
+                    chunk.write(outputs[number], np.moveaxis(result, -1, op.axis))
+                else:
+                    rows.write_per_row(outputs[number], result)
+        for number, total in totals.items():
+            outputs[number].write(total)
 
-    def _compute_rows(self, ctx: ExecContext, rows: RowGroup) -> None:
+    def _results(self, ctx: ExecContext, chunk: Chunk) -> list[np.ndarray]:
+        """With the rows along the last axis."""
         op = self.pd.op_desc
-        program = op.program
-        chunk = rows.all_of_it
-        inputs = [self._rows_last(chunk, ctx[name]) for name in op.tensors()]
-        numbers = {name: np.float64(number) for name, number in op.numbers().items()}
-        shape = inputs[0].shape
+        inputs = {name: self._rows_last(chunk, ctx[name]) for name in op.tensors()}
+        *row_dims, length = next(iter(inputs.values())).shape
         results = [
-            np.empty(
-                shape if program.is_per_element(number) else with_extent(shape, len(shape) - 1, 1)
-            )
-            for number in range(len(program.results))
+            np.empty((*row_dims, length if op.program.is_per_element(number) else 1))
+            for number in range(len(op.program.results))
         ]
-        for index in np.ndindex(shape[:-1]):
-            returned = op.definition.function(*[values[index] for values in inputs], **numbers)
-            for result, value in zip(
-                results, returned if program.returns_tuple else [returned], strict=True
-            ):
+        for index in np.ndindex(*row_dims):
+            returned = self._of_row({name: values[index] for name, values in inputs.items()})
+            for result, value in zip(results, returned, strict=True):
                 result[index] = value
-        outputs = ctx["dst"] if program.returns_tuple else [ctx["dst"]]
-        for number, (memory, result) in enumerate(zip(outputs, results, strict=True)):
-            if program.is_per_element(number):
-                chunk.write(memory, np.moveaxis(result, -1, op.axis))
-            else:
-                rows.write_per_row(memory, result)
+        return results
+
+    def _of_row(self, rows: dict[str, np.ndarray]) -> tuple[Any, ...]:
+        op = self.pd.op_desc
+        numbers = {name: np.float64(number) for name, number in op.numbers().items()}
+        if op.program.reads_types:  # the function itself would see f64, and round at an astype
+            return Evaluation(op.program, rows | numbers).results()
+        tensors = map(rows.get, op.definition.tensors)
+        returned = op.definition.function(*tensors, **numbers, **flags_of(op))
+        return returned if op.program.returns_tuple else (returned,)
 
     def _rows_last(self, chunk: Chunk, memory: Memory) -> np.ndarray:
         """A copy, which the function may change."""
         dtype = np.bool_ if memory.md.data_type is DataType.bool else np.float64
         values = np.broadcast_to(chunk.stored(memory), chunk.shape)
         return np.moveaxis(values, self.pd.axis, -1).astype(dtype, order="C")
+
+
+def _add_to(total: np.ndarray, chunk: Chunk, values: np.ndarray) -> None:
+    """`total` has the data's rank. The values are summed along each dimension where it has 1."""
+    summed = tuple(dim for dim, size in enumerate(total.shape) if size == 1)
+    window = [
+        slice(None) if dim in summed else slice(indices.start, indices.stop)
+        for dim, indices in enumerate(chunk.window)
+    ]
+    total[tuple(window)] += values.sum(summed, keepdims=True)

@@ -38,9 +38,8 @@ def plan_row_sums(launch: LaunchPlan, problem: RowProblem, dims: Sequence[int], 
     (box,) = boxes(dims, operands, axis)
     kept = [each for each in box.loops if each.strides[sums[0]]]
     summed = [each for each in box.loops if not each.strides[sums[0]]]
-    if not summed or any(
-        bool(each.strides[n]) != (each in kept) for each in box.loops for n in sums
-    ):
+    patterns = {tuple(each.strides[number] == 0 for each in box.loops) for number in sums}
+    if not summed or len(patterns) > 1:
         raise Unimplemented("the sums are not all over the same rows")
     rows = max(summed, key=lambda each: min(each.size, _SHORT))
     summed.remove(rows)

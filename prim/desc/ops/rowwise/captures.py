@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _FIXED_TYPES = (numbers.Number, np.generic, str, type(None), np.ufunc)
-_FIXED_MODULES = ("builtins", "math", "numpy", "operator", "_operator")
+_FIXED_MODULES = ("builtins", "math", "numpy", "operator", "_operator", "scipy", "prim")
 _LOOKUPS = frozenset({"globals", "vars", "eval", "exec", "__import__", "open"})
 
 
@@ -57,9 +57,13 @@ def _is_fixed(value: Any) -> bool:
     if isinstance(value, _FIXED_TYPES):
         return True
     if isinstance(value, types.ModuleType):
-        return value.__name__ in _FIXED_MODULES
+        return _is_fixed_module(value.__name__)
     module = getattr(value, "__module__", None) if callable(value) else None
-    return str(module).partition(".")[0] in _FIXED_MODULES
+    return _is_fixed_module(str(module))
+
+
+def _is_fixed_module(name: str) -> bool:
+    return name.partition(".")[0] in _FIXED_MODULES
 
 
 def _readers(function: types.FunctionType) -> Iterator[Callable[[], Any]]:
@@ -89,8 +93,8 @@ def _contents(cell: types.CellType) -> Any:
 
 
 def _looks_up_values(code: types.CodeType) -> bool:
-    imports = _names(code, "IMPORT_NAME").difference(_FIXED_MODULES)
-    return bool(imports or _names(code, "LOAD_GLOBAL") & _LOOKUPS)
+    imports_settings = not all(map(_is_fixed_module, _names(code, "IMPORT_NAME")))
+    return imports_settings or bool(_names(code, "LOAD_GLOBAL") & _LOOKUPS)
 
 
 @functools.lru_cache(512)

@@ -2,7 +2,9 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsInt
+
+import numpy as np
 
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
@@ -26,13 +28,28 @@ class Traced:
         self.program = program
 
 
+class Variant(NamedTuple):
+    """What a function is traced for."""
+
+    types: tuple[np.dtype | None, ...]
+    """Of each tensor, in order; None if it is absent."""
+    flags: tuple[bool, ...]
+
+
 class _Trace(NamedTuple):
     captures: Captures
     traced: Traced
 
 
 class Definition:
-    def __init__(self, function: Callable[..., Any], owner: Any = None) -> None:
+    def __init__(
+        self, function: Callable[..., Any], owner: Any = None, like: tuple[str, ...] = ()
+    ) -> None:
+        self.like = like
+        """In a backward pass, the tensor that each result is the gradient of.
+
+        A per-element result then has that tensor's dims, and is summed where it is broadcast.
+        """
         self.owner = owner
         """The decorated function, which a pickled descriptor names."""
         try:
@@ -44,12 +61,14 @@ class Definition:
         self.name: str = name if name.isidentifier() else "rowwise"
         self.tensors: list[str] = []
         self.numbers: dict[str, float | None] = {}
-        """Each keyword-only parameter, with its default if it has one."""
+        """Each keyword-only parameter but the flags, with its default if it has one."""
+        self.flags: dict[str, bool] = {}
         for parameter in self.signature.parameters.values():
             self._add(parameter)
         if not self.tensors:
             raise InvalidArguments(f"rowwise: {self.name} needs a positional parameter for the row")
-        self._traces: dict[tuple[str, ...], _Trace] = {}
+        self._traces: dict[tuple[Variant, int | None], _Trace] = {}
+        self._reads_length = False
 
     def _add(self, parameter: inspect.Parameter) -> None:
         name = parameter.name
@@ -61,16 +80,27 @@ class Definition:
             raise InvalidArguments(f"rowwise: expected named parameters only, got {parameter}")
         elif parameter.default is parameter.empty:
             self.numbers[name] = None
+        elif isinstance(parameter.default, bool | np.bool_):
+            self.flags[name] = bool(parameter.default)
         else:
             self.numbers[name] = checks.real(name, parameter.default)
 
-    def traced(self, bool_tensors: tuple[str, ...]) -> Traced:
-        """The function is traced again whenever something that it captures may have changed."""
-        last = self._traces.get(bool_tensors)
+    def traced(self, variant: Variant, length: SupportsInt) -> Traced:
+        """The function is traced again whenever something that it captures may have changed.
+
+        `length` becomes an integer only if the function asks for it, so it may be symbolic.
+        """
+        last = self._traces.get(self._key(variant, length))
         if last is not None and last.captures.are_current():
             return last.traced
         captures = Captures(self.function)
-        program = trace(self.function, self.tensors, bool_tensors, list(self.numbers))
+        types = dict(zip(self.tensors, variant.types, strict=True))
+        flags = dict(zip(self.flags, variant.flags, strict=True))
+        program = trace(self.function, types, list(self.numbers), flags, length)
         traced = last.traced if last and last.traced.program == program else Traced(program)
-        self._traces[bool_tensors] = _Trace(captures, traced)
+        self._reads_length |= program.reads_length
+        self._traces[self._key(variant, length)] = _Trace(captures, traced)
         return traced
+
+    def _key(self, variant: Variant, length: SupportsInt) -> tuple[Variant, int | None]:
+        return variant, int(length) if self._reads_length else None

@@ -7,12 +7,12 @@ import attrs
 
 from prim.desc import checks
 from prim.desc.axis_desc import AxisPrimitiveDesc
-from prim.desc.data_type import FLOATS, DataType, arithmetic_type
+from prim.desc.data_type import FLOATS, arithmetic_type
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
-from prim.desc.layout.strides import Dims, without_axis
+from prim.desc.layout.strides import without_axis
 from prim.desc.op_desc import OpFamily
-from prim.desc.ops.rowwise.definition import Definition
+from prim.desc.ops.rowwise.definition import Definition, Variant
 from prim.desc.ops.rowwise.program import Program
 from prim.desc.pd_state import Argument
 from prim.desc.primitive_desc import Declared
@@ -25,8 +25,8 @@ class RowwisePrimitiveDesc(AxisPrimitiveDesc["Rowwise"]):
     def declare(self) -> tuple[Declared, Declared]:
         op = self._op_desc
         results = []
-        for number, md in enumerate(op.results()):
-            if md.is_any and op.program.is_per_element(number):
+        for md in op.results():
+            if md.is_any and md.dims == self._data.dims:
                 md = self.follow(md, self._data)
             elif md.is_any:
                 md = MemoryDesc(md.dims, md.data_type)
@@ -50,7 +50,7 @@ class RowwisePrimitiveDesc(AxisPrimitiveDesc["Rowwise"]):
 class Rowwise(OpFamily[RowwisePrimitiveDesc]):
     """The base of the descriptors that `prim.rowwise` makes.
 
-    Their fields are the function's tensors, `dst`, `axis`, and the function's numbers.
+    Their fields are the function's tensors, `dst`, `axis`, and the function's numbers and flags.
     """
 
     __slots__ = ()
@@ -81,7 +81,9 @@ class Rowwise(OpFamily[RowwisePrimitiveDesc]):
         return getattr(self, self.definition.tensors[0])
 
     def tensors(self) -> dict[str, MemoryDesc]:
-        return {name: getattr(self, name) for name in self.definition.tensors}
+        """Those that are present."""
+        mds = {name: getattr(self, name) for name in self.definition.tensors}
+        return {name: md for name, md in mds.items() if md is not None}
 
     def numbers(self) -> dict[str, float]:
         return {name: getattr(self, name) for name in self.definition.numbers}
@@ -89,10 +91,13 @@ class Rowwise(OpFamily[RowwisePrimitiveDesc]):
     def results(self) -> list[MemoryDesc]:
         """The md of each result, with the layout "any" where none was given."""
         found = []
+        leader = self.leader()
         for number, md in enumerate(per_result("dst", self.dst, self.program)):
             name = f"dst[{number}]" if self.program.returns_tuple else "dst"
-            dims = result_dims(self.program, number, self.leader().dims, self.axis)
-            data_type = result_type(self.program, number, self.leader().data_type)
+            like = getattr(self, self.definition.like[number]) if self.definition.like else leader
+            dims, data_type = like.dims, like.data_type
+            if not self.program.is_per_element(number):
+                dims, data_type = without_axis(leader.dims, self.axis), arithmetic_type(data_type)
             checked = writable(
                 name, output(name, "any" if md is None else md, FLOATS, dims, data_type)
             )
@@ -108,8 +113,23 @@ class Rowwise(OpFamily[RowwisePrimitiveDesc]):
 
 def present_program(op: Rowwise) -> Program:
     """What the function computes now. The descriptor keeps what it did when that was made."""
-    is_bool = (name for name, md in op.tensors().items() if md.data_type is DataType.bool)
-    return op.definition.traced(tuple(is_bool)).program
+    mds = [getattr(op, name) for name in op.definition.tensors]
+    types = tuple([None if md is None else md.data_type.numpy for md in mds])
+    variant = Variant(types, tuple(flags_of(op).values()))
+    return op.definition.traced(variant, op.leader().dims[op.axis]).program
+
+
+def flags_of(op: Rowwise) -> dict[str, bool]:
+    return {name: getattr(op, name) for name in op.definition.flags}
+
+
+def summed_results(op: Rowwise) -> tuple[int, ...]:
+    """The numbers of the results that are summed over rows: gradients of broadcast tensors."""
+    return tuple(
+        number
+        for number, md in enumerate(op.results())
+        if op.program.is_per_element(number) and md.dims != op.leader().dims
+    )
 
 
 def _unpickled(owner: Any, fields: dict[str, Any]) -> Rowwise:
@@ -128,16 +148,9 @@ def per_result(name: str, given: Any, program: Program) -> tuple[Any, ...]:
     return tuple(given)
 
 
-def result_dims(program: Program, number: int, dims: Dims, axis: int) -> Dims:
-    return dims if program.is_per_element(number) else without_axis(dims, axis)
-
-
-def result_type(program: Program, number: int, data_type: DataType) -> DataType:
-    return data_type if program.is_per_element(number) else arithmetic_type(data_type)
-
-
 def descriptor_class(definition: Definition) -> type[Rowwise]:
-    fields = {name: attrs.field() for name in definition.tensors}
+    leader, *others = definition.tensors
+    fields = {leader: attrs.field()} | {name: attrs.field(default=None) for name in others}
     fields["dst"] = attrs.field(default=None)
     fields["axis"] = attrs.field(default=-1, kw_only=True)
     for name, default in definition.numbers.items():
@@ -146,7 +159,11 @@ def descriptor_class(definition: Definition) -> type[Rowwise]:
             converter=functools.partial(checks.real, name),
             kw_only=True,
         )
+    for name, default in definition.flags.items():
+        converter = functools.partial(checks.flag, name)
+        fields[name] = attrs.field(default=default, converter=converter, kw_only=True)
     fields["program"] = attrs.field(init=False, repr=False)
-    members = {"kind": definition.name, "definition": definition}
+    optional = tuple(n for n in others if definition.signature.parameters[n].default is None)
+    members = {"kind": definition.name, "definition": definition, "optional_tensors": optional}
     cls = type(definition.name, (Rowwise,), members)
     return attrs.frozen(cls, these=fields, repr=False, cache_hash=True)

@@ -16,7 +16,7 @@ class Extent(enum.IntEnum):
 
 class Node(NamedTuple):
     op: str
-    """A NumPy function's name, or "tensor", "number", "constant" or "length"."""
+    """An operation, mostly by NumPy's name for it; or "tensor", "number", "constant", "length"."""
     arguments: tuple[int, ...]
     """The places of earlier nodes."""
     extent: Extent
@@ -30,6 +30,10 @@ class Program(NamedTuple):
     """Only those that a result depends on."""
     results: tuple[int, ...]
     returns_tuple: bool
+    reads_length: bool = False
+    """Whether it holds for one length of row only, which the function got as a Python integer."""
+    reads_types: bool = False
+    """Whether the function named a type, so that it would do something else on rows of f64."""
 
     @property
     def needs_elements(self) -> bool:

@@ -1,19 +1,24 @@
 """Runs a row function on stand-ins for its arguments, and records what it does with them."""
 
+import functools
+import math
 import numbers
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, SupportsInt
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from prim.desc.errors import InvalidArguments
 from prim.desc.float_mode import default_float_mode
+from prim.desc.ops.rowwise import vocabulary
 from prim.desc.ops.rowwise.program import REDUCTIONS, Extent, Node, Program
+from prim.desc.ops.rowwise.refusals import refuse, refusing
 
 _ARITHMETIC = (
     *("add", "subtract", "multiply", "divide", "power", "negative", "positive", "absolute"),
-    *("exp", "expm1", "log", "log1p", "sqrt", "tanh", "square", "maximum", "minimum"),
+    *("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "tanh", "square", "erf", "expit"),
+    *("maximum", "minimum", "clip_below", "clip_above", "rint"),
 )
 _TESTS = (
     "less",
@@ -30,26 +35,23 @@ _LOGIC = {"bitwise_and": "&", "bitwise_or": "|", "invert": "~"}
 _ON_BOOLEANS = {
     "add": "bitwise_or",
     "maximum": "bitwise_or",
+    "clip_below": "bitwise_or",
     "multiply": "bitwise_and",
+    "clip_above": "bitwise_and",
     "minimum": "bitwise_and",
 }
-_OPERATORS = {"floor_divide": "//", "remainder": "%", "bitwise_xor": "^", "matmul": "@"}
-_ALLOWED = (
-    "a row function may use + - * / **, comparisons, & | ~, abs, np.exp expm1 log log1p sqrt tanh "
-    "square maximum minimum where clip isfinite isnan, and max min sum mean"
-)
+_OPERATORS = {"floor_divide": "//", "remainder": "%", "bitwise_xor": "^"}
 
-
-def _refuse(what: str, advice: str = _ALLOWED) -> NoReturn:
-    raise InvalidArguments(f"rowwise: {what} is not supported; {advice}")
-
-
-def _refusing(what: str, advice: str = _ALLOWED) -> Callable[..., Any]:
-    return lambda *_, **__: _refuse(what, advice)
+Types = Mapping[str, np.dtype | None]
+"""Each tensor's type, or None if it is absent."""
 
 
 class _Graph:
-    def __init__(self) -> None:
+    def __init__(self, types: Types, length: SupportsInt) -> None:
+        self._types = types
+        self._length = length
+        self.reads_length = False
+        self.reads_types = False
         self.places: dict[Node, int] = {}  # equal nodes are one, so nothing is computed twice
 
     def add(self, node: Node, is_array: bool = False) -> "Symbol":
@@ -59,16 +61,29 @@ class _Graph:
             return Symbol(self, node)
         return _Scalar(self, node)
 
+    def length(self) -> int:
+        self.reads_length = True
+        return int(self._length)
+
+    def float_type(self, node: Node) -> np.dtype:
+        """A tensor's own type, and for any other value the first tensor's. Integers are f64."""
+        self.reads_types = True
+        name = node.label if node.op == "tensor" else next(iter(self._types))
+        dtype = np.dtype(self._types[name])
+        return np.dtype(np.float64) if dtype.kind in "iub" else dtype
+
     def symbol(self, value: Any) -> "Symbol":
         if isinstance(value, Symbol):
             if value.graph is not self:
-                _refuse("a value from an earlier run of a row function", "do not store its values")
+                refuse("a value from an earlier run of a row function", "do not store its values")
             return value
+        if value is None:
+            refuse("computing with None", "pass the tensor, or test it with `is None`")
         if isinstance(value, np.ndarray | list | tuple) and np.ndim(value):
-            _refuse("an array that is not a parameter", "pass it as a positional argument")
+            refuse("an array that is not a parameter", "pass it as a positional argument")
         is_bool = np.asarray(value).dtype == bool
         if not (isinstance(value, numbers.Real) or np.asarray(value).dtype.kind in "fiub"):
-            _refuse(f"the value {value!r}", "expected a real number")
+            refuse(f"the value {value!r}", "expected a real number")
         return self.add(Node("constant", (), Extent.NUMBER, is_bool, float(value).hex()))
 
     def apply(self, op: str, *operands: Any, is_bool: bool = False) -> "Symbol":
@@ -77,21 +92,44 @@ class _Graph:
         node = Node(op, tuple(self.places[node] for node in nodes), extent, is_bool)
         return self.add(node, is_array=op == "where" or any(map(_is_array, operands)))
 
+    def spread(self, value: "Symbol") -> "Symbol":
+        """A row that has this value in each element."""
+        if value.is_row:
+            return value.copy()
+        return self.add(
+            Node("spread", (self.places[value.node],), Extent.ELEMENT, value.node.is_bool)
+        )
+
+    def reduce(self, op: str, x: "Symbol", keepdims: bool) -> "Symbol":
+        node = x.node
+        is_bool = node.is_bool and op in ("max", "min")
+        if node.op == "spread" and op == "sum":  # it needs no pass
+            repeated = self.add(list(self.places)[node.arguments[0]])
+            node = (repeated * self.add(Node("length", (), Extent.NUMBER))).node
+        elif x.is_row:
+            node = self.apply(op, x, is_bool=is_bool).node
+        elif node.is_bool and not is_bool:
+            node = self.apply("positive", x).node
+        return self.add(node, is_array=bool(keepdims) and _is_array(x))
+
     def are_bool(self, *operands: Any) -> bool:
         return all(self.symbol(operand).node.is_bool for operand in operands)
 
     def ufunc(self, name: str, *operands: Any) -> "Symbol":
+        if name in vocabulary.UFUNCS:
+            result = vocabulary.UFUNCS[name](*map(self.symbol, operands))
+            return self.add(result.node, name != "matmul" and any(map(_is_array, operands)))
         if name == "absolute" and self.are_bool(*operands):
-            return self.add(operands[0].node, _is_array(operands[0]))
-        if name == "power" and any(map(_is_array, operands)):
-            if self.symbol(operands[1]).node.extent is not Extent.ELEMENT:
-                return self.apply("array_power", *operands)
+            return operands[0].copy()
+        is_array_power = name == "power" and any(map(_is_array, operands))
+        if is_array_power and not self.symbol(operands[1]).is_row:
+            return self.apply("array_power", *operands)
         if self.are_bool(*operands):
             name = _ON_BOOLEANS.get(name, name)
         elif name in _LOGIC:
-            _refuse(f"{_LOGIC[name]} on numbers", "it is for comparisons and bool tensors")
+            refuse(f"{_LOGIC[name]} on numbers", "it is for comparisons and bool tensors")
         if name not in (*_ARITHMETIC, *_TESTS, *_LOGIC):
-            _refuse(f"{_OPERATORS[name]} (np.{name})" if name in _OPERATORS else f"np.{name}")
+            refuse(f"{_OPERATORS[name]} (np.{name})" if name in _OPERATORS else f"np.{name}")
         return self.apply(name, *operands, is_bool=name not in _ARITHMETIC)
 
     def program(self, returned: Any) -> Program:
@@ -113,7 +151,13 @@ class _Graph:
             nodes[old]._replace(arguments=tuple(moved[each] for each in nodes[old].arguments))
             for old in moved
         ]
-        return Program(tuple(kept), tuple(moved[r] for r in results), isinstance(returned, tuple))
+        return Program(
+            nodes=tuple(kept),
+            results=tuple(moved[place] for place in results),
+            returns_tuple=isinstance(returned, tuple),
+            reads_length=self.reads_length,
+            reads_types=self.reads_types,
+        )
 
 
 class Symbol(NDArrayOperatorsMixin):
@@ -123,88 +167,86 @@ class Symbol(NDArrayOperatorsMixin):
         self.graph = graph
         self.node = node
 
+    @property
+    def is_row(self) -> bool:
+        return self.node.extent is Extent.ELEMENT
+
+    @property
+    def ndim(self) -> int:
+        return int(self.is_row)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.graph.length(),) if self.is_row else ()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(bool) if self.node.is_bool else self.graph.float_type(self.node)
+
+    def copy(self) -> "Symbol":
+        return self.graph.add(self.node, _is_array(self))
+
+    def __len__(self) -> int:
+        if not self.is_row:
+            refuse("len() of a single value", "take that of a row")
+        return self.size
+
+    def __round__(self, ndigits: int | None = None) -> "Symbol":
+        return self.round(ndigits or 0)
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         if method != "__call__":
-            _refuse(f"np.{ufunc.__name__}.{method}")
+            refuse(f"np.{ufunc.__name__}.{method}")
         (out,) = options.pop("out", [None])[:1]
         if options or not isinstance(out, Symbol | None):
-            _refuse(f"{', '.join(options) or 'out'}= in np.{ufunc.__name__}")
+            refuse(f"{', '.join(options) or 'out'}= in np.{ufunc.__name__}")
         result = self.graph.ufunc(ufunc.__name__, *operands)
         return result if out is None else out._become(result, f"out= in np.{ufunc.__name__}")
 
     def _become(self, result: "Symbol", what: str) -> "Symbol":
         """Change in place, for every name that the array has, as `x -= 1` does."""
         if not _is_array(self):
-            _refuse(f"{what} into a scalar", "assign the result instead")
-        if (result.node.extent is Extent.ELEMENT) != (self.node.extent is Extent.ELEMENT):
-            _refuse(f"{what} between a row and a single value", "assign the result instead")
+            refuse(f"{what} into a scalar", "assign the result instead")
+        if result.is_row != self.is_row:
+            refuse(f"{what} between a row and a single value", "assign the result instead")
         if self.node.is_bool and not result.node.is_bool:
-            _refuse(f"{what} of numbers into booleans", "assign the result instead")
+            refuse(f"{what} of numbers into booleans", "assign the result instead")
         if result.node.is_bool and not self.node.is_bool:
             result = self.graph.apply("positive", result)
         self.node = result.node
         return self
 
     def __array_function__(self, function: Any, _: Any, arguments: Any, options: Any) -> Any:
-        name = {"amax": "max", "amin": "min"}.get(function.__name__, function.__name__)
-        if name == "where" and len(arguments) == 3:
-            is_bool = self.graph.are_bool(*arguments[1:])
-            return self.graph.apply("where", *arguments, is_bool=is_bool)
-        if name not in (*REDUCTIONS, "clip"):
-            _refuse(f"np.{name}" + (" without its three arguments" if name == "where" else ""))
-        first, *others = arguments or [options.pop("a")]
-        return getattr(self.graph.symbol(first), name)(*others, **options)
-
-    def _reduce(self, name: str, axis: Any = None, *others: Any, **options: Any) -> "Symbol":
-        keepdims = bool(options.pop("keepdims", False))
-        if others or options:
-            _refuse(f"{', '.join(options) or 'a second argument'} in {name}")
-        if axis not in (None, 0, -1):
-            _refuse(f"axis={axis!r} in {name}", "the function gets one row, which has one axis")
-        node = self.node
-        if node.extent is Extent.ELEMENT:
-            node = self.graph.apply(name, self, is_bool=node.is_bool and name in ("max", "min")).node
-        elif node.is_bool and name in ("sum", "mean"):
-            node = self.graph.apply("positive", self).node
-        return self.graph.add(node, is_array=keepdims and _is_array(self))
-
-    def max(self, *arguments: Any, **options: Any) -> "Symbol":
-        return self._reduce("max", *arguments, **options)
-
-    def min(self, *arguments: Any, **options: Any) -> "Symbol":
-        return self._reduce("min", *arguments, **options)
-
-    def sum(self, *arguments: Any, **options: Any) -> "Symbol":
-        return self._reduce("sum", *arguments, **options)
-
-    def mean(self, *arguments: Any, **options: Any) -> "Symbol":
-        return self._reduce("mean", *arguments, **options)
-
-    def clip(self, a_min: Any = None, a_max: Any = None, **options: Any) -> "Symbol":
-        low = options.pop("min", a_min)
-        high = options.pop("max", a_max)
-        if options:
-            _refuse(f"{', '.join(options)} in clip")
-        result = self.graph.add(self.node, _is_array(self))
-        if low is not None:
-            result = self.graph.ufunc("maximum", result, low)
-        return result if high is None else self.graph.ufunc("minimum", result, high)
+        name = function.__name__
+        if name not in vocabulary.FUNCTIONS:
+            refuse(f"np.{name}")
+        if name == "where" and len(arguments) != 3:
+            refuse("np.where without its three arguments")
+        if arguments:
+            arguments = self.graph.symbol(arguments[0]), *arguments[1:]
+        for first in options.keys() & {"a", "x"}:
+            options[first] = self.graph.symbol(options[first])
+        return vocabulary.call(f"np.{name}", vocabulary.FUNCTIONS[name], *arguments, **options)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        _refuse(f"the attribute .{name}")
+        if name not in vocabulary.METHODS:
+            refuse(f"the attribute .{name}")
+        return functools.partial(vocabulary.call, name, vocabulary.METHODS[name], self)
 
-    __bool__ = _refusing(
+    __bool__ = refusing(
         "Python's `if` on data (as in and, or, not, while, and the built-in max and min)",
         "use np.where, & | ~, np.maximum and np.minimum",
     )
-    __getitem__ = __setitem__ = _refusing("indexing or slicing a row")
-    __iter__ = _refusing("iterating over a row, as the built-in sum, max and min do")
-    __len__ = _refusing("len()", "x.mean() divides by the row's length")
-    __round__ = _refusing("round()")
-    __float__ = __int__ = __index__ = _refusing("float(), int() or a function of `math` on data")
-    __array__ = _refusing("converting data to an array, as np.array and np.asarray do")
+    __getitem__ = __setitem__ = refusing("indexing or slicing a row")
+    __iter__ = refusing("iterating over a row, as the built-in sum, max and min do")
+    __float__ = __int__ = __index__ = refusing("float(), int() or a function of `math` on data")
+    __array__ = refusing("converting data to an array, as np.array and np.asarray do")
 
     def __repr__(self) -> str:
         return f"<traced {self.node.extent.name.lower()} value>"
@@ -225,17 +267,19 @@ def _is_array(value: Any) -> bool:
 
 def trace(
     function: Callable[..., Any],
-    tensors: Sequence[str],
-    bool_tensors: Collection[str],
+    types: Types,
     number_names: Sequence[str],
+    flags: Mapping[str, bool],
+    length: SupportsInt,
 ) -> Program:
-    graph = _Graph()
-    rows = [
-        graph.add(Node("tensor", (), Extent.ELEMENT, name in bool_tensors, name))
-        for name in tensors
-    ]
+    graph = _Graph(types, length)
+    rows: list[Symbol | None] = []
+    for name, dtype in types.items():
+        is_bool = bool(rows) and dtype == np.bool_  # the first tensor is converted to floats
+        node = Node("tensor", (), Extent.ELEMENT, is_bool, name)
+        rows.append(None if dtype is None else graph.add(node))
     given = {
         name: graph.add(Node("number", (), Extent.NUMBER, label=name)) for name in number_names
     }
     with default_float_mode():
-        return graph.program(function(*rows, **given))
+        return graph.program(function(*rows, **given, **flags))

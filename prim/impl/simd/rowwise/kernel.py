@@ -4,10 +4,10 @@ import functools
 from collections.abc import Sequence
 
 from prim.desc.ops.rowwise.program import REDUCTIONS, Extent
+from prim.impl.programs.operations import OPERATIONS
 from prim.impl.rows.base import Rows, Step, Term
 from prim.impl.rows.kernel import row_kernel
 from prim.impl.rows.reductions import ANY_BITS, ANY_NAN, MAX, MIN, SUM
-from prim.impl.simd.rowwise.operations import ON_BOOLEANS, ON_NUMBERS, Divisor
 from prim.impl.simd.rowwise.schedule import RowwiseOptions, Schedule, result_name, schedule
 from prim.impl.vector import maths
 from prim.impl.vector.emitter import F64, I1
@@ -21,6 +21,16 @@ def evaluate(rows: Rows, options: RowwiseOptions) -> None:
     _Evaluation(rows, schedule(options)).run()
 
 
+class _Divisor:
+    """Divides by a per-row value with two multiplications, several times faster than a division."""
+
+    def __init__(self, divisor: Value) -> None:
+        # A power of two keeps the reciprocal of a huge or a tiny divisor in the normal range.
+        small = where(abs(divisor) < 2.0**-100, divisor.like(2.0**64), 1.0)
+        self.scale = where(abs(divisor) > 2.0**100, 2.0**-64, small)
+        self.reciprocal = 1.0 / (divisor * self.scale)
+
+
 class _Evaluation:
     """Numbers are f64 scalars. Per-row values are computed between the passes."""
 
@@ -31,9 +41,7 @@ class _Evaluation:
         self._nodes = plan.program.nodes
         self._known: dict[int, Value] = {}
         """The numbers and the per-row values so far. A bool is 0 or 1."""
-        self._divisors: dict[int, Divisor] = {}
-        self._inexact: set[int] = set()
-        """The nodes that depend on a sum."""
+        self._divisors: dict[int, _Divisor] = {}
         self._kept: dict[int, Term] = {}
         self._in_step: dict[Step, dict[int, Value]] = {}
 
@@ -56,17 +64,19 @@ class _Evaluation:
     def _evaluate_between_passes(self, level: int) -> None:
         for place in self._plan.at_level(level):
             node = self._nodes[place]
-            if node.op in ("sum", "mean") or self._inexact.intersection(node.arguments):
-                self._inexact.add(place)
-            if node.extent is Extent.ELEMENT:
-                self._prepare_division(place)
-            elif node.op not in REDUCTIONS:
+            if place in self._plan.by_reciprocal:
+                divisor = node.arguments[1]
+                if divisor not in self._divisors:
+                    self._divisors[divisor] = _Divisor(self._known[divisor])
+            elif node.extent is not Extent.ELEMENT and node.op not in REDUCTIONS:
                 self._known[place] = self._between_passes(place)
 
     def _between_passes(self, place: int) -> Value:
         node = self._nodes[place]
         if node.op == "constant":
             return as_value(float.fromhex(node.label))
+        if node.op == "length":
+            return self._rows.length.to(F64)
         if node.op == "number":
             return self._rows.number(f"number {node.label}")
         if node.extent is Extent.NUMBER:
@@ -81,16 +91,6 @@ class _Evaluation:
         value = self._known[place]
         return value if value.lanes else self._rows.full(value)
 
-    def _prepare_division(self, place: int) -> None:
-        """Only for a divisor that is rounded anyway, so that x / x.max() is still exactly 1.
-
-        And not for a quotient that is compared, where its last place can decide.
-        """
-        if self._nodes[place].op == "divide" and place not in self._plan.tested:
-            _, divisor = self._nodes[place].arguments
-            if self._nodes[divisor].extent is Extent.ROW and divisor in self._inexact:
-                self._divisors[place] = Divisor(self._known[divisor])
-
     def _reduce(self, places: Sequence[int], stores: bool) -> None:
         kinds = [_REDUCTIONS[self._nodes[place].op] for place in places]
         means = [place for place in places if place in self._plan.exact_means]
@@ -101,7 +101,8 @@ class _Evaluation:
                 (argument,) = self._nodes[place].arguments
                 found += [_as_number(self._element(argument, at), at.full(1.0))] * len(reductions)
             for place in means:
-                x = _as_number(self._element(*self._nodes[place].arguments, at), at.full(1.0))
+                (argument,) = self._nodes[place].arguments
+                x = _as_number(self._element(argument, at), at.full(1.0))
                 found += [x, (~x.bits).view(x.element)]
             if stores:
                 self._store(at)
@@ -122,7 +123,8 @@ class _Evaluation:
 
     def _store(self, at: Step) -> None:
         for name, place in self._plan.stored.items():
-            at.store(name, _as_number(self._element(place, at), at.full(1.0)))
+            write = at.add if name in self._plan.summed else at.store
+            write(name, _as_number(self._element(place, at), at.full(1.0)))
 
     def _element(self, place: int, at: Step) -> Value:
         """Any node's value at a step, with all that it needs."""
@@ -144,7 +146,8 @@ class _Evaluation:
             return at.is_true(node.label) if node.is_bool else at.load(node.label)
         one = at.full(1.0)
         arguments = [self._element(each, at) for each in node.arguments]
-        if divisor := self._divisors.get(place):
+        if place in self._plan.by_reciprocal:
+            divisor = self._divisors[node.arguments[1]]
             return _as_number(arguments[0], one) * at[divisor.reciprocal] * at[divisor.scale]
         if node.op == "exp" and self._is_below_maximum(*node.arguments):
             return maths.exp_nonpositive(arguments[0], keeps_subnormals=True)
@@ -155,19 +158,19 @@ class _Evaluation:
         if self._nodes[place].op != "subtract":
             return False
         x, top = self._nodes[place].arguments
+        if self._nodes[top].op == "detach":
+            (top,) = self._nodes[top].arguments
         return self._nodes[top].op == "max" and self._nodes[top].arguments == (x,)
 
     def _apply(self, place: int, arguments: list[Value], one: Value) -> Value:
         node = self._nodes[place]
-        if node.op in ON_BOOLEANS:
-            return ON_BOOLEANS[node.op](*map(_as_condition, arguments))
-        numbers = [_as_number(argument, one) for argument in arguments]
-        if node.op == "where":
-            return where(_as_condition(arguments[0]), *numbers[1:])
+        operation = OPERATIONS[node.op]
+        conditions = [_as_condition(each) for each in arguments[: operation.conditions]]
+        numbers = [_as_number(each, one) for each in arguments[operation.conditions :]]
         if node.op in ("power", "array_power"):
             exponent = self._program.constant(node.arguments[1])
-            return ON_NUMBERS[node.op](numbers[0], numbers[1] if exponent is None else exponent)
-        return ON_NUMBERS[node.op](*numbers)
+            return operation.emit(numbers[0], numbers[1] if exponent is None else exponent)
+        return operation.emit(*conditions, *numbers)
 
 
 def _as_number(value: Value, one: Value) -> Value:

@@ -1,7 +1,7 @@
 """The plan for a row function."""
 
 from prim.desc.data_type import DataType, arithmetic_type
-from prim.desc.ops.rowwise.descriptor import Rowwise, RowwisePrimitiveDesc
+from prim.desc.ops.rowwise.descriptor import Rowwise, RowwisePrimitiveDesc, summed_results
 from prim.desc.pd_state import members
 from prim.desc.primitive_desc import state_of
 from prim.engine.registry import register
@@ -9,6 +9,7 @@ from prim.impl.planning.geometry import Operand, operand, row_operand
 from prim.impl.planning.tensors import Role
 from prim.impl.rows.plan import plan_rows
 from prim.impl.rows.problem import RowProblem
+from prim.impl.rows.row_sums import plan_row_sums
 from prim.impl.simd.base import BYTE_TYPES, FLOAT_TYPES, LAYOUTS, WIDE_INTEGER_TYPES, Simd
 from prim.impl.simd.rowwise import kernel
 from prim.impl.simd.rowwise.schedule import RowwiseOptions, result_name
@@ -29,21 +30,24 @@ class SimdRowwise(Simd[RowwisePrimitiveDesc]):
             self.operand(name, dims, Role.TABLE if name in tables else Role.IN)
             for name in op.tensors()
         ]
-        operands += self._results()
+        summed = summed_results(op)
+        operands += self._results(summed)
         types = {each.data_type for each in operands}
         real = DataType.f64 if types & WIDE_INTEGER_TYPES else arithmetic_type(*types)
-        options = RowwiseOptions(op.program, tuple(sorted(tables)))
+        options = RowwiseOptions(op.program, tuple(sorted(tables)), summed)
         problem = RowProblem(kernel.evaluate, options, operands, real)
-        plan_rows(self.launch, problem, dims, op.axis)
+        plan = plan_row_sums if summed else plan_rows
+        plan(self.launch, problem, dims, op.axis)
 
-    def _results(self) -> list[Operand]:
+    def _results(self, summed: tuple[int, ...]) -> list[Operand]:
         op = self.pd.op_desc
         results = []
         for number, md in enumerate(members(self.pd.dst_md)):
             name = result_name(number)
             slot = self.launch.slots["dst"] + number
             if op.program.is_per_element(number):
-                results.append(operand(name, md, slot, md.dims, Role.OUT))
+                role = Role.SUM if number in summed else Role.OUT
+                results.append(operand(name, md, slot, op.leader().dims, role))
             else:
                 results.append(row_operand(name, md, slot, self.pd.ndims, op.axis))
         return results

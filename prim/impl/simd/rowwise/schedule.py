@@ -5,20 +5,11 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from prim.desc.ops.rowwise.program import REDUCTIONS, Extent, Program
+from prim.impl.programs.operations import OPERATIONS
 from prim.impl.rows.layout import Passes
 
-# About the cycles that a vector takes. Other operations take one.
-_COSTS = {
-    "divide": 4,
-    "sqrt": 5,
-    "exp": 8,
-    "expm1": 14,
-    "log": 16,
-    "log1p": 20,
-    "tanh": 18,
-    "power": 8,
-    "array_power": 8,
-}
+_ROOTS = ("sqrt", "norm_root", "power", "array_power")
+_COST_BY_RECIPROCAL = 2
 _WORTH_KEEPING = 5
 _COST_OF_SOFTMAX = 12
 
@@ -27,22 +18,34 @@ class RowwiseOptions(NamedTuple):
     program: Program
     tables: tuple[str, ...]
     """The tensors that no output can be the same memory as."""
+    summed: tuple[int, ...] = ()
+    """The results that are summed over rows."""
 
 
 def result_name(number: int) -> str:
     return f"dst[{number}]"
 
 
+def _cycles(op: str) -> int:
+    return OPERATIONS[op].cost if op in OPERATIONS else 1
+
+
 class Schedule:
     def __init__(self, options: RowwiseOptions) -> None:
         self.program = program = options.program
+        self.summed = {result_name(number) for number in options.summed}
+        self._tested = self._find_tested()
+        self.by_reciprocal = self._find_reciprocal_divisions()
+        self.exact_means = self._find_exact_means()
         self.levels: list[int] = []
         """For each node, how many passes must come before it is known."""
         self._costs: list[int] = []
-        for node in program.nodes:
+        for place, node in enumerate(program.nodes):
             level = max((self.levels[each] for each in node.arguments), default=0)
             self.levels.append(level + 1 if node.op in REDUCTIONS else level)
-            own_cost = _COSTS.get(node.op, 1) if node.arguments else 0
+            own_cost = _cycles(node.op) if node.arguments else 0
+            if place in self.by_reciprocal:
+                own_cost = _COST_BY_RECIPROCAL
             cost = own_cost + sum(self._costs[each] for each in set(node.arguments))
             self._costs.append(cost if node.extent is Extent.ELEMENT else 0)
         self.reductions = [
@@ -62,8 +65,6 @@ class Schedule:
             roots.append([])
         if roots:
             roots[-1] += self.stored.values()
-        self.tested = self._find_tested()
-        self.exact_means = self._find_exact_means()
         self.kept: dict[int, int] = {}
         """The nodes that are too costly to compute again, each with the pass that computes it."""
         self._choose_kept(roots)
@@ -88,22 +89,39 @@ class Schedule:
         return sorted(needed)
 
     def _find_tested(self) -> set[int]:
-        """The nodes on which some boolean depends."""
+        """The nodes on which some boolean or rounded value depends."""
         tested: set[int] = set()
         for place, node in reversed(list(enumerate(self.program.nodes))):
-            if node.is_bool or place in tested:
+            if node.is_bool or node.op == "rint" or place in tested:
                 tested.update(node.arguments)
             elif node.op == "where":
                 tested.add(node.arguments[0])
         return tested
 
+    def _find_reciprocal_divisions(self) -> set[int]:
+        """Those of a row by a value that a sum has rounded anyway, so x / x.max() is still exact.
+
+        But not a quotient that is compared or rounded, where its last place can decide.
+        """
+        nodes = self.program.nodes
+        rounded: set[int] = set()
+        found = set()
+        for place, node in enumerate(nodes):
+            if node.op in ("sum", "mean") or rounded.intersection(node.arguments):
+                rounded.add(place)
+            if node.op == "divide" and node.extent is Extent.ELEMENT:
+                _, divisor = node.arguments
+                if nodes[divisor].extent is Extent.ROW and divisor in rounded:
+                    found.add(place)
+        return found - self._tested
+
     def _find_exact_means(self) -> set[int]:
         """All but the means that only go under a root, as in a norm, which rounds them anyway."""
         nodes = self.program.nodes
-        exposed = self.tested | set(self.program.results)
+        exposed = self._tested | set(self.program.results)
         for place, node in reversed(list(enumerate(nodes))):
             adds_number = node.op == "add" and nodes[node.arguments[1]].extent is Extent.NUMBER
-            if node.op not in ("sqrt", "power", "array_power") and (place in exposed or not adds_number):
+            if node.op not in _ROOTS and (place in exposed or not adds_number):
                 exposed.update(node.arguments)
         return {place for place in exposed if nodes[place].op == "mean"}
 
@@ -143,11 +161,11 @@ class Schedule:
             for node in map(self.program.nodes.__getitem__, self._evaluated_in(number, roots)):
                 if node.op == "tensor" and node.label not in tables:
                     return ""
-        return next(iter(self.stored))
+        return next((name for name in self.stored if name not in self.summed), "")
 
     def _cost(self, roots: list[list[int]]) -> float:
         places = [place for n in range(len(roots)) for place in self._evaluated_in(n, roots)]
-        cycles = sum(_COSTS.get(self.program.nodes[place].op, 1) for place in places)
+        cycles = sum(_cycles(self.program.nodes[place].op) for place in places)
         return max(cycles / _COST_OF_SOFTMAX, 0.25)
 
 

@@ -1,0 +1,1 @@
+"""The programs of row functions: what each operation means, and running and deriving them."""
