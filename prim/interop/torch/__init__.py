@@ -11,6 +11,7 @@ from prim.interop.torch.activations import log_softmax, softmax
 from prim.interop.torch.distributions import divergence, entropy, logsumexp
 from prim.interop.torch.linear import linear_cross_entropy
 from prim.interop.torch.losses import causal_lm_loss, cross_entropy
+from prim.interop.torch.rowwise import rowwise
 
 __all__ = [
     "causal_lm_loss",
@@ -20,5 +21,6 @@ __all__ = [
     "linear_cross_entropy",
     "log_softmax",
     "logsumexp",
+    "rowwise",
     "softmax",
 ]

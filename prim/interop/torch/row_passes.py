@@ -1,0 +1,134 @@
+"""Runs a row function's forward and backward passes on tensors."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prim.desc.errors import InvalidArguments
+from prim.desc.ops.rowwise.definition import Traced, Variant
+from prim.desc.ops.rowwise.descriptor import descriptor_class
+from prim.engine.torch_data import numpy_dtype
+from prim.functions.rowwise import signature_of
+from prim.functions.signature import Fields
+from prim.impl.programs.backward import Wanted, derive, grad_name, input_name
+from prim.interop.torch import bridge
+
+
+class RowCall(NamedTuple):
+    """All of a call but its data. Its methods take the function's tensors, with None for absent."""
+
+    op: Any
+    traced: Traced
+    flags: tuple[bool, ...]
+    axis: int
+    """Counted from the front."""
+    dtype: torch.dtype | None
+
+    @classmethod
+    def of(
+        cls, op: Any, tensors: Sequence[Any], flags: tuple[bool, ...], axis: int, dtype: Any
+    ) -> "RowCall":
+        types = tuple(map(_numpy_type, op.definition.tensors, tensors))
+        traced = op.definition.traced(Variant(types, flags), tensors[0].shape[axis])
+        return cls(op, traced, flags, axis, dtype)
+
+    def forward(
+        self, run: bridge.Run, tensors: Sequence[Any], numbers: Sequence[float]
+    ) -> tuple[Tensor, ...]:
+        """`bridge.allocate` needs no numbers."""
+        definition = self.op.definition
+        fields: Fields = {"axis": self.axis, "dtype": self.dtype}
+        fields.update(zip(definition.numbers, numbers, strict=False))
+        fields.update(zip(definition.flags, self.flags, strict=True))
+        named = dict(zip(definition.tensors, tensors, strict=True))
+        return tuple(run(signature_of(self.op, self.traced), named, fields).values())
+
+    def backward(
+        self,
+        tensors: Sequence[Any],
+        numbers: Sequence[float],
+        grads: Sequence[Tensor | None],
+        needs: Sequence[bool],
+    ) -> list[Tensor | None]:
+        """The gradient of each tensor that needs one, from those of the results that have one."""
+        definition = self.op.definition
+        leader = tensors[0]
+        given = dict(zip(definition.tensors, tensors, strict=True))
+        needed = [name for name, is_needed in zip(given, needs, strict=True) if is_needed]
+        results = tuple([number for number, grad in enumerate(grads) if grad is not None])
+        if not (leader.numel() and results):
+            return [gradient_like(given[n]).zero_() if n in needed else None for n in given]
+
+        inputs = {input_name(name): _with_rank(given[name], leader.dim()) for name in given}
+        for number in results:
+            grad: Any = grads[number]
+            is_per_row = grad.dim() < leader.dim()
+            inputs[grad_name(number)] = grad.unsqueeze(self.axis) if is_per_row else grad
+        fields: Fields = {"axis": self.axis, "dtype": None}
+        fields.update(zip(map(input_name, definition.numbers), numbers, strict=True))
+
+        found = {}
+        shapes = tuple([(name, inputs[input_name(name)].shape) for name in needed])
+        for wanted in _kernels(leader.shape, self.axis, shapes):
+            op = _backward_op(self.op, self.traced, results, wanted)
+            call = RowCall.of(op, list(inputs.values()), (), self.axis, None)
+            gradients = bridge.run(signature_of(op, call.traced), inputs, fields).values()
+            for (name, per_row), gradient in zip(wanted, gradients, strict=True):
+                if per_row:
+                    gradient = _summed(gradient.unsqueeze(self.axis), inputs[input_name(name)])
+                shape = given[name].shape
+                found[name] = gradient if gradient.shape == shape else gradient.view(shape)
+        return [found.get(name) for name in given]
+
+
+def gradient_like(tensor: Tensor) -> Tensor:
+    """Unwritten, with the layout that `RowCall.backward` gives."""
+    return tensor.new_empty(tensor.shape)
+
+
+def _numpy_type(name: str, tensor: Tensor | None) -> np.dtype | None:
+    try:
+        return None if tensor is None else numpy_dtype(tensor.dtype)
+    except TypeError as error:
+        raise InvalidArguments(f"{name}: its data type is not supported: {error}") from error
+
+
+def _with_rank(tensor: Tensor | None, rank: int) -> Any:
+    if tensor is None or tensor.dim() == rank:
+        return tensor
+    return tensor[(None,) * (rank - tensor.dim())]
+
+
+@functools.lru_cache(256)
+def _kernels(
+    data: torch.Size, axis: int, shapes: tuple[tuple[str, torch.Size], ...]
+) -> list[tuple[Wanted, ...]]:
+    """The gradients that each run gives. One run's sums over rows must all have the same shape."""
+    unsummed = []
+    by_shape: dict[torch.Size, list[Wanted]] = {}
+    for name, shape in shapes:
+        if shape == data or shape[axis] == 1:
+            unsummed.append(Wanted(name, per_row=shape != data))
+        else:
+            by_shape.setdefault(shape, []).append(Wanted(name, per_row=False))
+    first, *others = by_shape.values() or [[]]
+    return [(*unsummed, *first), *map(tuple, others)]
+
+
+@functools.lru_cache(256)
+def _backward_op(
+    forward: Any, traced: Traced, results: tuple[int, ...], wanted: tuple[Wanted, ...]
+) -> Any:
+    return descriptor_class(derive(forward.definition, traced.program, results, wanted))
+
+
+def _summed(per_row: Tensor, like: Tensor) -> Tensor:
+    """By NumPy, because the bits of PyTorch's sums depend on its thread count."""
+    dims = tuple(dim for dim, size in enumerate(like.shape) if size == 1)
+    with np.errstate(all="ignore"):
+        total = per_row.numpy().sum(dims, np.float64, keepdims=True)
+    return gradient_like(like).copy_(torch.from_numpy(total))
