@@ -28,6 +28,7 @@ TABLES = {
     "fixed_costs": Table(on_one_thread=False),
     "busy": Table(on_one_thread=False),
     "torch_bridge": Table(on_one_thread=False, needs=("PyTorch",)),
+    "row_functions": Table(on_one_thread=False, needs=("PyTorch",)),
     "tasks": Table(on_one_thread=False, needs=("PyTorch",)),
     "scale": Table(on_one_thread=False),
 }

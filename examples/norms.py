@@ -1,46 +1,81 @@
-"""RMS norm and layer norm, written in NumPy for one row and run as fused primitives."""
+"""Trains a small network whose norm and activation are NumPy code for one row.
 
-import timeit
+Each becomes one fused PyTorch op, and prim derives its backward pass.
+"""
+
 from typing import Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-import prim
+from prim.interop.torch import rowwise
 
-
-@prim.rowwise
-def rms_norm(x: Any, weight: Any, *, eps: float = 1e-6) -> Any:
-    return x / np.sqrt((x * x).mean() + eps) * weight
-
-
-@prim.rowwise
-def layer_norm(x: Any, weight: Any, bias: Any, *, eps: float = 1e-5) -> Any:
-    centred = x - x.mean()
-    return centred / np.sqrt((centred * centred).mean() + eps) * weight + bias
+WIDTH = 64
 
 
-def numpy_rms_norm(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * weight
+@rowwise
+def add_rms_norm(x: Any, residual: Any, weight: Any, *, eps: float = 1e-6) -> Any:
+    """The normalised sum, and the sum itself, which is the next residual."""
+    total = x if residual is None else x + residual
+    return total / np.sqrt((total * total).mean() + eps) * weight, total
 
 
-def numpy_layer_norm(x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
-    centred = x - x.mean(-1, keepdims=True)
-    return centred / np.sqrt((centred * centred).mean(-1, keepdims=True) + 1e-5) * weight + bias
+@rowwise
+def swiglu(gate: Any, up: Any) -> Any:
+    sigmoid = 0.5 + 0.5 * np.tanh(0.5 * gate)  # unlike exp(-gate), it cannot overflow
+    return gate * sigmoid * up
 
 
-def compare(fused: Any, plain: Any, *tensors: np.ndarray) -> None:
-    difference = np.abs(fused(*tensors) - plain(*tensors)).max()
-    ours = min(timeit.repeat(lambda: fused(*tensors), number=10))
-    theirs = min(timeit.repeat(lambda: plain(*tensors), number=10))
-    print(f"{fused.__name__}: {theirs / ours:.1f}x NumPy, difference {difference:.1e}")
+def plain_add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
+    total = x if residual is None else x + residual
+    return F.rms_norm(total, weight.shape, weight, 1e-6), total
+
+
+def plain_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+class Block(nn.Module):
+    def __init__(self, is_fused: bool) -> None:
+        super().__init__()
+        self.norm = add_rms_norm if is_fused else plain_add_rms_norm
+        self.activation = swiglu if is_fused else plain_swiglu
+        self.weight = nn.Parameter(torch.ones(WIDTH))
+        self.gate_and_up = nn.Linear(WIDTH, 4 * WIDTH)
+        self.down = nn.Linear(2 * WIDTH, WIDTH)
+
+    def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        normalised, residual = self.norm(x, residual, self.weight)
+        gate, up = self.gate_and_up(normalised).chunk(2, dim=-1)
+        return self.down(self.activation(gate, up)), residual
+
+
+def train(is_fused: bool) -> list[float]:
+    """The loss at each step, in learning to multiply neighbouring features."""
+    torch.manual_seed(0)
+    blocks = nn.ModuleList([Block(is_fused) for _ in range(2)])
+    optimizer = torch.optim.SGD(blocks.parameters(), lr=1.0, momentum=0.9)
+    inputs = torch.randn(256, WIDTH)
+    targets = inputs + inputs * inputs.roll(1, -1)
+    losses = []
+    for _ in range(40):
+        x, residual = inputs, None
+        for block in blocks:
+            x, residual = block(x, residual)
+        loss = F.mse_loss(x + residual, targets)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
 
 
 def main() -> None:
-    rng = np.random.default_rng(0)
-    hidden = rng.standard_normal((4, 128, 768), np.float32)
-    weight, bias = rng.standard_normal((2, 768), np.float32)
-    compare(rms_norm, numpy_rms_norm, hidden, weight)
-    compare(layer_norm, numpy_layer_norm, hidden, weight, bias)
+    fused, plain = train(is_fused=True), train(is_fused=False)
+    print(f"loss: from {fused[0]:.3f} to {fused[-1]:.3f}")
+    print(f"beside plain PyTorch: difference {np.abs(np.subtract(fused, plain)).max():.1e}")
 
 
 if __name__ == "__main__":

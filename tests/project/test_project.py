@@ -27,8 +27,10 @@ def test_classifier_learns():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("example", ["norms", "sinkhorn", "hmm"])
+@pytest.mark.parametrize("example", [thorough("norms"), "sinkhorn", "hmm"])
 def test_the_examples_that_compare_with_numpy(example):
+    if example == "norms":
+        pytest.importorskip("torch")
     output = run(ROOT / f"examples/{example}.py").stdout
     differences = [float(each) for each in re.findall(r"difference (\S+)", output)]
     assert differences and max(differences) < 1e-5
