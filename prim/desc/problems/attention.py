@@ -11,7 +11,7 @@ from numpy.random import Generator
 from prim.desc.data_type import FLOATS, DataType, arithmetic_type
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
-from prim.desc.layout.strides import Dims, with_extent
+from prim.desc.layout.strides import Dims
 from prim.desc.ops.attention.descriptors import Attention, AttentionBackward, AttentionForward
 from prim.desc.primitive_desc import Problem
 from prim.desc.problems.base import CAUSAL, MASK, Option, Problems, Request, Tolerance
@@ -100,7 +100,11 @@ class _AttentionProblems(Problems):
             # Runs of hidden keys, so that whole blocks are hidden, beside scattered ones.
             in_runs = np.arange(md.dims[-1]) // 150 % 2 == 0
             keeps = in_runs & (rng.random(md.dims) < rng.choice([0.7, 1.0]))
-            return np.where(keeps, rng.normal(0, 1, md.dims), -np.inf) if md.data_type.is_float else keeps
+            return (
+                np.where(keeps, rng.normal(0, 1, md.dims), -np.inf)
+                if md.data_type.is_float
+                else keeps
+            )
         return rng.normal(0, 1, md.dims)
 
     def tolerance(self, pd: Any, name: str) -> Tolerance:
@@ -135,7 +139,11 @@ class _BackwardProblems(_AttentionProblems, op=AttentionBackward):
         for name in ("dst", "diff_dst"):
             fields[name] = draws.tensor(name, [fields["query"].data_type], _result_dims(fields))
         for name in ("mask", "sinks"):
-            if name in fields and fields[name].data_type.is_float and f"diff_{name}" in draws.supports:
+            if (
+                name in fields
+                and fields[name].data_type.is_float
+                and f"diff_{name}" in draws.supports
+            ):
                 fields[f"diff_{name}"] = "any"
         return Problem(_backward(fields), draws.attr())
 

@@ -12,6 +12,7 @@ from prim.interop.torch.attention import scaled_dot_product_attention
 from prim.interop.torch.distributions import divergence, entropy, logsumexp
 from prim.interop.torch.linear import linear_cross_entropy
 from prim.interop.torch.losses import causal_lm_loss, cross_entropy
+from prim.interop.torch.rowwise import rowwise
 
 __all__ = [
     "causal_lm_loss",
@@ -21,6 +22,7 @@ __all__ = [
     "linear_cross_entropy",
     "log_softmax",
     "logsumexp",
+    "rowwise",
     "scaled_dot_product_attention",
     "softmax",
 ]

@@ -93,7 +93,11 @@ def _autocast(tensor: Tensor) -> Tensor:
 def _broadcast(query: Tensor, key: Tensor, value: Tensor, groups: bool) -> tuple[Tensor, ...]:
     """PyTorch lets any of the three broadcast, and lets key and value differ in their heads."""
     tensors = query, key, value
-    if query.dim() == key.dim() and query.shape[:-3] == key.shape[:-3] and key.shape[:-2] == value.shape[:-2]:
+    if (
+        query.dim() == key.dim()
+        and query.shape[:-3] == key.shape[:-3]
+        and key.shape[:-2] == value.shape[:-2]
+    ):
         if groups or query.shape[:-2] == key.shape[:-2]:
             check_dims(query.shape, key.shape, value.shape)
             return tensors

@@ -71,7 +71,7 @@ class Operator:
 
     def _through_op(self, arguments: Arguments) -> Any:
         tensors = {name: arguments[name] for name in self._tensors if arguments[name] is not None}
-        _check_traceable(tensors)
+        check_traceable(tensors)
         floats = [name for name in self._floats if arguments[name] is not None]
         values = [arguments[name] for name in floats]
         if floats and (torch.compiler.is_dynamo_compiling() or isinstance(values[0], Tensor)):
@@ -135,7 +135,7 @@ class Operator:
         self._op.register_autograd(backward, setup_context=setup_context)
 
 
-def _check_traceable(tensors: dict[str, Tensor]) -> None:
+def check_traceable(tensors: dict[str, Tensor]) -> None:
     first = next(iter(tensors.values()))
     for name, tensor in tensors.items():
         if tensor.is_meta != first.is_meta:

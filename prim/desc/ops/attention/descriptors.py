@@ -15,7 +15,7 @@ from prim.desc.ops.attention import options
 from prim.desc.ops.labels import checked_softcap
 from prim.desc.ops.softmax import check_mask, checked_causal
 from prim.desc.primitive_desc import Declared, PrimitiveDesc
-from prim.desc.tensors import check_broadcast, output, tensor, writable
+from prim.desc.tensors import check_broadcast, output, tensor
 
 Op = TypeVar("Op", bound="Attention[Any]")
 
