@@ -19,7 +19,7 @@ from benchmarks.peers import PEERS
 
 _ROOT = Path(__file__).parent.parent
 _DEFAULT_GROUPS = [group.name for group in GROUPS]
-_PUBLISHED_ON_ALL_THREADS = ("softmax", "loss")
+_PUBLISHED_ON_ALL_THREADS = ("softmax", "loss", "causal", "decoding", "training")
 _TORCH_TIERS = {"avx2": "avx2", "avx512_core": "avx512", "avx512_core_bf16": "avx512"}
 
 
@@ -52,7 +52,7 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     if arguments.groups and (arguments.publish or arguments.headline):
         parser.error("--publish and --headline choose their own groups")
     if arguments.publish:
-        arguments.groups = [*_DEFAULT_GROUPS, "length", "size", *report.TABLES]
+        arguments.groups = [*_DEFAULT_GROUPS, "length", "size", "tokens", *report.TABLES]
     elif arguments.headline:
         tables = [name for name, table in report.TABLES.items() if table.is_headline]
         arguments.groups = [*HEADLINE_GROUPS, *tables]

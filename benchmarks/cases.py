@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from benchmarks import problems, recipes
+from benchmarks import attention, problems, recipes
 from benchmarks.problem import Problem, Shape
 from benchmarks.quantization import quantization
 from benchmarks.row_functions import rowwise
@@ -51,6 +51,31 @@ _SUMS = [
     *_cases((2**16,), (2**24,), count=4),
     *_cases((2**20,), count=16),
 ]
+_ENCODERS = _cases(
+    (16, 12, 64, 32),
+    (8, 12, 77, 64),
+    (4, 12, 197, 64),
+    (4, 12, 256, 32),
+    (1, 12, 512, 64),
+    (1, 6, 1500, 64),
+)
+_PROMPTS = [
+    *_cases((1, 12, 512, 64), (1, 12, 1024, 64)),
+    *_cases((1, 8, 1024, 128), kv_heads=2),
+    *_cases((1, 9, 2048, 64), kv_heads=3),
+]
+_CACHES = [
+    *_cases((1, 12, 500, 64)),
+    *_cases((1, 9, 4096, 64), kv_heads=3),
+    *_cases((4, 14, 2000, 64), kv_heads=2),
+    *_cases((1, 32, 1024, 128), (1, 32, 8000, 128), kv_heads=8),
+    *_cases((1, 8, 8000, 256), kv_heads=1),
+]
+_TRAINING = [
+    *_cases((4, 12, 256, 32), (1, 12, 512, 64)),
+    *_cases((1, 6, 1024, 64), causal=True),
+    *_cases((1, 4, 1024, 128), kv_heads=1, causal=True),
+]
 
 
 def _softmax(**options: Any) -> Callable[..., Problem]:
@@ -62,10 +87,17 @@ def _rowwise(formula: str) -> Callable[..., Problem]:
 
 
 GROUPS = [
+    Group("encoder", attention.encoder, _ENCODERS),
+    Group("causal", attention.causal, _PROMPTS),
+    Group("decoding", attention.decoding, _CACHES),
+    Group("window", attention.window, _cases((1, 4, 2048, 64), left=128)),
+    Group("packed", attention.packed, _cases((1, 4, 2048, 64), documents=8)),
+    Group("training", attention.training, _TRAINING),
+    Group("dropout", functools.partial(attention.training, dropout=0.1), _TRAINING[:3]),
     Group("softmax", _softmax(), _FORWARD),
     Group("log_softmax", _softmax(algorithm="log_softmax"), _FORWARD),
     Group("backward", problems.backward, _TYPICAL + _cases((12, 512, 512)) + _SEGMENTATION),
-    Group("attention", problems.attention, _cases((12, 512, 512), (12, 1, 1024))),
+    Group("masked", problems.masked_softmax, _cases((12, 512, 512), (12, 1, 1024))),
     Group("loss", problems.loss, _cases((4096, 10), (256, 1000), (512, 50257)) + _SEGMENTATION),
     Group("capped_loss", recipes.capped_loss, _VOCABULARIES),
     Group("entropy_loss", recipes.entropy, _VOCABULARIES),
@@ -99,7 +131,17 @@ GROUPS = [
     Group("layer_norm", _rowwise("layer_norm"), _cases(*_HIDDEN_STATES)),
     Group("entropy", _rowwise("entropy"), _TYPICAL),
 ]
-HEADLINE_GROUPS = "softmax", "attention", "logsumexp", "loss", "kl", "rms_norm"
+HEADLINE_GROUPS = (
+    "softmax",
+    "encoder",
+    "causal",
+    "decoding",
+    "training",
+    "logsumexp",
+    "loss",
+    "kl",
+    "rms_norm",
+)
 
 _ELEMENTS = 2**20
 _LENGTHS = (2, 5, 16, 33, 64, 197, 512, 1000, 4096, 32000, 2**18, 10**6)
@@ -107,6 +149,7 @@ _SIZES = [(1, 10), (1, 100), *[(rows, 1000) for rows in (1, 3, 10, 30, 100, 1000
 _INNER_SIZES = (1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 32, 33, 49, 64, 100, 256, 1000, 1024, 4096)
 
 SWEEPS = [
+    Group("tokens", attention.causal, _cases(*[(1, 4, 2**n, 64) for n in range(6, 13)]), ("f32",)),
     Group("length", _softmax(), _cases(*[(_ELEMENTS // n, n) for n in _LENGTHS])),
     Group("size", _softmax(through_function=True), _cases(*_SIZES), ("f32",)),
     Group(

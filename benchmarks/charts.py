@@ -1,6 +1,7 @@
-"""Softmax's speed against the length of the axis, and against the size of a call."""
+"""Softmax's speed against the axis's length and the call's size, and attention's against tokens."""
 
 import math
+import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -46,4 +47,17 @@ def against_size(rows: list[Row], title: str, path: Path) -> None:
     _plot(axes, rows, lambda row, seconds: (math.prod(_shape(row)), seconds * 1e6))
     axes.set(xscale="log", yscale="log", title="f32 softmax, with prim through its function")
     axes.set(xlabel="elements", ylabel="microseconds a call")
+    _save(figure, title, path)
+
+
+def against_tokens(rows: list[Row], title: str, path: Path) -> None:
+    figure = Figure(figsize=(7, 3.8), layout="constrained")
+    axes = figure.subplots()
+    _plot(axes, rows, lambda row, seconds: (_shape(row)[2], row["flops"] / seconds / 1e9))
+    rate = statistics.median(row["sgemm_rate"] for row in rows) / 1e9
+    axes.axhline(rate, color="black", linestyle="--", label="a large sgemm")
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:.0f}")
+    axes.set(xlabel="tokens", ylabel="GFLOP/s, of the visible scores", ylim=(0, None))
+    axes.set(title="causal attention in f32, 4 heads of 64")
     _save(figure, title, path)

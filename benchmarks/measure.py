@@ -1,6 +1,7 @@
 """Measures one part under this process's thread count and tier, and prints JSON lines."""
 
 import contextlib
+import functools
 import importlib
 import importlib.metadata
 import json
@@ -11,15 +12,29 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 import prim
 from benchmarks import cases, peers, problems
 from benchmarks.guest import Guest
 from benchmarks.parts import Record
+from benchmarks.problem import Run
 from benchmarks.report import TABLES
 from benchmarks.timing import take_turns
 
+_SGEMM_SIZE = 1024
 MACHINE = "machine"
 """The part that measures nothing, and describes what the others run on."""
+
+
+def _products() -> dict[str, Run]:
+    """A large f32 product in each library, for the machine's multiply rate."""
+    a, b, out = np.ones((3, _SGEMM_SIZE, _SGEMM_SIZE), np.float32)
+    runs: dict[str, Run] = {"NumPy's sgemm": functools.partial(np.matmul, a, b, out=out)}
+    if torch := peers.library("PyTorch"):
+        a, b, out = map(peers.tensor, (a, b, out))
+        runs["PyTorch's sgemm"] = functools.partial(torch.mm, a, b, out=out)
+    return runs
 
 
 def _case_records(
@@ -31,10 +46,14 @@ def _case_records(
         for label in labels:
             case = group.name, data_type, label
             problem = cases.set_up(*case)
+            if "prim" not in problem.timed:  # it runs through a library that is missing
+                continue
             turns = {name: guest.turn for name, guest in guests.items() if guest.set_up(*case)}
             copies = {f"copy {n}": run for n, run in enumerate(problems.copies(problem.nbytes))}
-            seconds = take_turns(problem.contenders | copies, turns)
+            products = _products() if group.name == "tokens" else {}
+            seconds = take_turns(problem.timed | copies | products, turns)
             copy = min(seconds.pop(name) for name in copies)
+            product = min([seconds.pop(name) for name in products], default=None)
             yield {
                 "group": group.name,
                 "case": label,
@@ -42,6 +61,8 @@ def _case_records(
                 "threads": prim.Engine().threads,
                 "seconds": seconds,
                 "copy": copy,
+                "flops": problem.flops,
+                "sgemm_rate": product and 2 * _SGEMM_SIZE**3 / product,
             }
 
 

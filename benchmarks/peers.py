@@ -112,26 +112,41 @@ def onnx_node(
     op: str, out: np.ndarray, *inputs: np.ndarray, **attributes: Any
 ) -> Callable[[], Any]:
     """One ONNX operator in ONNX Runtime, bound to the arrays."""
+    arrays = {f"input{number}": array for number, array in enumerate(inputs)}
+    return onnx_session(op, arrays, {"out": out}, **attributes)
+
+
+def onnx_session(
+    op: str, inputs: dict[str, np.ndarray], outputs: dict[str, np.ndarray], **attributes: Any
+) -> Callable[[], Any]:
+    """As `onnx_node`, for any outputs. `op` may start with its domain."""
     from onnx import helper
 
     runtime = library("ONNX Runtime")
-    if out.dtype == prim.DataType.bf16.numpy:
+    if any(array.dtype == prim.DataType.bf16.numpy for array in outputs.values()):
         raise NotImplementedError("its CPU kernels lack bf16")
-    arrays = {f"input{number}": array for number, array in enumerate(inputs)}
 
-    def declared(name: str, array: np.ndarray) -> Any:
-        element = helper.np_dtype_to_tensor_dtype(array.dtype)
-        return helper.make_tensor_value_info(name, element, array.shape)
+    def declared(arrays: dict[str, np.ndarray]) -> list[Any]:
+        return [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+            for name, a in arrays.items()
+        ]
 
-    node = helper.make_node(op, list(arrays), ["out"], **attributes)
-    sources = [declared(name, array) for name, array in arrays.items()]
-    graph = helper.make_graph([node], op, sources, [declared("out", out)])
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    domain, _, op = op.rpartition(".")
+    node = helper.make_node(op, list(inputs), list(outputs), domain=domain, **attributes)
+    graph = helper.make_graph([node], op, declared(inputs), declared(outputs))
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
     options = runtime.SessionOptions()
     options.intra_op_num_threads = prim.Engine().threads
     session = runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     binding = session.io_binding()
-    for name, array in arrays.items():
-        binding.bind_cpu_input(name, array)
-    binding.bind_output("out", "cpu", 0, out.dtype, out.shape, out.ctypes.data)
-    return functools.partial(session.run_with_iobinding, binding)
+    for bind, arrays in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+        for name, array in arrays.items():
+            assert array.flags.c_contiguous, name
+            bind(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+
+    def run(_keeps_alive: Any = (inputs, outputs)) -> None:
+        session.run_with_iobinding(binding)
+
+    return run

@@ -26,7 +26,10 @@ class Problem:
         self.inputs = inputs
         self.nbytes = sum(array.nbytes for array in (out, *inputs))
         self.contenders: dict[str, Run] = {}
+        self.timed = self.contenders
+        """What is timed, if that differs from what can be checked."""
         self.is_exact = False
+        self.flops = 0
 
     def add(self, name: str, make: Callable[[Any], Run]) -> None:
         """`make` gets the peer's library. It may raise NotImplementedError."""

@@ -115,7 +115,7 @@ def backward(data_type: str, shape: Shape, axis: int = -1) -> Problem:
     return problem
 
 
-def attention(data_type: str, shape: Shape) -> Problem:
+def masked_softmax(data_type: str, shape: Shape) -> Problem:
     """Temperature 8, the last eighth of the keys padded out, and a causal mask."""
     x = normal(shape, data_type)
     rows, cols = shape[-2:]

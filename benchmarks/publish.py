@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks import charts, report
 from benchmarks.report import Row
 
-_SWEEPS = ("length", "size")
+_SWEEPS = ("length", "size", "tokens")
 
 
 def publish(docs: Path, title: str, peers: str, rows: list[Row], tables: dict[str, str]) -> None:
@@ -14,6 +14,7 @@ def publish(docs: Path, title: str, peers: str, rows: list[Row], tables: dict[st
     by_sweep = {name: [row for row in rows if row["group"] == name] for name in _SWEEPS}
     charts.against_length(by_sweep["length"], title, docs / "softmax-speed.png")
     charts.against_size(by_sweep["size"], title, docs / "call-size.png")
+    charts.against_tokens(by_sweep["tokens"], title, docs / "attention-speed.png")
     (docs / "cases.md").write_text(
         "# Every benchmark case\n\n"
         "The benchmark writes this page; [Performance](performance.md) has the method. Times are "
