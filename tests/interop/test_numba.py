@@ -8,7 +8,7 @@ import numpy as np
 import oracle
 import pytest
 import scipy.special
-from helpers import INF, NAN, assert_close, logits, run, wide
+from helpers import INF, NAN, assert_close, logits, run, thorough, wide
 from numba.core.errors import TypingError
 from numpy.testing import assert_array_equal
 
@@ -31,6 +31,55 @@ def test_softmax_on_any_axis_and_strides():
         for axis in (0, 1, -1):
             got = softmax_into(x, axis, 0.5, strided(x.shape))
             assert_close(got, oracle.softmax(wide(x) * 2, axis))
+
+
+@pytest.mark.parametrize("shape", [(3, 7, 2), (2, 17, 32), (19, 1, 33), thorough((0, 3, 2))])
+def test_short_and_adjacent_rows_write_nothing_else(shape):
+    x = logits(tuple(size + 1 for size in shape))[1:, 1:, 1:]
+    for axis in range(3):
+        padded = np.full([size + 2 for size in shape], 7, np.float32)
+        out = softmax_into(x, axis, 1.0, padded[1:-1, 1:-1, 1:-1])
+        if x.size:
+            assert_close(out, oracle.softmax(x, axis))
+        out[...] = 7
+        assert (padded == 7).all()
+
+
+@pytest.mark.thorough
+def test_logsumexp_into_an_out():
+    @numba.njit
+    def totals(x, axis, out):
+        return prim.logsumexp(x, axis, out=out)
+
+    x = logits((5, 19, 3), "f64")
+    for axis in range(3):
+        expected = scipy.special.logsumexp(x, axis)
+        out = np.zeros((*expected.shape, 2))[..., 0]
+        assert_close(totals(x, axis, out), expected, cancelling=1)
+    with pytest.raises(prim.InvalidArguments, match="shape"):
+        totals(x, 0, out)
+    assert_close(totals(x, 2, x[::-1, :, 1]), expected, cancelling=1)
+
+
+@pytest.mark.thorough
+def test_keepdims_and_all_axes():
+    @numba.njit
+    def totals(x, out):
+        kept = prim.logsumexp(x, 0, keepdims=True), prim.logsumexp(x, None, keepdims=True)
+        return *kept, prim.logsumexp(x, axis=None), prim.logsumexp(x, None, out=out)
+
+    @numba.njit
+    def softmaxes(x, out):
+        return prim.softmax(x, None), prim.log_softmax(x, axis=None, out=out)
+
+    x = logits((7, 9), "f64").T
+    columns, kept, number, out = totals(x, np.zeros(()))
+    assert_close(columns, scipy.special.logsumexp(x, 0, keepdims=True), cancelling=1)
+    assert_close(kept, scipy.special.logsumexp(x, keepdims=True))
+    assert number == out == kept.item()
+    p, log_p = softmaxes(x, np.zeros((9, 14))[:, ::2])
+    assert_close(p, scipy.special.softmax(x))
+    assert_close(log_p, scipy.special.log_softmax(x), cancelling=1)
 
 
 def test_an_out_that_overlaps_x():
@@ -79,6 +128,8 @@ def test_bad_values_raise_before_anything_is_written():
         (lambda x: prim.softmax(x.astype(np.int64)), "float32 or float64"),
         (lambda x: prim.softmax(x, 0.5), "axis"),
         (lambda x: prim.softmax(x, out=x[0]), "rank 2"),
+        (lambda x: prim.logsumexp(x, out=x), "rank 1"),
+        (lambda x: prim.logsumexp(x, keepdims=x.size > 1), "constant"),
         (lambda x: prim.softmax(x, causal=True), "causal"),
         (lambda x: prim.cross_entropy(x, x[0]), "class indices"),
     ],
@@ -93,12 +144,13 @@ def reductions(x, labels):
     return prim.logsumexp(x), prim.logsumexp(x, 0), prim.cross_entropy(x, labels)
 
 
+@pytest.mark.parametrize("length", [9, 300])
 @np.errstate(all="ignore")
-def test_logsumexp_and_the_loss():
-    x = logits((8, 300), "f64")
+def test_logsumexp_and_the_loss(length):
+    x = logits((8, length), "f64")
     x[0, 5], x[1, 5], x[2], x[3, :2], x[4] = NAN, INF, -INF, (NAN, INF), -INF
     x[4, :2] = 0, -20
-    labels = np.array([-100] * 4 + [0, 7, 299, -100])
+    labels = np.array([-100] * 4 + [0, 7, length - 1, -100])
     rows, columns, loss = reductions(x, labels)
     assert_close(rows, scipy.special.logsumexp(x, 1))
     assert_close(columns, scipy.special.logsumexp(x, 0), cancelling=1)

@@ -1,4 +1,4 @@
-"""Accepts problems for the @njit kernels, and hands them a context's memory as plain arrays."""
+"""The `numba` implementation's classes: which problems each accepts, and which kernels it calls."""
 
 import importlib
 import math
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import prim
+from prim.impl.njit.walk import Walk
 
 Run = Callable[[prim.ExecContext], None]
 
@@ -65,20 +66,22 @@ class _AlongAxis(_Njit):
         if not 1e-30 <= getattr(pd.op_desc, "temperature", 1.0) <= 1e30:
             raise prim.Unimplemented("the temperature is outside 1e-30 to 1e30")
         self.count = pd.outer_size * pd.inner_size
-        self.threads = self.threads_for(self.count * pd.axis_size, self.count)
-        self._shape: tuple[int, ...] = (pd.outer_size, pd.axis_size, pd.inner_size)
-        if pd.inner_size == 1:
-            self._shape = self._shape[:2]
+        self.walk = Walk.of(pd.outer_size, pd.axis_size, pd.inner_size)
+        self.threads = self.threads_for(self.count * pd.axis_size, self.walk.tasks)
+        self._rooms_shape = (self.threads, *self.walk.room_dims(pd.axis_size))
 
     def rows(self, memory: prim.Memory) -> np.ndarray:
-        return _flat(memory).reshape(self._shape)
+        return self.walk.shaped(_flat(memory))
+
+    def launch(self, kernel: Any, *arguments: Any) -> None:
+        kernel(self.walk.tasks, self.threads, *arguments)
 
     def book_rooms(self, one: Any) -> None:
-        """A row for each thread, where a softmax keeps its exponentials."""
-        self.book_scratch("rooms", prim.MemoryDesc((self.threads, self.pd.axis_size), one.dtype))
+        """Scratch for each thread, where a softmax keeps its exponentials."""
+        self.book_scratch("rooms", prim.MemoryDesc(self._rooms_shape, one.dtype))
 
     def rooms(self, ctx: prim.ExecContext) -> np.ndarray:
-        return ctx.scratch("rooms").raw().reshape(self.threads, -1)
+        return ctx.scratch("rooms").raw().reshape(self._rooms_shape)
 
 
 @prim.register
@@ -100,7 +103,7 @@ class NjitSoftmaxForward(_AlongAxis):
             arrays = [self.rows(ctx["src"]), self.rows(ctx["dst"])]
             if self.pd.algorithm == "softmax":
                 arrays.append(self.rooms(ctx))
-            kernel(self.count, self.threads, *arrays, sharpness)
+            self.launch(kernel, *arrays, sharpness)
 
         return run
 
@@ -117,7 +120,7 @@ class NjitSoftmaxBackward(_AlongAxis):
         sharpness = _one(*map(pd.arg_md, names)) * (1 / pd.op_desc.temperature)
 
         def run(ctx: prim.ExecContext) -> None:
-            kernel(self.count, self.threads, *[self.rows(ctx[name]) for name in names], sharpness)
+            self.launch(kernel, *[self.rows(ctx[name]) for name in names], sharpness)
 
         return run
 
@@ -167,9 +170,10 @@ class NjitLossForward(_Loss):
             src = self.rows(ctx["src"])
             labels = self.labels(ctx)
             shares = self.shares(ctx, labels)
-            workspace = np.empty((self.count, 2), one.dtype)
-            half_losses = np.empty(self.count)
-            kernels.losses(self.count, self.threads, src, labels, workspace, half_losses)
+            tops, log_totals = np.zeros((2, self.count), one.dtype)
+            half_losses = np.zeros(self.count)
+            per_row = map(self.walk.shaped, (labels, tops, log_totals, half_losses))
+            self.launch(kernels.losses, src, *per_row)
             losses = np.where((shares == 0) & (half_losses == np.inf), 0, half_losses * shares) * 2
             if pd.op_desc.reduction == "none":
                 ctx["loss"].write(losses.reshape(pd.row_dims))
@@ -179,14 +183,14 @@ class NjitLossForward(_Loss):
             names = [name for name in ("workspace", "dst", "diff_src") if name in ctx]
             for name in sorted(names, key=lambda name: np.may_share_memory(_flat(ctx[name]), src)):
                 if name == "workspace":
-                    _flat(ctx[name])[:] = workspace.ravel()
+                    _flat(ctx[name])[:] = np.column_stack([tops, log_totals]).ravel()
                 elif name == "dst":
                     dst = self.rows(ctx[name])
-                    kernels.softmax(self.count, self.threads, src, dst, self.rooms(ctx), one)
+                    self.launch(kernels.softmax, src, dst, self.rooms(ctx), one)
                 else:
                     factors = shares * pd.op_desc.loss_weight
-                    arguments = src, self.rows(ctx[name]), labels, workspace, factors
-                    kernels.loss_gradient(self.count, self.threads, *arguments)
+                    per_row = map(self.walk.shaped, (labels, tops, log_totals, factors))
+                    self.launch(kernels.loss_gradient, src, self.rows(ctx[name]), *per_row)
 
         return run
 
@@ -207,12 +211,13 @@ class NjitLossBackward(_Loss):
                 factors *= ctx["diff_loss"].numpy().astype(np.float64).ravel()
             out = self.rows(ctx["diff_src"])
             if "src" in ctx:
-                workspace = _flat(ctx["workspace"]).reshape(self.count, 2).copy()
-                arguments = self.rows(ctx["src"]), out, labels, workspace, factors
-                kernels.loss_gradient(self.count, self.threads, *arguments)
+                tops, log_totals = _flat(ctx["workspace"]).reshape(self.count, 2).T.copy()
+                per_row = map(self.walk.shaped, (labels, tops, log_totals, factors))
+                self.launch(kernels.loss_gradient, self.rows(ctx["src"]), out, *per_row)
             else:
-                arguments = self.rows(ctx["dst"]), out, labels, factors, _one(ctx["dst"].md)
-                kernels.loss_gradient_from_probabilities(self.count, self.threads, *arguments)
+                per_row = map(self.walk.shaped, (labels, factors))
+                arguments = self.rows(ctx["dst"]), out, *per_row, _one(ctx["dst"].md)
+                self.launch(kernels.loss_gradient_from_probabilities, *arguments)
 
         return run
 

@@ -1,6 +1,8 @@
-"""Loops over the rows of row-major tensors, on one thread or several.
+"""Runs the row functions over whole row-major tensors, on one thread or several.
 
-A tensor arrives as (outer, axis), or as (outer, axis, inner) if the axis is not the last.
+A tensor's rank chooses the walk. If it arrives as (outer, axis), each task is one contiguous row.
+If it arrives as (outer, axis, inner), each task is a bundle of rows. A value for each row, such as
+a label, arrives in the same way, with an axis of size 1.
 """
 
 from collections.abc import Callable
@@ -12,10 +14,21 @@ from numba import prange
 from numba.extending import overload
 
 from prim.impl.njit import rows
-from prim.impl.njit.rows import Real, Row, inlined, narrow, widen
-from prim.interop.numba import enter_default_float_mode, prange_threads, restore_float_mode
+from prim.impl.njit.rows import Real, Row, inlined
+from prim.impl.njit.walk import BUNDLE_ROWS, bundles_span_inner
+from prim.interop.numba import (
+    as_type_of,
+    bundle,
+    enter_default_float_mode,
+    in_any_row,
+    prange_threads,
+    restore_float_mode,
+    where,
+)
 
 Tensor = np.ndarray
+
+inlined(bundles_span_inner)  # lets @njit code call it too
 
 
 class Task(NamedTuple):
@@ -59,7 +72,7 @@ class Kernel:
 
 
 def row(tensor: Tensor, number: int) -> Row:
-    """A row by its number. In two dimensions the compiler knows that it is contiguous."""
+    """The row of a task, or its bundle of rows."""
     raise NotImplementedError("only for @njit code")
 
 
@@ -67,15 +80,24 @@ def row(tensor: Tensor, number: int) -> Row:
 def _(tensor: Any, number: Any) -> Any:
     if tensor.ndim == 2:
         return lambda tensor, number: tensor[number]
-    return lambda tensor, number: tensor[number // tensor.shape[2], :, number % tensor.shape[2]]
+    return lambda tensor, number: _bundle_of(tensor, number)
+
+
+@inlined
+def _bundle_of(tensor: Tensor, number: int) -> Row:
+    outer, _, inner = tensor.shape
+    if bundles_span_inner(outer, inner):
+        matrix, part = divmod(number, (inner + BUNDLE_ROWS - 1) // BUNDLE_ROWS)
+        return bundle(tensor[matrix].T, part * BUNDLE_ROWS)
+    part, matrix = divmod(number, inner)
+    return bundle(tensor[:, :, matrix], part * BUNDLE_ROWS)
 
 
 @Kernel
 def softmax(task: Task, src: Tensor, dst: Tensor, rooms: Tensor, sharpness: Real) -> None:
-    """`rooms` has a row of scratch for each thread."""
-    rows.softmax_through(
-        row(src, task.number), rooms[task.thread], row(dst, task.number), sharpness
-    )
+    """`rooms` has a row or a bundle of scratch for each thread."""
+    room = row(rooms[task.thread : task.thread + 1], 0)
+    rows.softmax_through(row(src, task.number), room, row(dst, task.number), sharpness)
 
 
 @Kernel
@@ -100,44 +122,47 @@ def log_softmax_backward(
 
 
 @Kernel
-def losses(task: Task, src: Tensor, labels: Row, workspace: Tensor, half_losses: Row) -> None:
-    """A negative label marks a row that is ignored, and gets zeros."""
-    if labels[task.number] < 0:
-        workspace[task.number] = 0
-        half_losses[task.number] = 0
+def losses(
+    task: Task, src: Tensor, labels: Tensor, tops: Tensor, log_totals: Tensor, half_losses: Tensor
+) -> None:
+    """The results start as zeros, and stay so for an ignored row, whose label is negative."""
+    label = row(labels, task.number)[0]
+    if not in_any_row(label >= 0):
         return
-    loss = rows.loss(row(src, task.number), labels[task.number], workspace.dtype.type(1))
-    workspace[task.number, 0] = loss.top
-    workspace[task.number, 1] = loss.log_total
-    half_losses[task.number] = loss.half_loss
+    is_ignored = label < 0
+    loss = rows.loss(row(src, task.number), where(is_ignored, 0, label), as_type_of(1, tops))
+    row(tops, task.number)[0] = rows.zero_where(is_ignored, loss.top)
+    row(log_totals, task.number)[0] = rows.zero_where(is_ignored, loss.log_total)
+    row(half_losses, task.number)[0] = rows.zero_where(is_ignored, loss.half_loss)
 
 
 @Kernel
 def loss_gradient(
-    task: Task, src: Tensor, out: Tensor, labels: Row, workspace: Tensor, factors: Row
+    task: Task,
+    src: Tensor,
+    out: Tensor,
+    labels: Tensor,
+    tops: Tensor,
+    log_totals: Tensor,
+    factors: Tensor,
 ) -> None:
-    if labels[task.number] < 0:
-        row(out, task.number)[:] = 0
+    label = row(labels, task.number)[0]
+    if not in_any_row(label >= 0):
+        rows.fill_with_zeros(row(out, task.number))
         return
-    top = workspace[task.number, 0]
-    shift = workspace[task.number, 1]
-    factor = type(top)(factors[task.number])
-    rows.loss_gradient(
-        row(src, task.number), row(out, task.number), labels[task.number], top, shift, factor
-    )
+    top = row(tops, task.number)[0]
+    shift = row(log_totals, task.number)[0]
+    factor = as_type_of(row(factors, task.number)[0], top)
+    rows.loss_gradient(row(src, task.number), row(out, task.number), label, top, shift, factor)
 
 
 @Kernel
 def loss_gradient_from_probabilities(
-    task: Task, p: Tensor, out: Tensor, labels: Row, factors: Row, one: Real
+    task: Task, p: Tensor, out: Tensor, labels: Tensor, factors: Tensor, one: Real
 ) -> None:
-    if labels[task.number] < 0:
-        row(out, task.number)[:] = 0
-        return
-    factor = type(one)(factors[task.number])
-    rows.loss_gradient_from_probabilities(
-        row(p, task.number), row(out, task.number), labels[task.number], factor
-    )
+    label = row(labels, task.number)[0]
+    factor = as_type_of(row(factors, task.number)[0], one)
+    rows.loss_gradient_from_probabilities(row(p, task.number), row(out, task.number), label, factor)
 
 
 SUM_BLOCK = 4096
@@ -156,7 +181,7 @@ def add_scaled(task: Task, total: Row, source: Row, scale: float, is_first: bool
     terms = _block(source, task.number)
     factor = total.dtype.type(scale)
     for index in range(terms.size):
-        term = widen(terms[index], factor) * factor
+        term = as_type_of(terms[index], factor) * factor
         partial[index] = term if is_first else partial[index] + term
 
 
@@ -165,4 +190,4 @@ def store_total(task: Task, total: Row, dst: Row) -> None:
     values = _block(total, task.number)
     out = _block(dst, task.number)
     for index in range(out.size):
-        out[index] = narrow(values[index], out.dtype)
+        out[index] = as_type_of(values[index], out)

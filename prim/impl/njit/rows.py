@@ -1,31 +1,38 @@
-"""The maths of one row, for any float type and stride.
+"""The maths of each op, written for one row of any float type and stride.
 
-Numba has no 16-bit floats, so a bf16 row arrives as uint16 and an f16 row as int16. An argument
-called `one` is 1 in the type of the arithmetic, f32 or f64. Python's own floats are f64, and would
-halve the speed of an f32 loop. `sharpness`, of the same type, is 1 / temperature.
+The same code serves a bundle of rows. Then each element, and each value computed for the row, is a
+vector with a lane for each row. That is why it chooses with `where` and not with `if`.
+
+Numba has no 16-bit floats, so a bf16 row arrives as uint16 and an f16 row as int16. Two arguments
+carry the type of the arithmetic, f32 or f64: `one` is 1, and `sharpness` is 1 / temperature.
+Constants are converted to that type, since Python's f64 would halve the speed of an f32 loop.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from numba.extending import overload, register_jitable
+from numba.extending import intrinsic, register_jitable
 
 from prim.interop.numba import (
-    bf16_to_f32,
+    as_type_of,
+    buffered,
     exp,
     exp_nonpositive,
-    f16_to_f32,
-    f32_to_bf16,
-    f32_to_f16,
-    log,
+    expm1,
+    in_any_row,
+    log1p,
     running_max,
     running_sum,
+    scratch_for,
+    where,
 )
 
-Row = np.ndarray
+Row = Any
+"""A 1-D array, or a bundle."""
 Real = Any
+"""A number, or for a bundle a vector of them."""
+
 # Nothing here allocates, so it can do without Numba's reference counts, which would cost more than
 # a short row's arithmetic. Unlike @njit, `register_jitable` builds no entry for calls from Python.
 # A caller's `fastmath` would otherwise be inherited, and void the rules for NaN and infinity.
@@ -33,132 +40,111 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False, "fastmath": False}
 inlined = register_jitable(**_OPTIONS, forceinline=True)
 row_function = register_jitable(**_OPTIONS)
 
-_BLOCK = 256  # so many terms are added in their own precision before the sum moves to f64
-_STRIDED_BLOCK = 16  # a strided loop adds them one by one, and not in several lanes
+# A long sum is added up in blocks, so that its rounding errors do not pile up.
+_BLOCK = 256
+_SERIAL_BLOCK = 16  # where the terms are added one by one, and not in several lanes
 
 
-def widen(element: Any, like: Real) -> Real:
-    """An element of a row, in the type of the number `like`."""
-    raise NotImplementedError("only for @njit code")
-
-
-def narrow(value: Real, dtype: Any) -> Any:
-    """A value as an element of a row of this type."""
-    raise NotImplementedError("only for @njit code")
-
-
-@overload(widen, strict=False)
-def _(element: Any, like: Any) -> Any:
-    convert = {numba.uint16: bf16_to_f32, numba.int16: f16_to_f32}.get(element, element)
-    return lambda element, like: type(like)(convert(element))
-
-
-@overload(narrow, strict=False)
-def _(value: Any, dtype: Any) -> Any:
-    convert = {numba.uint16: f32_to_bf16, numba.int16: f32_to_f16}.get(dtype.dtype, dtype.dtype)
-    return lambda value, dtype: convert(value)
+@intrinsic
+def block_size(_: Any, row: Any) -> Any:
+    is_contiguous = isinstance(row, numba.types.Array) and row.layout == "C"
+    size = _BLOCK if is_contiguous else _SERIAL_BLOCK
+    return numba.intp(row), lambda context, *_: context.get_constant(numba.intp, size)
 
 
 @inlined
-def block_size(row: Row) -> int:
-    return _BLOCK if row.strides[0] == row.itemsize else _STRIDED_BLOCK
-
-
-@inlined
-def block(row: Row, start: int) -> range:
+def block(start: int, size: int, end: int) -> range:
     """The indices of one block. Being unsigned, they need no test for counting from the end."""
-    return range(np.uint64(start), np.uint64(min(start + block_size(row), row.size)))
-
-
-@inlined
-def leading_bits(term: Real) -> Real:
-    """A term from 0 to 1, rounded so coarsely that a block of them adds up without error.
-
-    The remainders are summed apart, where a large term cannot swallow the small ones.
-    """
-    largest_sum = type(term)(_BLOCK)
-    return (term + largest_sum) - largest_sum
+    return range(np.uint64(start), np.uint64(min(start + size, end)))
 
 
 @inlined
 def half_distance(x: Real, top: Real) -> Real:
     """(x - top) / 2, which cannot overflow as the whole distance can."""
-    half = type(top)(0.5)
+    half = as_type_of(0.5, top)
     return x * half - top * half
 
 
 @inlined
-def largest(row: Row, like: Real) -> Real:
+def largest(x: Row, like: Real) -> Real:
     """It leaves out a NaN, which then spoils the sum."""
-    top = type(like)(-np.inf)
-    for index in range(row.size):
-        top = running_max(top, widen(row[index], like))
+    top = as_type_of(-np.inf, like)
+    for index in range(x.size):
+        top = running_max(top, as_type_of(x[index], like))
     return top
 
 
 @inlined
-def log_total(row: Row, top: Real, sharpness: Real) -> float:
-    """log(sum(exp((x - top) * sharpness))), which is accurate even if the sum is close to 1."""
-    real = type(top)
+def log_total(x: Row, top: Real, sharpness: Real) -> Real:
+    """log(sum(exp((x - top) * sharpness))), which is accurate even if the sum is close to 1.
+
+    Each term is split in two. The leading parts are so coarse that a block of them adds up without
+    error. The remainders are summed apart, where a large term cannot swallow the small ones.
+    """
+    rounder = as_type_of(_BLOCK, top)
     excess = -1.0
     remainders = 0.0
-    for start in range(0, row.size, block_size(row)):
-        block_leading = real(0)
-        block_remainders = real(0)
-        for index in block(row, start):
-            term = exp_nonpositive((widen(row[index], top) - top) * sharpness)
-            leading = leading_bits(term)
+    for start in range(0, x.size, block_size(x)):
+        block_leading = as_type_of(0, top)
+        block_remainders = as_type_of(0, top)
+        for index in block(start, block_size(x), x.size):
+            term = exp_nonpositive((as_type_of(x[index], top) - top) * sharpness)
+            leading = (term + rounder) - rounder
             block_leading = running_sum(block_leading, leading)
             block_remainders = running_sum(block_remainders, term - leading)
         excess += block_leading
         remainders += block_remainders
-    excess += remainders
-    return log(real(excess + 1)) if excess > 0.5 else math.log1p(excess)
+    return log1p(as_type_of(excess + remainders, top))
 
 
 @row_function
 def softmax(x: Row, y: Row, sharpness: Real) -> None:
     """For a y of f32 or f64, which has room for the exponentials."""
-    softmax_through(x, y, y, sharpness)
+    softmax_through(x, scratch_for(y), y, sharpness)
 
 
 @inlined
 def softmax_through(x: Row, exponentials: Row, y: Row, sharpness: Real) -> None:
+    x = buffered(x)
     top = largest(x, sharpness)
     total = 0.0
     for start in range(0, x.size, block_size(x)):
-        block_leading = type(top)(0)
-        block_remainders = type(top)(0)
-        for index in block(x, start):
-            exponential = exp_nonpositive((widen(x[index], top) - top) * sharpness)
-            exponentials[index] = exponential
-            leading = leading_bits(exponential)
-            block_leading = running_sum(block_leading, leading)
-            block_remainders = running_sum(block_remainders, exponential - leading)
-        total += np.float64(block_leading) + block_remainders
-    factor = type(top)(1 / total)
+        for index in block(start, block_size(x), x.size):
+            exponentials[index] = exp_nonpositive((as_type_of(x[index], top) - top) * sharpness)
+        # In f32 a large term would swallow the small ones. An f64 sum in the loop above would
+        # halve its vectors, so it has a loop of its own.
+        block_total = 0.0
+        for index in block(start, block_size(x), x.size):
+            block_total = running_sum(block_total, exponentials[index])
+        total += block_total
+    factor = as_type_of(1 / total, top)
     for index in range(x.size):
-        y[index] = narrow(exponentials[index] * factor, y.dtype)
+        y[index] = as_type_of(exponentials[index] * factor, y)
 
 
 @row_function
 def log_softmax(x: Row, y: Row, sharpness: Real) -> None:
+    x = buffered(x)
     top = largest(x, sharpness)
-    shift = type(top)(log_total(x, top, sharpness))
+    shift = log_total(x, top, sharpness)
     for index in range(x.size):
-        half = half_distance(widen(x[index], top), top)
-        y[index] = narrow(half * (sharpness + sharpness) - shift, y.dtype)
+        half = half_distance(as_type_of(x[index], top), top)
+        y[index] = as_type_of(half * (sharpness + sharpness) - shift, y)
 
 
 @inlined
 def logsumexp(x: Row, one: Real) -> Real:
+    x = buffered(x)
     top = largest(x, one)
-    if math.isfinite(top):
-        return type(one)(top + log_total(x, top, one))
-    for index in range(x.size):
-        if math.isnan(widen(x[index], one)):
-            return type(one)(np.nan)
-    return top
+    result = top + log_total(x, top, one)
+    is_infinite = abs(top) == as_type_of(np.inf, one)
+    if in_any_row(is_infinite):  # then the result is that infinity, or a NaN from the row
+        special = top
+        for index in range(x.size):
+            element = as_type_of(x[index], one)
+            special = where(element != element, element, special)
+        result = where(is_infinite, special, result)
+    return result
 
 
 @row_function
@@ -169,57 +155,80 @@ def logsumexp_into(x: Row, result: Row, one: Real) -> None:
 @row_function
 def softmax_backward(y: Row, gradient: Row, result: Row, sharpness: Real) -> None:
     """It works on half the gradient, so that no difference of two floats overflows."""
-    real = type(sharpness)
+    y = buffered(y)
+    gradient = buffered(gradient)
     total = 0.0
     for index in range(y.size):
-        total = running_sum(total, widen(y[index], total) * widen(gradient[index], total))
-    correction = real(total)
+        total = running_sum(total, as_type_of(y[index], total) * as_type_of(gradient[index], total))
+    correction = as_type_of(total, sharpness)
     for index in range(y.size):
-        half = half_distance(widen(gradient[index], correction), correction)
-        result[index] = narrow(widen(y[index], half) * half * (sharpness + sharpness), result.dtype)
+        half = half_distance(as_type_of(gradient[index], correction), correction)
+        p = as_type_of(y[index], half)
+        result[index] = as_type_of(p * half * (sharpness + sharpness), result)
 
 
 @row_function
 def log_softmax_backward(y: Row, gradient: Row, result: Row, sharpness: Real) -> None:
-    real = type(sharpness)
+    gradient = buffered(gradient)
     total = 0.0
     for index in range(y.size):
-        total = running_sum(total, widen(gradient[index], total) / 2)
-    half_total = real(total)
+        total = running_sum(total, as_type_of(gradient[index], total) / 2)
+    half_total = as_type_of(total, sharpness)
     for index in range(y.size):
-        p = exp(widen(y[index], half_total))
-        half = widen(gradient[index], p) * real(0.5) - p * half_total
-        result[index] = narrow(half * (sharpness + sharpness), result.dtype)
+        p = exp(as_type_of(y[index], half_total))
+        half = as_type_of(gradient[index], p) * as_type_of(0.5, p) - p * half_total
+        result[index] = as_type_of(half * (sharpness + sharpness), result)
+
+
+@inlined
+def zero_where(condition: Any, value: Real) -> Real:
+    return where(condition, as_type_of(0, value), value)
+
+
+@inlined
+def fill_with_zeros(row: Row) -> None:
+    for index in range(row.size):
+        row[index] = 0
 
 
 class RowLoss(NamedTuple):
     top: Real
-    log_total: float
-    half_loss: float
-    """Half of -log(p) at the label. A mean may be in range when one of its terms is not."""
+    log_total: Real
+    half_loss: Real
+    """Half of -log(p) at the label, in f64. A mean may be in range when one of its terms is not."""
 
 
 @row_function
-def loss(x: Row, label: int, one: Real) -> RowLoss:
+def loss(x: Row, label: Any, one: Real) -> RowLoss:
+    x = buffered(x)
     top = largest(x, one)
     shift = log_total(x, top, one)
-    return RowLoss(top, shift, shift / 2 - half_distance(widen(x[label], one), top))
+    return RowLoss(top, shift, shift * 0.5 - half_distance(as_type_of(x[label], one), top))
+
+
+@inlined
+def store_gradient(result: Row, index: Any, gradient: Real, label: Any) -> None:
+    """A negative label marks a row that is ignored. It gets zeros, even if it holds NaNs."""
+    result[index] = as_type_of(zero_where(label < 0, gradient), result)
 
 
 @row_function
-def loss_gradient(x: Row, result: Row, label: int, top: Real, shift: Real, factor: Real) -> None:
+def loss_gradient(x: Row, result: Row, label: Any, top: Real, shift: Real, factor: Real) -> None:
     """(p - onehot(label)) * factor, from the logits and their `RowLoss`."""
+    at_label = where(label < 0, 0, label)
     # At the label it has a formula of its own, which keeps a tiny gradient exact.
-    own = math.expm1(widen(x[label], top) - top - shift) * factor
+    own = expm1(as_type_of(x[at_label], top) - top - shift) * factor
     factor *= exp(-shift)
     for index in range(x.size):
-        result[index] = narrow(exp_nonpositive(widen(x[index], top) - top) * factor, result.dtype)
-    result[label] = narrow(own, result.dtype)
+        gradient = exp_nonpositive(as_type_of(x[index], top) - top) * factor
+        store_gradient(result, index, gradient, label)
+    store_gradient(result, at_label, own, label)
 
 
 @row_function
-def loss_gradient_from_probabilities(p: Row, result: Row, label: int, factor: Real) -> None:
-    own = (widen(p[label], factor) - 1) * factor
+def loss_gradient_from_probabilities(p: Row, result: Row, label: Any, factor: Real) -> None:
+    at_label = where(label < 0, 0, label)
+    own = (as_type_of(p[at_label], factor) - 1) * factor
     for index in range(p.size):
-        result[index] = narrow(widen(p[index], factor) * factor, result.dtype)
-    result[label] = narrow(own, result.dtype)
+        store_gradient(result, index, as_type_of(p[index], factor) * factor, label)
+    store_gradient(result, at_label, own, label)

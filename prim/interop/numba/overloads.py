@@ -1,7 +1,9 @@
-"""prim's functions in nopython mode. The `numba` implementation's row functions do the work."""
+"""Teaches Numba to compile calls of prim's functions.
 
-import functools
-from collections.abc import Callable
+Each overload checks its arguments, and then walks the rows with one of the `numba`
+implementation's row functions.
+"""
+
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,16 @@ from prim.desc.locks import import_late
 from prim.functions.logsumexp import logsumexp
 from prim.functions.loss import cross_entropy
 from prim.functions.softmax import log_softmax, softmax
+from prim.interop.numba.bundles import SHORT_ROW, bundle
+from prim.interop.numba.lanes import LANES
+from prim.interop.numba.scalars import lane, where
+from prim.interop.numba.walk import (
+    FEW_ROWS,
+    contiguous_view,
+    for_each_row,
+    named_after,
+    strided_view,
+)
 
 _IGNORE_INDEX = -100
 
@@ -29,15 +41,42 @@ def _is_absent(argument: Any) -> bool:
     return argument is None or isinstance(argument, types.NoneType | types.Omitted)
 
 
-def _check_floats(name: str, array: Any) -> None:
-    is_array = isinstance(array, types.Array) and array.ndim > 0
+def _means_all_axes(axis: Any) -> bool:
+    """Whether it is None. Anything but that or an integer raises."""
+    if isinstance(axis, types.NoneType):
+        return True
+    if not isinstance(axis, types.Integer | types.Omitted | int):
+        raise TypingError(f"axis: expected an integer or None, got {axis}")
+    return False
+
+
+def _constant_flag(name: str, flag: Any) -> bool:
+    """Numba tries again with the literal value after this raises, if the call has one."""
+    known = getattr(flag, "literal_value", getattr(flag, "value", flag))
+    if not isinstance(known, bool):
+        raise TypingError(f"{name}: expected a constant True or False, got {flag}")
+    return known
+
+
+def _check_floats(name: str, array: Any, least_rank: int = 1) -> None:
+    is_array = isinstance(array, types.Array) and array.ndim >= least_rank
     if not (is_array and array.dtype in (types.float32, types.float64)):
         raise TypingError(f"{name}: expected an array of float32 or float64, got {array}")
 
 
-def _check_scalar(name: str, argument: Any, *kinds: type) -> None:
-    if not isinstance(argument, (*kinds, types.Omitted, int, float)):
-        raise TypingError(f"{name}: expected a number, got {argument}")
+def _check_temperature(temperature: Any) -> None:
+    if not isinstance(temperature, types.Integer | types.Float | types.Omitted | int | float):
+        raise TypingError(f"temperature: expected a number, got {temperature}")
+
+
+def _arithmetic_type(x: Any, out: Any, out_rank: int) -> Any:
+    """f64 if x or `out` is, and otherwise f32. It checks the type of `out`."""
+    if _is_absent(out):
+        return as_dtype(x.dtype).type
+    _check_floats("out", out, least_rank=0)
+    if out.ndim != out_rank or not out.mutable:
+        raise TypingError(f"out: expected a writable array of rank {out_rank}, got {out}")
+    return np.float64 if types.float64 in (x.dtype, out.dtype) else np.float32
 
 
 @register_jitable
@@ -53,48 +92,6 @@ def _axis_from_front(axis: int, ndims: int) -> int:
         raise InvalidArguments("axis: out of range for the array's rank")
     signed: Any = np.intp(axis)  # with a uint64 the sum would be a float
     return signed + ndims if signed < 0 else signed
-
-
-def _named_after(row_function: Any, closure: Any) -> Any:
-    """Numba links by name, so code from a user's disk cache could meet a twin's closure."""
-    closure.__qualname__ = f"{row_function.__name__}.{closure.__name__}"
-    return closure
-
-
-@functools.cache
-def _for_each_row(row_function: Any) -> Any:
-    """A function of x, y and an axis, which calls `row_function` on each pair of their rows.
-
-    The row function is not its argument, since Numba cannot cache code that passes functions.
-    """
-
-    def map_rows(x: Any, y: Any, axis: int, option: Any) -> None:
-        raise NotImplementedError("only for @njit code")
-
-    def on_contiguous(x: Any, y: Any, axis: Any, option: Any) -> None:
-        row_function(x, y, option)
-
-    def on_any(x: Any, y: Any, axis: Any, option: Any) -> None:
-        if x.flags.c_contiguous and y.flags.c_contiguous:  # tells the compiler, and copies nothing
-            row_function(np.ascontiguousarray(x), np.ascontiguousarray(y), option)
-        else:
-            row_function(x, y, option)
-
-    def on_many(x: Any, y: Any, axis: Any, option: Any) -> None:
-        if axis == 0:
-            for index in range(x.shape[1]):
-                map_rows(x[:, index], y[:, index], axis, option)
-        else:
-            for index in range(x.shape[0]):
-                map_rows(x[index], y[index], axis - 1, option)
-
-    @overload(map_rows)
-    def _(x: Any, y: Any, axis: Any, option: Any) -> Callable[..., None]:
-        if x.ndim > 1:
-            return _named_after(row_function, on_many)
-        return _named_after(row_function, on_contiguous if x.layout == y.layout == "C" else on_any)
-
-    return map_rows
 
 
 @register_jitable
@@ -124,30 +121,36 @@ def _overlaps_itself(array: Any) -> bool:
 
 
 @register_jitable
-def _is_unsafe_out(x: Any, out: Any) -> bool:
-    """Whether writing one row of `out` might change a part of x that is still to be read."""
-    if out.shape != x.shape:
-        raise InvalidArguments("out: expected the shape of x")
+def _check_out(out: Any, shape: tuple[int, ...]) -> None:
+    if out.shape != shape:
+        raise InvalidArguments("out: expected the shape of the result")
     if _overlaps_itself(out):
         raise InvalidArguments("out: its elements overlap one another")
+
+
+@register_jitable
+def _is_unsafe_out(x: Any, out: Any) -> bool:
+    """Whether writing one row of `out` might change a part of x that is still to be read."""
     x_low, x_high = _extent(x)
     out_low, out_high = _extent(out)
     is_x = x_low == out_low and x.strides == out.strides and x.itemsize == out.itemsize
     return x.size > 0 and x_low < out_high and out_low < x_high and not is_x
 
 
+@register_jitable
+def _flat(array: Any) -> Any:
+    """All the elements as one row. It is a copy unless the array is row-major."""
+    dense = np.ascontiguousarray(array)
+    return contiguous_view(dense, 0, (dense.size,), (dense.itemsize,))
+
+
 def _forward(row_function: Any, x: Any, axis: Any, temperature: Any, out: Any) -> Any:
     _check_floats("x", x)
-    _check_scalar("axis", axis, types.Integer)
-    _check_scalar("temperature", temperature, types.Integer, types.Float)
-    data_types = {x.dtype}
-    if not _is_absent(out):
-        _check_floats("out", out)
-        if out.ndim != x.ndim or not out.mutable:
-            raise TypingError(f"out: expected a writable array of rank {x.ndim}, got {out}")
-        data_types.add(out.dtype)
-    real = np.float64 if types.float64 in data_types else np.float32
-    map_rows = _for_each_row(row_function)
+    _check_temperature(temperature)
+    all_axes = _means_all_axes(axis)
+    real = _arithmetic_type(x, out, x.ndim)
+    is_contiguous = x.layout == "C" and (_is_absent(out) or out.layout == "C")
+    map_rows = for_each_row(row_function, x.ndim, is_contiguous)
 
     def into_new(x: Any, axis: Any = -1, temperature: Any = 1.0, out: Any = None) -> Any:
         result = np.empty_like(x)
@@ -157,13 +160,28 @@ def _forward(row_function: Any, x: Any, axis: Any, temperature: Any, out: Any) -
     def into_out(x: Any, axis: Any = -1, temperature: Any = 1.0, out: Any = None) -> Any:
         along = _axis_from_front(axis, x.ndim)
         sharpness = real(_sharpness(temperature))
-        if _is_unsafe_out(x, out):
-            map_rows(x.copy(), out, along, sharpness)
-        else:
-            map_rows(x, out, along, sharpness)
+        _check_out(out, x.shape)
+        map_rows(x.copy() if _is_unsafe_out(x, out) else x, out, along, sharpness)
         return out
 
-    return _named_after(row_function, into_new if _is_absent(out) else into_out)
+    def all_into_new(x: Any, axis: Any = -1, temperature: Any = 1.0, out: Any = None) -> Any:
+        result = np.empty(x.shape, x.dtype)
+        row_function(_flat(x), _flat(result), real(_sharpness(temperature)))
+        return result
+
+    def all_into_out(x: Any, axis: Any = -1, temperature: Any = 1.0, out: Any = None) -> Any:
+        sharpness = real(_sharpness(temperature))
+        _check_out(out, x.shape)
+        result = _flat(out)
+        row_function(_flat(x.copy() if _is_unsafe_out(x, out) else x), result, sharpness)
+        if not out.flags.c_contiguous:
+            for number, index in enumerate(np.ndindex(out.shape)):
+                out[index] = result[number]
+        return out
+
+    if all_axes:
+        return named_after(row_function, all_into_new if _is_absent(out) else all_into_out)
+    return named_after(row_function, into_new if _is_absent(out) else into_out)
 
 
 @overload(softmax)
@@ -176,28 +194,90 @@ def _(x: Any, axis: Any = -1, temperature: Any = 1.0, out: Any = None) -> Any:
     return _forward(_rows().log_softmax, x, axis, temperature, out)
 
 
-@overload(logsumexp, jit_options={"forceinline": True})  # on a short row a call would show
-def _(x: Any, axis: Any = -1) -> Any:
-    _check_floats("x", x)
-    _check_scalar("axis", axis, types.Integer)
+def _logsumexp_of_all(x: Any, axis: Any, keeps_dims: bool, out: Any) -> Any:
+    """For a vector, or with `axis=None`: there is one number to give."""
+    shape = (1,) * x.ndim if keeps_dims else ()
+    first = (0,) * len(shape)
+    one = _arithmetic_type(x, out, len(shape))(1)
     of_row = _rows().logsumexp
-    map_rows = _for_each_row(_rows().logsumexp_into)
-    one = as_dtype(x.dtype).type(1)
 
-    def of_one(x: Any, axis: Any = -1) -> Any:
+    def of_vector(x: Any, axis: Any) -> Any:
         _axis_from_front(axis, 1)
         return of_row(x, one)
 
-    def of_many(x: Any, axis: Any = -1) -> Any:
+    def of_array(x: Any, axis: Any) -> Any:
+        return of_row(_flat(x), one)
+
+    total = register_jitable(forceinline=True)(of_array if _means_all_axes(axis) else of_vector)
+
+    def as_number(x: Any, axis: Any = -1, keepdims: Any = False, out: Any = None) -> Any:
+        return total(x, axis)
+
+    def into_new(x: Any, axis: Any = -1, keepdims: Any = False, out: Any = None) -> Any:
+        return np.full(shape, total(x, axis), x.dtype)
+
+    def into_out(x: Any, axis: Any = -1, keepdims: Any = False, out: Any = None) -> Any:
+        _check_out(out, shape)
+        out[first] = total(x, axis)
+        return out
+
+    if not _is_absent(out):
+        return into_out
+    return into_new if keeps_dims else as_number
+
+
+@register_jitable
+def _shape_with_axis(x: Any, axis: int) -> tuple[int, ...]:
+    return tuple_setitem(x.shape, axis, 1)
+
+
+@register_jitable
+def _shape_without_axis(x: Any, axis: int) -> tuple[int, ...]:
+    shape = x.shape[1:]
+    for dim in range(axis):
+        shape = tuple_setitem(shape, dim, x.shape[dim])
+    return shape
+
+
+@register_jitable
+def _with_axis(result: Any, x: Any, axis: int) -> Any:
+    """A view of a reduction of x that has the axis, with size 1, whether `result` has it or not."""
+    strides = tuple_setitem(x.strides, axis, 0)
+    dropped = x.ndim - result.ndim
+    for dim in range(x.ndim):
+        if dim != axis:
+            strides = tuple_setitem(strides, dim, result.strides[dim - dropped * (dim > axis)])
+    return strided_view(result, 0, tuple_setitem(x.shape, axis, 1), strides)
+
+
+def _logsumexp_of_rows(x: Any, keeps_dims: bool, out: Any) -> Any:
+    one = _arithmetic_type(x, out, x.ndim if keeps_dims else x.ndim - 1)(1)
+    result_shape = _shape_with_axis if keeps_dims else _shape_without_axis
+    map_rows = for_each_row(_rows().logsumexp_into, x.ndim, False)
+
+    def into_new(x: Any, axis: Any = -1, keepdims: Any = False, out: Any = None) -> Any:
         along = _axis_from_front(axis, x.ndim)
-        shape = x.shape[1:]
-        for dim in range(along):
-            shape = tuple_setitem(shape, dim, x.shape[dim])
-        result = np.empty(shape, x.dtype)
-        map_rows(x, result.reshape(tuple_setitem(x.shape, along, 1)), along, one)
+        result = np.empty(result_shape(x, along), x.dtype)
+        map_rows(x, _with_axis(result, x, along), along, one)
         return result
 
-    return of_one if x.ndim == 1 else of_many
+    def into_out(x: Any, axis: Any = -1, keepdims: Any = False, out: Any = None) -> Any:
+        along = _axis_from_front(axis, x.ndim)
+        _check_out(out, result_shape(x, along))
+        result = _with_axis(out, x, along)
+        map_rows(x.copy() if _is_unsafe_out(x, result) else x, result, along, one)
+        return out
+
+    return into_new if _is_absent(out) else into_out
+
+
+@overload(logsumexp, jit_options={"forceinline": True})  # on a short row a call would show
+def _(x: Any, axis: Any = -1, keepdims: Any = False, out: Any = None) -> Any:
+    _check_floats("x", x)
+    keeps_dims = _constant_flag("keepdims", keepdims)
+    if _means_all_axes(axis) or x.ndim == 1:
+        return _logsumexp_of_all(x, axis, keeps_dims, out)
+    return _logsumexp_of_rows(x, keeps_dims, out)
 
 
 @overload(cross_entropy)
@@ -222,9 +302,20 @@ def _(logits: Any, labels: Any) -> Any:
                     raise InvalidArguments("labels: expected a class of the logits, or -100")
                 counted += 1
         mean = 0.0
-        for row in range(rows):
-            if labels[row] != _IGNORE_INDEX:
-                mean += loss_of(logits[row], labels[row], real(1)).half_loss * (2 / counted)
+        step = logits.strides[1]
+        if step == logits.itemsize and (classes > SHORT_ROW or rows < FEW_ROWS):
+            for row in range(rows):
+                if labels[row] != _IGNORE_INDEX:
+                    x = contiguous_view(logits, row * logits.strides[0], (classes,), (step,))
+                    mean += loss_of(x, labels[row], real(1)).half_loss * (2 / counted)
+        elif counted:
+            column = strided_view(labels, 0, (rows, 1), (labels.strides[0], 0))
+            for first in range(0, rows, LANES):
+                given = bundle(column, first)[0]
+                losses = loss_of(bundle(logits, first), where(given < 0, 0, given), real(1))
+                for row in range(first, min(first + LANES, rows)):
+                    if labels[row] != _IGNORE_INDEX:
+                        mean += lane(losses.half_loss, row) * (2 / counted)
         return real(mean)
 
     return mean_loss

@@ -12,6 +12,8 @@ from numpy.testing import assert_array_equal
 
 import prim
 from prim import MemoryDesc
+from prim.impl.njit import walk
+from prim.interop.numba import LANES, SHORT_ROW
 from prim.testing import check_implementation
 
 CLASSES = [cls for cls in prim.implementations() if cls.name == "numba"]
@@ -42,6 +44,10 @@ def test_it_comes_between_simd_and_the_reference():
     assert len(CLASSES) == 5
     for cls in CLASSES:
         assert [each.priority for each in prim.implementations(cls.op)] == [100, 50, 0]
+
+
+def test_the_walk_agrees_with_the_bundles():
+    assert (walk.BUNDLE_ROWS, walk.SHORT_ROW) == (LANES, SHORT_ROW)
 
 
 def test_it_declines_with_a_reason():
