@@ -17,7 +17,7 @@ OTHERS_PRIVATE_API = {  # each library's is confined to one file
     "prim/interop/torch/eager.py",
     "prim/interop/transformers/fused_loss.py",
 }
-OTHER_LIBRARIES = {"_softmax_backward_data", "_asdict", "_fields", "_replace"}
+OTHER_LIBRARIES = {"_softmax_backward_data", "_asdict", "_fields", "_getvalue", "_replace"}
 
 
 def module_name(path):
