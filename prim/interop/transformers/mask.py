@@ -1,0 +1,114 @@
+"""The mask that a model gets under `attn_implementation="prim"`.
+
+A model's own code may read the mask: to add a bias to it, or to compute attention without the
+interface. Such code expects the float mask of "eager", and would silently misread a bool mask or
+None. So the mask acts as that float tensor, but is only filled in if something reads it.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import causal_mask_function, sdpa_mask
+
+_PROPERTIES = "shape", "ndim", "dtype", "device", "layout", "is_cpu", "is_cuda", "requires_grad"
+_NEEDS_NO_VALUES = {
+    Tensor.size,
+    Tensor.dim,
+    Tensor.is_floating_point,
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
+}
+
+
+class LazyMask(Tensor):
+    """A float mask [B, 1, L, S], with a cheaper description of itself for prim's attention."""
+
+    visible: Tensor | None
+    """The mask as bools, unless `is_causal` says all."""
+    is_causal: bool
+    """Whether query i sees only the keys up to i."""
+    used_keys: int
+    """No query sees a key from here on, as in the unused part of a static cache."""
+    floats: Tensor | None
+    """The values, once something has read them. It may have changed them too."""
+
+    def filled(self) -> Tensor:
+        if self.floats is None:
+            self.floats = _as_floats(self.visible, self.is_causal, self.shape, self.dtype)
+        return self.floats
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is Tensor.contiguous:  # `generate` asks for it
+            return args[0]
+        if func in _NEEDS_NO_VALUES or func is Tensor.to:
+            result = super().__torch_function__(func, (), args, kwargs)
+            if func is not Tensor.to or result is args[0]:
+                return result
+        return func(*_filled(args), **{name: _filled(each) for name, each in kwargs.items()})
+
+
+def _filled(argument: Any) -> Any:
+    if type(argument) in (tuple, list):
+        return type(argument)(map(_filled, argument))
+    return argument.filled() if isinstance(argument, LazyMask) else argument
+
+
+def _as_floats(
+    visible: Tensor | None, is_causal: bool, shape: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
+    if visible is None:
+        visible = torch.ones(shape[-2:], dtype=torch.bool)
+        visible = (visible.tril() if is_causal else visible).expand(shape)
+    return torch.where(visible, visible.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
+
+
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    *,
+    mask_function: Callable[..., Any] = causal_mask_function,
+    allow_is_causal_skip: bool = True,
+    dtype: torch.dtype = torch.float32,
+    **arguments: Any,
+) -> Tensor:
+    """The function for Transformers' AttentionMaskInterface.
+
+    It never gives None, which would leave the pattern to a module's `is_causal`. Some modules
+    have that wrong.
+    """
+    is_known_pattern = mask_function is causal_mask_function or bool(arguments.get("local_size"))
+    may_be_causal = allow_is_causal_skip and is_known_pattern
+    visible = sdpa_mask(
+        batch_size=batch_size,
+        q_length=q_length,
+        kv_length=kv_length,
+        mask_function=mask_function,
+        allow_is_causal_skip=may_be_causal,
+        **arguments,
+    )
+    is_causal = visible is None and may_be_causal and q_length > 1
+    shape = (batch_size, 1, q_length, kv_length) if visible is None else visible.shape
+    if torch.compiler.is_compiling():
+        return _as_floats(visible, is_causal, shape, dtype)
+    # NaN, so that any code which gets past `__torch_function__` cannot go unnoticed.
+    placeholder = torch.full((), math.nan, dtype=dtype, device=arguments.get("device"))
+    mask = placeholder.expand(shape).as_subclass(LazyMask)
+    mask.visible = visible
+    mask.is_causal = is_causal
+    mask.used_keys = min(q_length, kv_length) if is_causal else _used_keys(visible, kv_length)
+    mask.floats = None
+    return mask
+
+
+def _used_keys(visible: Tensor | None, keys: int) -> int:
+    if visible is None or not visible.is_cpu or visible[..., -1:].any():
+        return keys
+    (seen,) = visible.numpy().any(axis=(0, 1, 2)).nonzero()
+    return int(seen[-1]) + 1 if seen.size else keys
