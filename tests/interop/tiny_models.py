@@ -157,7 +157,9 @@ def results(model, inputs):
 
 def difference(found, expected):
     """The largest, relative to the largest expected value. NaN counts as infinite."""
-    errors = [(found[name] - each).abs().max() / each.abs().max() for name, each in expected.items()]
+    errors = [
+        (found[name] - each).abs().max() / each.abs().max() for name, each in expected.items()
+    ]
     return torch.stack(errors).nan_to_num(torch.inf).max().item()
 
 

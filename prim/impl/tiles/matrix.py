@@ -7,7 +7,7 @@ import attrs
 from prim.desc.data_type import DataType
 from prim.impl.vector.control import loop
 from prim.impl.vector.pointer import Pointer, VectorType
-from prim.impl.vector.value import ValueLike
+from prim.impl.vector.value import ValueLike, opaque_integer
 
 
 def pieces(count: Any, size: ValueLike) -> Any:
@@ -46,6 +46,16 @@ class Matrix:
 
     def starting_at(self, row: ValueLike, column: ValueLike = 0) -> "Matrix":
         return self.moved(row * self.row_step + column * self.column_step)
+
+    def row_apart(self, row: ValueLike) -> "Matrix":
+        """As `starting_at`, but in a register of its own unless the distance is a constant."""
+        matrix = self.starting_at(row)
+        if isinstance(self.row_step, int):
+            return matrix
+        address = opaque_integer(matrix.first.as_integer())
+        return attrs.evolve(
+            matrix, first=Pointer.at(address, self.first.data_type, self.first.vector)
+        )
 
     def moved(self, nbytes: ValueLike) -> "Matrix":
         first = (self.first.cast(DataType.u8) + nbytes).cast(self.first.data_type)

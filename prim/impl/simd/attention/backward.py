@@ -12,7 +12,7 @@ from prim.desc.data_type import DataType
 from prim.impl.compiler.frame import WORD, Frame
 from prim.impl.compiler.kernel import Kernel
 from prim.impl.simd.attention.call import BLOCK, Call, Options
-from prim.impl.simd.attention.queries import Queries
+from prim.impl.simd.attention.queries import Place, Queries
 from prim.impl.simd.attention.score_gradients import ScoreGradients
 from prim.impl.simd.attention.scores import key_columns, rows_at_once
 from prim.impl.tiles.matrix import Matrix, pieces
@@ -57,11 +57,16 @@ class _Heads:
     def sequence(self, head: Value) -> Index:
         return self._call.first_sequence().advance(self._own, head // self._call.kv_heads)
 
-    def queries(self, head: Value, task: Value) -> Queries:
+    def place(self, head: Value, task: Value) -> Place:
         call = self._call
         sequence = self.sequence(head).advance(self._sharing, task // call.query_blocks)
         first_head = head % call.kv_heads * call.group
-        return Queries(call, sequence, first_head, call.group, task % call.query_blocks)
+        return Place(sequence, first_head, call.group, task % call.query_blocks)
+
+    def place_after(self, head: Value, task: Value) -> Place:
+        """Where a worker that is on its own goes next."""
+        following = minimum(head * self.tasks + task + 1, self.count * self.tasks - 1)
+        return self.place(following // self.tasks, following % self.tasks)
 
     def open(self, slot: _Slot, head: Value) -> None:
         call = self._call
@@ -99,7 +104,8 @@ def differentiate(frame: Frame, options: Options) -> None:
         with when(is_owner):
             heads.open(slot, own_head.value)
         for head, task in _tasks(heads, slot):
-            _differentiate_block(call, heads.queries(head, task), _Turns(heads, slot, task))
+            places = heads.place(head, task), heads.place_after(head, task)
+            _differentiate_block(call, *places, _Turns(heads, slot, task))
         with when(is_owner):
             slot.turn(heads.key_blocks - 1).wait_for(heads.tasks)
             heads.close(slot, own_head.value)
@@ -144,10 +150,14 @@ class _Turns:
         self._next.value = end
 
 
-def _differentiate_block(call: Call, queries: Queries, turns: _Turns) -> None:
+def _differentiate_block(call: Call, place: Place, next_place: Place, turns: _Turns) -> None:
+    queries = Queries(call, place)
     packing = call.packing
     gradients = ScoreGradients(call, queries)
     scores = gradients.scores
+    next_place.wish_for_first_keys(call, scores.wishes)
+    next_place.wish_for_rows(call, scores.wishes, "query", "dst", "diff_dst")
+    place.wish_for_rows(call, scores.wishes, "diff_query")
     query_rows, diff_dst_rows = scores.query_rows, gradients.diff_dst_rows
     # Each product's second factor has the depth down its columns, and the first along its rows.
     weights, of_products, of_products_down = scores.tile, gradients.tile, gradients.tile
@@ -176,6 +186,7 @@ def _differentiate_block(call: Call, queries: Queries, turns: _Turns) -> None:
             packing.words(of_products_down),
             Size(call.head_size, queries.count, packing.depth(keys.count)),
             add_to(of_queries),
+            scores.wishes,
         )
         depth = packing.depth(queries.count)
         with turns.at(keys.block):
@@ -184,12 +195,14 @@ def _differentiate_block(call: Call, queries: Queries, turns: _Turns) -> None:
                 diff_dst_rows,
                 Size(keys.count, call.value_size, depth),
                 add_to(turns.slot.of_values.starting_at(keys.start)),
+                scores.wishes,
             )
             multiply(
                 packing.words(of_products),
                 query_rows,
                 Size(keys.count, call.head_size, depth),
                 add_to(turns.slot.of_keys.starting_at(keys.start)),
+                scores.wishes,
             )
     turns.finish()
     transpose(of_queries, head_tile, call.head_size, queries.count)

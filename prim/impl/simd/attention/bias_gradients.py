@@ -5,7 +5,7 @@ import math
 from prim.impl.compiler.frame import Frame
 from prim.impl.compiler.kernel import Kernel
 from prim.impl.simd.attention.call import BLOCK, HEADS, Call, Options
-from prim.impl.simd.attention.queries import Queries
+from prim.impl.simd.attention.queries import Place, Queries
 from prim.impl.simd.attention.score_gradients import ScoreGradients, mean_gradient, probability
 from prim.impl.simd.attention.scores import KEYS_AT_ONCE
 from prim.impl.tiles.matrix import Matrix, pieces
@@ -41,7 +41,7 @@ def differentiate_mask(frame: Frame, options: Options, tiles: int) -> None:
             sequence.advance(sharing_sequences, sharer // sharing_blocks // sharing_heads)
             sharing_head = head + sharer // sharing_blocks % sharing_heads
             queries = Queries(
-                call, sequence, sharing_head, as_value(1), block + sharer % sharing_blocks
+                call, Place(sequence, sharing_head, as_value(1), block + sharer % sharing_blocks)
             )
             _add_score_gradients(call, queries, sums)
         _fold_broadcast_sides(call, sums)

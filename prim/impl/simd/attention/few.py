@@ -9,11 +9,12 @@ import operator
 from prim.impl.compiler.frame import Frame
 from prim.impl.compiler.kernel import Kernel
 from prim.impl.simd.attention.call import Call, Options
-from prim.impl.simd.attention.queries import Keys, Queries
+from prim.impl.simd.attention.queries import Keys, Place, Queries
 from prim.impl.simd.attention.running import RunningSoftmax
 from prim.impl.simd.attention.scores import KeysAcross
 from prim.impl.tiles.packing import load_rows
-from prim.impl.tiles.product import FEW_ROWS, Size, add_to, multiply
+from prim.impl.tiles.prefetch import Streaming
+from prim.impl.tiles.product import Size, add_to, multiply, passes_of_few_rows
 from prim.impl.tiles.sharing import share_tasks
 from prim.impl.vector.control import Var, loop, when
 from prim.impl.vector.emitter import I32
@@ -38,7 +39,7 @@ def attend(frame: Frame, options: Options) -> None:
         group = block // call.query_blocks
         first_head = group % call.kv_heads * call.group
         sequence = call.sequence(group // call.kv_heads)
-        queries = Queries(call, sequence, first_head, call.group, block % call.query_blocks)
+        queries = Queries(call, Place(sequence, first_head, call.group, block % call.query_blocks))
         softmax = _attend_piece(call, queries, task % pieces, pieces)
         is_whole = Var(pieces == 1)
         with when(pieces > 1):
@@ -57,16 +58,18 @@ def _attend_piece(call: Call, queries: Queries, piece: Value, pieces: Value) -> 
     softmax = RunningSoftmax(scores, call.value_size)
     all_values = queries.matrix_of("value")
     value_tile = call.new_tile(call.value_size)
+    passes = passes_of_few_rows(queries.count)
     for keys in queries.key_blocks(piece, pieces):
         scores.compute(keys)
         _exponentiate(scores, softmax, keys)
         values = all_values.starting_at(keys.start)
+        following = Streaming(values.starting_at(keys.count), call.value_size, passes)
         if not (call.options.has_whole_vectors and values.has_contiguous_rows):
             load_rows(values.at, value_tile, keys.count, call.value_size)
             values = value_tile
         size = Size(queries.count, call.value_size, keys.count)
         finish = add_to(softmax.sums, lambda query, *_: softmax.shrink[query])
-        multiply(scores.tile, values, size, finish, FEW_ROWS)
+        multiply(scores.tile, values, size, finish, following, has_few_rows=True)
         softmax.end_block()
     softmax.end_keys()
     return softmax

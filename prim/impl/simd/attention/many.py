@@ -5,7 +5,7 @@ import operator
 from prim.impl.compiler.frame import Frame
 from prim.impl.compiler.kernel import Kernel
 from prim.impl.simd.attention.call import BLOCK, HEADS, Call, Options
-from prim.impl.simd.attention.queries import Keys, Queries
+from prim.impl.simd.attention.queries import Keys, Place, Queries
 from prim.impl.simd.attention.running import RunningSoftmax
 from prim.impl.simd.attention.scores import KEYS_AT_ONCE, QueriesAcross, key_columns, rows_at_once
 from prim.impl.tiles.packing import transpose
@@ -15,7 +15,7 @@ from prim.impl.tiles.tensor import ROWS
 from prim.impl.vector.control import Var, loop
 from prim.impl.vector.lanes import pairwise
 from prim.impl.vector.maths import exp_nonpositive
-from prim.impl.vector.value import Value, muladd, quick_maximum, where
+from prim.impl.vector.value import Value, minimum, muladd, quick_maximum, where
 
 TILES = 9
 
@@ -25,10 +25,10 @@ def attend(frame: Frame, options: Options) -> None:
     call = Call(frame, options, TILES)
     tasks = call.sequences.volume() * call.kv_heads * call.query_blocks
     for task in share_tasks(tasks, frame.worker, call.workers, call.counter):
-        _attend_block(call, _queries_of(call, task))
+        _attend_block(call, _place_of(call, task), _place_of(call, minimum(task + 1, tasks - 1)))
 
 
-def _queries_of(call: Call, task: Value) -> Queries:
+def _place_of(call: Call, task: Value) -> Place:
     """Neighbouring tasks share their keys; or their part of the mask, if the heads share that."""
     per_sequence = call.kv_heads * call.query_blocks
     number = task % per_sequence
@@ -40,13 +40,15 @@ def _queries_of(call: Call, task: Value) -> Queries:
         block = where(heads_take_turns, number // call.kv_heads, block)
     # Late causal queries see the most, so they go first, and the threads end together.
     block = call.query_blocks - 1 - block
-    return Queries(
-        call, call.sequence(task // per_sequence), kv_head * call.group, call.group, block
-    )
+    return Place(call.sequence(task // per_sequence), kv_head * call.group, call.group, block)
 
 
-def _attend_block(call: Call, queries: Queries) -> None:
+def _attend_block(call: Call, place: Place, next_place: Place) -> None:
+    queries = Queries(call, place)
     scores = QueriesAcross(call, queries)
+    next_place.wish_for_first_keys(call, scores.wishes)
+    next_place.wish_for_rows(call, scores.wishes, "query")
+    place.wish_for_rows(call, scores.wishes, "dst")
     softmax = RunningSoftmax(scores, BLOCK)
     values = queries.matrix_of("value")
     value_tile = call.new_tile(call.value_size)
@@ -58,6 +60,7 @@ def _attend_block(call: Call, queries: Queries) -> None:
             call.packing.words(scores.tile),
             Size(call.value_size, queries.count, call.packing.depth(keys.count)),
             add_to(softmax.sums, lambda _, query, parts: softmax.shrink.load(query, parts=parts)),
+            scores.wishes,
         )
         softmax.end_block()
     softmax.end_keys()

@@ -9,11 +9,12 @@ from prim.impl.simd.attention.call import BLOCK, HEADS, Call
 from prim.impl.simd.attention.mask import MaskSummaries, within
 from prim.impl.tiles.matrix import Matrix, pieces, rounded_up
 from prim.impl.tiles.packing import RowFinder
-from prim.impl.tiles.tensor import Index
+from prim.impl.tiles.prefetch import Wishes
+from prim.impl.tiles.tensor import COLUMNS, Index
 from prim.impl.vector.control import loop, when
 from prim.impl.vector.emitter import I64
 from prim.impl.vector.pointer import Pointer
-from prim.impl.vector.value import Value, ValueLike, count_zeros, maximum, minimum
+from prim.impl.vector.value import Value, ValueLike, count_zeros, maximum, minimum, where
 
 
 class Keys(NamedTuple):
@@ -22,10 +23,33 @@ class Keys(NamedTuple):
     block: Value
     start: Value
     count: Value  # type: ignore[assignment]
+    following: Value
+    """How many keys after them the position rules leave, up to a block."""
     is_cut: Value
     """Whether the position rules hide some of them from some query."""
     is_masked: Value | None
     """Whether the mask changes any of their scores. None without a mask."""
+
+
+class Place(NamedTuple):
+    """Where a block of queries is, among the rows of `group` heads that share a key head."""
+
+    sequence: Index
+    first_head: Value
+    group: Value
+    block: Value
+
+    def wish_for_rows(self, call: Call, wishes: Wishes, *names: str) -> None:
+        """Of tensors with a row for each query. Those of several heads lie too scattered."""
+        first = self.block * BLOCK
+        rows = where(self.group == 1, minimum(call.queries - first, BLOCK), 0)
+        for name in names:
+            matrix = call.matrix(name, self.sequence, self.first_head)
+            wishes.add(matrix.starting_at(first), rows, call.tensors[name].extent(COLUMNS))
+
+    def wish_for_first_keys(self, call: Call, wishes: Wishes) -> None:
+        keys = call.matrix("key", self.sequence, self.first_head // call.group)
+        wishes.add(keys, minimum(call.keys, BLOCK), call.head_size)
 
 
 class Queries:
@@ -35,9 +59,8 @@ class Queries:
     positions. The rows that pad it to whole vectors repeat the last.
     """
 
-    def __init__(
-        self, call: Call, sequence: Index, first_head: Value, group: Value, block: Value
-    ) -> None:
+    def __init__(self, call: Call, place: Place) -> None:
+        sequence, first_head, group, block = place
         self._call = call
         self.sequence = sequence
         self.kv_head = first_head // call.group
@@ -100,4 +123,5 @@ class Queries:
                 if summaries:
                     is_masked = within(summary.changed, start, stop) != 0
                 is_cut = (origin + start < self.first_key[last]) | (origin + stop > self.end_key[0])
-                yield Keys(block, origin + start, stop - start, is_cut, is_masked)
+                following = minimum(highest - (origin + stop), BLOCK)
+                yield Keys(block, origin + start, stop - start, following, is_cut, is_masked)

@@ -106,6 +106,7 @@ class ScoreGradients:
             self._diff_dst_columns,
             Size(keys.count, queries.count, call.packing.depth(call.value_size)),
             store_to(self.tile),
+            self.scores.wishes,
         )
         for query in loop(0, queries.count, call.vector.lanes):
             logsumexp, mean = self._logsumexps.load(query), self._means.load(query)

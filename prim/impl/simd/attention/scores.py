@@ -9,7 +9,14 @@ from prim.impl.simd.attention.mask import load_bias
 from prim.impl.simd.attention.queries import Keys, Queries
 from prim.impl.tiles.matrix import Matrix, rounded_up
 from prim.impl.tiles.packing import transpose
-from prim.impl.tiles.product import Size, multiply, multiply_by_transpose, store_to
+from prim.impl.tiles.prefetch import Streaming, Wishes
+from prim.impl.tiles.product import (
+    Size,
+    multiply,
+    multiply_by_transpose,
+    passes_of_few_rows,
+    store_to,
+)
 from prim.impl.vector.control import loop, when
 from prim.impl.vector.emitter import I32
 from prim.impl.vector.lanes import constants
@@ -136,6 +143,9 @@ class QueriesAcross(Scores):
     def __init__(self, call: Call, queries: Queries, keeps_slopes: bool = False) -> None:
         super().__init__(call, queries, keeps_slopes)
         self._query_columns = as_columns(call, self.query_rows, queries, call.head_size)
+        self._value_matrix = queries.matrix_of("value")
+        self.wishes = Wishes()
+        """What this block's products prefetch."""
         self._bias_columns = call.new_tile() if "mask" in call.tensors else self.tile
 
     def cells(self, others: Value) -> Iterator[Cell]:
@@ -147,7 +157,11 @@ class QueriesAcross(Scores):
         call = self.call
         self.key_rows = key_rows(call, self._key_matrix, keys, call.head_size, self._key_tile)
         size = Size(keys.count, self.queries.count, call.packing.depth(call.head_size))
-        multiply(self.key_rows, self._query_columns, size, store_to(self.tile, self._factor))
+        next_keys = self._key_matrix.starting_at(keys.start + keys.count)
+        self.wishes.add(next_keys, keys.following, call.head_size)
+        self.wishes.add(self._value_matrix.starting_at(keys.start), keys.count, call.value_size)
+        finish = store_to(self.tile, self._factor)
+        multiply(self.key_rows, self._query_columns, size, finish, self.wishes)
         spare_rows = rounded_up(keys.count, KEYS_AT_ONCE) - keys.count
         self.tile.starting_at(keys.count).fill(-math.inf, spare_rows, self.queries.count)
 
@@ -179,7 +193,10 @@ class KeysAcross(Scores):
         else:
             key_rows = call.packing.pack_along(block.at, self._key_tile, keys.count, call.head_size)
         size = Size(self.queries.count, keys.count, call.packing.depth(call.head_size))
-        multiply_by_transpose(self.query_rows, key_rows, size, store_to(self.tile, self._factor))
+        passes = passes_of_few_rows(self.queries.count)
+        following = Streaming(block.starting_at(keys.count), call.head_size, passes)
+        finish = store_to(self.tile, self._factor)
+        multiply_by_transpose(self.query_rows, key_rows, size, finish, following)
 
     def _is_cut(self, keys: Keys) -> Value:
         return keys.is_cut | (keys.count % self.call.vector.lanes != 0)
