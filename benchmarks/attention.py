@@ -83,7 +83,7 @@ def _multi_head_attention(tensors: _Tensors, out: np.ndarray) -> Run:
 
 
 def _group_query_attention(tensors: _Tensors, out: np.ndarray, **attributes: Any) -> Run:
-    """It is causal. The past and the present cache are one buffer, to which it adds the new keys."""
+    """It is causal. The past and the present cache are one buffer, which gets the new keys."""
     query, key, value = tensors
     batch, heads, queries, _ = query.shape
     keys = key.shape[2]

@@ -29,8 +29,8 @@ from prim.functions.arguments import as_reals, has_distinct_elements
 from prim.functions.calls import call
 from prim.functions.signature import Fields, Input, Result, Signature, Tensors
 
-_PER_QUERY = frozenset({"query", "dst", "diff_dst", "diff_query"})
 _PER_KEY = frozenset({"key", "value", "diff_key", "diff_value"})
+_WITH_ROWS = _PER_KEY | {"query", "dst", "diff_dst", "diff_query"}
 
 
 @attrs.define(eq=False)
@@ -41,13 +41,14 @@ class _AttentionSignature(Signature):
         query, key = tensors["query"], tensors["key"]
         if not (type(query) is type(key) is np.ndarray and query.ndim > 1 < key.ndim):
             return None, 0
-        queries, keys = query.shape[-2], key.shape[-2]
+        query_dims, key_dims = query.shape, key.shape
+        queries, keys = query_dims[-2], key_dims[-2]
         if self.op is AttentionBackward:
             size = key_capacity(keys)
         else:
-            size = queries > most_few_queries(heads_of(query.shape) // (heads_of(key.shape) or 1))
+            size = queries > most_few_queries(heads_of(query_dims) // (heads_of(key_dims) or 1))
         options = self._option_values(fields)
-        parts = [self, engine, size, not queries, not keys, *options, *map(type, options)]
+        parts = [self, engine, size, not queries, not keys, options, *map(type, options)]
         parts += (
             fields["softcap"] is None,
             fields["seed"] is None,
@@ -59,14 +60,13 @@ class _AttentionSignature(Signature):
             if type(array) is not np.ndarray:
                 return None, 0
             shape = array.shape
-            if len(shape) > 1 and name in _PER_QUERY:
-                dims = shape[:-2], shape[-2] == queries, shape[-1]
-            elif len(shape) > 1 and name in _PER_KEY:
-                dims = shape[:-2], shape[-2] == keys, shape[-1]
+            if name in _WITH_ROWS and len(shape) > 1:
+                length = keys if name in _PER_KEY else queries
+                parts += name, array.dtype, shape[:-2], shape[-2] == length, shape[-1]
             else:
-                dims = _other_dims(name, shape, queries, keys)
-            is_plain = array.flags.c_contiguous or _stride_kind(array, name in self.results)
-            parts += name, dims, array.dtype, is_plain
+                parts += name, array.dtype, _other_dims(name, shape, queries, keys)
+            if name in self.results or array.strides[-1:] != (array.itemsize,):
+                parts.append(_stride_kind(array, name in self.results))
         return tuple(parts), 0
 
 
@@ -79,13 +79,13 @@ def _other_dims(name: str, shape: Dims, queries: int, keys: int) -> tuple[Any, .
     return shape[:-2], len(shape), rows in (1, queries), columns == keys or (columns == 1 and "one")
 
 
-def _stride_kind(array: np.ndarray, is_written: bool) -> Hashable:
-    """True for contiguous rows, as for a contiguous array. Kernels take any steps between rows."""
+def _stride_kind(array: np.ndarray, is_written: bool) -> str:
+    """Kernels take any steps between rows, but are compiled for the step along them."""
     if is_written and not has_distinct_elements(array):
         return "overlapping"
+    if not array.ndim or array.strides[-1] == array.itemsize or array.shape[-1] == 1:
+        return "contiguous"
     step = array.strides[-1]
-    if step == array.itemsize or array.shape[-1] == 1:
-        return True
     return "strided" if step >= 0 and step % array.itemsize == 0 else "irregular"
 
 
@@ -177,8 +177,8 @@ def attention(
     `mask` broadcasts to [..., H, L, S]: a float one is then added, and a bool one keeps its True
     entries. `sinks` has one logit for each head, which joins only the denominator.
 
-    `key_lengths` says how many keys, n, each sequence has. Query i stands at p = i + `query_offset`,
-    by default i + n - L. `causal` keeps the keys j <= p, and `window=(left, right)` those from
+    `key_lengths` says how many keys, n, each sequence has. Query i stands at p = i + n - L, or at
+    i + `query_offset`. `causal` keeps the keys j <= p, and `window=(left, right)` those from
     p - left to p + right, with None for an open side. A row with no key left gives 0.
 
     `dropout` is the chance that a probability is dropped, and needs an integer `seed`. With

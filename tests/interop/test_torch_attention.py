@@ -78,7 +78,7 @@ def test_bad_arguments():
         attend(query, key, value)
     with pytest.raises(prim.InvalidArguments, match="dropout"):
         attend(query, query, query, dropout_p=1.5)
-    with pytest.raises(prim.InvalidArguments, match="key: expected a torch.Tensor"):
+    with pytest.raises(prim.InvalidArguments, match=r"key: expected a torch\.Tensor"):
         attend(query, None, value)
 
 

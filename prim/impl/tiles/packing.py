@@ -7,12 +7,15 @@ import attrs
 from prim.desc.data_type import DataType
 from prim.impl.tiles.matrix import Matrix, pieces
 from prim.impl.vector import lanes
-from prim.impl.vector.control import loop
+from prim.impl.vector.control import loop, when
 from prim.impl.vector.convert import Narrowing
 from prim.impl.vector.emitter import F32, I32
 from prim.impl.vector.pointer import Pointer, VectorType
 from prim.impl.vector.sweep import sweep
 from prim.impl.vector.value import Value, ValueLike, minimum, where
+
+# Rows that lie a multiple of this apart share a few sets of a first-level cache, on every CPU.
+_COLLIDING_STEP = 1024
 
 RowFinder = Callable[[Value], Pointer]
 """Gives the start of a row, from its number. The rows need not be evenly spaced."""
@@ -48,6 +51,17 @@ def transpose(tile: Matrix, target: Matrix, rows: Value, columns: Value) -> None
             square = [tile.at(row + line, column).load() for line in range(size)]
             for line, vector in enumerate(lanes.transpose(square)):
                 target.at(column + line, row).store(0, vector)
+
+
+def read_down(block: Matrix, tile: Matrix, rows: Value, columns: Value) -> Matrix:
+    """A block's transpose, in place unless its rows would push each other out of the cache."""
+    collides = (block.row_step % _COLLIDING_STEP == 0) & (block.row_step != tile.row_step)
+    with when(collides):
+        load_rows(block.at, tile, rows, columns)
+    address = where(collides, tile.first.as_integer(), block.first.as_integer())
+    first = Pointer.at(address, tile.first.data_type, tile.first.vector)
+    row_step = where(collides, tile.row_step, block.row_step)
+    return Matrix(first, row_step, tile.column_step).transposed()
 
 
 @attrs.frozen

@@ -39,8 +39,8 @@ def scaled_dot_product_attention(
     """As torch.nn.functional.scaled_dot_product_attention, for CPU tensors.
 
     `window`, `query_offset`, `key_lengths`, `softcap` and `sinks` are `prim.attention`'s. With
-    `is_causal`, the offset defaults to 0, as in PyTorch. A float `attn_mask` and the sinks get their
-    gradients. The dropout's seed comes from PyTorch's generator. Bad arguments raise
+    `is_causal`, the offset defaults to 0, as in PyTorch. A float `attn_mask` and the sinks get
+    their gradients. The dropout's seed comes from PyTorch's generator. Bad arguments raise
     InvalidArguments, and a second derivative raises too.
     """
     for name, tensor in (("query", query), ("key", key), ("value", value)):
@@ -93,14 +93,11 @@ def _autocast(tensor: Tensor) -> Tensor:
 def _broadcast(query: Tensor, key: Tensor, value: Tensor, groups: bool) -> tuple[Tensor, ...]:
     """PyTorch lets any of the three broadcast, and lets key and value differ in their heads."""
     tensors = query, key, value
-    if (
-        query.dim() == key.dim()
-        and query.shape[:-3] == key.shape[:-3]
-        and key.shape[:-2] == value.shape[:-2]
-    ):
-        if groups or query.shape[:-2] == key.shape[:-2]:
-            check_dims(query.shape, key.shape, value.shape)
-            return tensors
+    has_same_batch = query.dim() == key.dim() and query.shape[:-3] == key.shape[:-3]
+    has_fitting_heads = groups or query.shape[:-2] == key.shape[:-2]
+    if has_same_batch and has_fitting_heads and key.shape[:-2] == value.shape[:-2]:
+        check_dims(query.shape, key.shape, value.shape)
+        return tensors
     heads = heads_of(query.shape)
     if groups:
         key, value = (_with_heads(each, heads) for each in (key, value))

@@ -1,8 +1,8 @@
 """The counter-based generator that decides which probabilities are dropped.
 
-A row's counter adds up its indices, each times the weight of its axis. The counter and the seed give
-the row two 32-bit words, and those and a key's index give 32 random bits. The entry is kept if the
-bits, as a signed integer, reach `dropout * 2^32 - 2^31`, rounded down.
+A row's counter adds up its indices, each times the weight of its axis. The counter and the seed
+give the row two 32-bit words, and those and a key's index give 32 random bits. The entry is kept if
+the bits, as a signed integer, reach `dropout * 2^32 - 2^31`, rounded down.
 
 The functions work alike on NumPy's unsigned integers and on a kernel's values.
 """

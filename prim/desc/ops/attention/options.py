@@ -6,7 +6,6 @@ from typing import Any
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
 from prim.desc.ops.labels import checked_softcap
-from prim.desc.ops.softmax import checked_causal
 
 Window = tuple[int | None, int | None]
 FARTHEST_OFFSET = 2**40
@@ -50,7 +49,7 @@ def checked_query_offset(value: Any) -> int | None:
 
 
 def checked_dropout(value: Any) -> float:
-    chance = checks.real("dropout", value)
+    chance = value if type(value) is float else checks.real("dropout", value)
     if not 0 <= chance < 1:
         raise InvalidArguments(f"dropout: expected at least 0 and less than 1, got {chance}")
     return chance
@@ -67,19 +66,19 @@ def checked_return_logsumexp(value: Any) -> bool:
 
 def most_few_queries(group: int) -> int:
     """Up to so many queries are planned as decoding, if `group` heads share a key head."""
-    return max(16 // max(group, 1), 2)
+    return 16 // group if 0 < group <= 8 else 2
 
 
 def key_capacity(keys: int) -> int:
-    """The backward pass has room for so many keys' gradients, so that few plans serve all lengths."""
+    """The backward pass has room for so many keys, so that few plans serve all lengths."""
     return max(1 << (keys - 1).bit_length(), 256)
 
 
 _OPEN_SIDE = 2.0**50
 
 
-def _optional_number(value: float | None) -> tuple[float, float]:
-    return (0.0, 0.0) if value is None else (float(value), 1.0)
+def _optional_number(check: Callable[[Any], Any]) -> Callable[[Any], tuple[float, float]]:
+    return lambda value: (0.0, 0.0) if value is None else (float(check(value)), 1.0)
 
 
 def _window_numbers(value: Any) -> tuple[float, ...]:
@@ -90,16 +89,18 @@ def _window_numbers(value: Any) -> tuple[float, ...]:
 
 
 def _seed_numbers(value: Any) -> tuple[float, float]:
+    if value is None:
+        return 0.0, 0.0
     high, low = divmod(checked_seed(value) or 0, 2**32)
     return float(low), float(high)
 
 
 NUMBERS: dict[str, Callable[[Any], tuple[float, ...]]] = {
-    "scale": lambda value: _optional_number(checked_scale(value)),
-    "causal": lambda value: (float(checked_causal(value)),),
+    "scale": _optional_number(checked_scale),
+    "causal": lambda value: (float(checks.flag("causal", value)),),
     "window": _window_numbers,
-    "query_offset": lambda value: _optional_number(checked_query_offset(value)),
-    "softcap": lambda value: (checked_softcap(value) or 1.0,),
+    "query_offset": _optional_number(checked_query_offset),
+    "softcap": lambda value: (1.0 if value is None else checked_softcap(value) or 1.0,),
     "dropout": lambda value: (checked_dropout(value),),
     "seed": _seed_numbers,
 }

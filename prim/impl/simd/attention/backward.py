@@ -1,8 +1,8 @@
 """The gradients of the queries, the keys and the values, in one pass over the scores.
 
-A worker takes one key head, and adds up its gradients in scratch over all the blocks of queries that
-use it. Once no head is left, it helps the others with their blocks. The blocks add to each block of
-keys in turn, so the order of the sums does not depend on who computes them.
+A worker takes one key head, and adds up its gradients in scratch over all the blocks of queries
+that use it. Once no head is left, it helps the others with their blocks. The blocks add to each
+block of keys in turn, so the order of the sums does not depend on who computes them.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from prim.impl.simd.attention.queries import Place, Queries
 from prim.impl.simd.attention.score_gradients import ScoreGradients
 from prim.impl.simd.attention.scores import key_columns, rows_at_once
 from prim.impl.tiles.matrix import Matrix, pieces
-from prim.impl.tiles.packing import store_rows, transpose
+from prim.impl.tiles.packing import read_down, store_rows, transpose
 from prim.impl.tiles.product import Size, add_to, multiply
 from prim.impl.tiles.sharing import Counter, pause
 from prim.impl.tiles.tensor import Index
@@ -25,7 +25,7 @@ from prim.impl.vector.value import Value, ValueLike, minimum, where
 
 TILES = 17
 NEXT_HEAD, FINISHED_HEADS, FIRST_TICKETS = range(3)
-"""The counters. Each slot's tickets hold 1 + its head in the upper half, and a task in the lower."""
+"""The counters. A slot's tickets hold 1 + its head in the upper half, and a task in the lower."""
 
 
 class _Slot:
@@ -182,7 +182,7 @@ def _differentiate_block(call: Call, place: Place, next_place: Place, turns: _Tu
         multiply(
             key_columns(call, key_matrix, keys, call.head_size, head_tile)
             if packing.in_pairs
-            else scores.key_rows.transposed(),
+            else read_down(scores.key_rows, head_tile, keys.count, call.head_size),
             packing.words(of_products_down),
             Size(call.head_size, queries.count, packing.depth(keys.count)),
             add_to(of_queries),

@@ -101,7 +101,7 @@ def _exponentiate(scores: KeysAcross, softmax: RunningSoftmax, keys: Keys) -> No
 
 
 class _Piece:
-    """The partial results of one piece of the keys: a row of sums, a top and a total for a query."""
+    """The partial results of one piece of the keys: for each query, its sums, top and total."""
 
     def __init__(self, call: Call, number: Value) -> None:
         self._call = call

@@ -8,7 +8,7 @@ from prim.impl.simd.attention.call import Call
 from prim.impl.simd.attention.mask import load_bias
 from prim.impl.simd.attention.queries import Keys, Queries
 from prim.impl.tiles.matrix import Matrix, rounded_up
-from prim.impl.tiles.packing import transpose
+from prim.impl.tiles.packing import read_down, transpose
 from prim.impl.tiles.prefetch import Streaming, Wishes
 from prim.impl.tiles.product import (
     Size,
@@ -114,7 +114,7 @@ class Scores:
 
 
 def key_rows(call: Call, matrix: Matrix, keys: Keys, size: Value, tile: Matrix) -> Matrix:
-    """Some keys or values, as the factor whose single elements are read. It is a copy if need be."""
+    """Some keys or values, as the factor whose single elements are read; a copy if need be."""
     block = matrix.starting_at(keys.start)
     is_readable = block.first.data_type is call.options.real or call.options.in_pairs
     if is_readable and block.has_contiguous_rows:
@@ -125,7 +125,7 @@ def key_rows(call: Call, matrix: Matrix, keys: Keys, size: Value, tile: Matrix) 
 def key_columns(call: Call, matrix: Matrix, keys: Keys, size: Value, tile: Matrix) -> Matrix:
     """As `key_rows`, but transposed, for a product that sums over the keys."""
     if not call.options.in_pairs:
-        return key_rows(call, matrix, keys, size, tile).transposed()
+        return read_down(key_rows(call, matrix, keys, size, tile), tile, keys.count, size)
     block = matrix.starting_at(keys.start)
     return call.packing.pack_down(block.at, tile, keys.count, size).transposed()
 
