@@ -35,7 +35,11 @@ _SHORT = _cases((262144, 2), (256, 10), (8192, 64))
 _IN_CACHE = _cases((128, 300), (96, 1000), (16, 4096), (1, 128256))
 _LARGE = _cases((1024, 1001), (12, 512, 512), (64, 50257), (512, 50257))
 _SEGMENTATION = _cases((2, 19, 128, 256), axis=1)
-_STRIDED = [*_SEGMENTATION, *_cases((448, 16, 28, 28), axis=1), *_cases((4096, 256), (5000, 200), axis=0)]
+_STRIDED = [
+    *_SEGMENTATION,
+    *_cases((448, 16, 28, 28), axis=1),
+    *_cases((4096, 256), (5000, 200), axis=0),
+]
 _FORWARD = _SHORT + _IN_CACHE + _LARGE + _STRIDED
 _TYPICAL = _cases((8192, 64), (96, 1000), (64, 50257))
 _VOCABULARIES = _cases((256, 1000), (128, 151936))

@@ -34,6 +34,7 @@ TABLES = {
     "busy": Table(on_one_thread=False),
     "torch_bridge": Table(on_one_thread=False, needs=("PyTorch",)),
     "row_functions": Table(on_one_thread=False, needs=("PyTorch",)),
+    "attention_tasks": Table(on_one_thread=False, needs=("PyTorch",)),
     "tasks": Table(on_one_thread=False, needs=("PyTorch",)),
     "scale": Table(on_one_thread=False),
 }

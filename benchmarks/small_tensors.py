@@ -27,7 +27,7 @@ def _compared(runs: dict[str, Callable[[], Any]]) -> str:
 
 
 def lines() -> Iterator[tuple[str, str]]:
-    for rows, classes in ((32, 10), (128, 1000)):
+    for rows, classes in ((32, 10), (100, 1200)):
         x = 3 * torch.randn(rows, classes)
         for name, second in (("softmax", -1), ("cross_entropy", torch.randint(classes, (rows,)))):
             functions = {"prim": getattr(prim_torch, name), "PyTorch": getattr(F, name)}

@@ -1,5 +1,6 @@
 """prim.interop.torch beside torch.nn.functional: time, memory, and sharing the threads."""
 
+import ctypes
 import functools
 import re
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ def _extra_peak_megabytes(run: Callable[[], Any]) -> float:
     def kilobytes(field: str) -> int:
         return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed earlier would be used unseen
     Path("/proc/self/clear_refs").write_text("5")  # Linux: reset the high-water mark
     before = kilobytes("VmRSS")
     run()
@@ -92,21 +94,21 @@ def _linear_lines(target: Any) -> Iterator[tuple[str, str]]:
 
 
 def _attention_lines() -> Iterator[tuple[str, str]]:
-    tensors = [torch.randn(4, 12, 512, 64, requires_grad=True) for _ in range(3)]
-    bias = torch.full((512, 512), -torch.inf).triu(1)
-    ways = {
-        "prim": lambda q, k, v: prim_torch.softmax(q @ k.mT, -1, temperature=8.0, causal=True) @ v,
-        "eager": lambda q, k, v: torch.softmax((q @ k.mT).div_(8).add_(bias), -1) @ v,
-        "`scaled_dot_product_attention`": functools.partial(
-            F.scaled_dot_product_attention, is_causal=True
-        ),
-    }
-    runs = {
-        who: _gradients(lambda *given, attend=attend: attend(*given).square().sum(), *tensors)
-        for who, attend in ways.items()
-    }
-    case = "causal attention and backward, 4x12x512x64"
-    yield case, _compared(_checked(runs, rtol=1e-3, atol=1e-3), "ms", 1e3)
+    if not Path("/proc/self/clear_refs").exists():
+        return
+    tensors = [torch.randn(1, 4, 8192, 64, requires_grad=True) for _ in range(3)]
+
+    def step(module: Any) -> Callable[[], Any]:
+        attend = functools.partial(
+            module.scaled_dot_product_attention, dropout_p=0.1, is_causal=True
+        )
+        return _gradients(lambda *given: attend(*given).square().sum(), *tensors)
+
+    step(prim_torch)()  # or the compiler's memory would count
+    peaks = {"prim": _extra_peak_megabytes(step(prim_torch))}
+    peaks["PyTorch"] = _extra_peak_megabytes(step(F))
+    case = "causal attention with dropout, and backward, 1x4x8192x64: extra peak memory"
+    yield case, _compared(peaks, "MB")
 
 
 def _thread_lines() -> Iterator[tuple[str, str]]:

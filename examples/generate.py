@@ -1,4 +1,4 @@
-"""Generates text with Transformers' sampling and with prim's, in turns, and times both."""
+"""Generates text with Transformers' attention and sampling and with prim's, and times both."""
 
 import argparse
 import statistics
@@ -15,8 +15,9 @@ OPTIONS = {"temperature": 0.8, "top_k": 0, "top_p": 0.9}
 ROUNDS = 5
 
 
-def compare(model: Any, tokenizer: Any, batch: int, tokens: int) -> None:
-    inputs = tokenizer([PROMPT] * batch, return_tensors="pt")
+def compare(model: Any, tokenizer: Any, prompt: str, batch: int, tokens: int) -> None:
+    inputs = tokenizer([prompt] * batch, return_tensors="pt")
+    attention = {"Transformers": "sdpa", "prim": "prim"}
     ways = {
         "Transformers": {"do_sample": True, **OPTIONS},
         "prim": {"do_sample": False, "logits_processor": [Sampler(**OPTIONS, rng=0)]},
@@ -25,6 +26,7 @@ def compare(model: Any, tokenizer: Any, batch: int, tokens: int) -> None:
     texts = {}
     for _ in range(ROUNDS):
         for name, sampling in ways.items():
+            model.set_attn_implementation(attention[name])
             start = time.perf_counter()
             output = model.generate(
                 **inputs,
@@ -46,12 +48,13 @@ def main() -> None:
         "--model", default="distilbert/distilgpt2", help="or HuggingFaceTB/SmolLM2-135M-Instruct"
     )
     parser.add_argument("--tokens", type=int, default=24)
+    parser.add_argument("--prompt", default=PROMPT, help="the longer, the more attention counts")
     arguments = parser.parse_args()
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).eval()
     for batch in (1, 16):
-        compare(model, tokenizer, batch, arguments.tokens)
+        compare(model, tokenizer, arguments.prompt, batch, arguments.tokens)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A few fine-tuning steps of distilgpt2, with its own loss and with prim's fused one."""
+"""A few fine-tuning steps of distilgpt2, as it comes and with prim's attention and loss."""
 
 from common import TEXT, compare, load, tokens, train
 
@@ -8,6 +8,7 @@ from prim.interop.transformers import fuse_loss
 def finetune(name: str, steps: int, batch_size: int, length: int) -> str:
     model = load()
     if name == "prim":
+        model.set_attn_implementation("prim")
         fuse_loss(model)
     batch = tokens(TEXT, batch_size, length)
     return f"{name:8} {train(model, lambda: model(batch, labels=batch).loss, steps)}"

@@ -27,7 +27,7 @@ def test_classifier_learns():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("example", [thorough("norms"), "sinkhorn", "hmm"])
+@pytest.mark.parametrize("example", [thorough("norms"), "sinkhorn", "hmm", "decode"])
 def test_the_examples_that_compare_with_numpy(example):
     if example == "norms":
         pytest.importorskip("torch")
@@ -129,6 +129,7 @@ def test_the_example_plugin_uses_public_names_only():
 PAGES = [
     "README.md",
     thorough("docs/guide.md"),
+    thorough("docs/attention.md"),
     thorough("docs/losses.md"),
     thorough("docs/quantization.md"),
     thorough("docs/interop.md"),

@@ -1,0 +1,202 @@
+"""attn_implementation="prim" beside "eager", on tiny random models."""
+
+import copy
+import pickle
+
+import pytest
+
+from prim import Unimplemented
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+import tiny_models  # noqa: E402
+from tiny_models import LENGTH, difference, padding, results, tiny, tokens, with_prim  # noqa: E402
+
+from prim.interop import transformers as prim_transformers  # noqa: E402
+from prim.interop.transformers import Sampler, fuse_loss  # noqa: E402
+
+TOLERANCE = 1e-4
+QUICK_FAMILIES = {
+    "bert": "an encoder",
+    "modernbert": "a window on both sides",
+    "vit": "no mask",
+    "gpt2": "a decoder",
+    "llama": "grouped heads",
+    "mistral": "a sliding window",
+    "gemma2": "a softcap",
+    "gpt_oss": "sinks",
+    "deepseek_v3": "values narrower than the keys",
+    "bart": "cross-attention",
+    "whisper": "cross-attention to sound",
+    "t5": "a learnt position bias",
+}
+
+
+@pytest.fixture
+def calls(monkeypatch, simd):
+    """The key of each call that reaches prim."""
+    module = prim_transformers.attention
+    attend = module.scaled_dot_product_attention
+    keys = []
+
+    def recorded(query, key, *arguments, **options):
+        keys.append(key)
+        return attend(query, key, *arguments, **options)
+
+    monkeypatch.setattr(module, "scaled_dot_product_attention", recorded)
+    return keys
+
+
+def llama(**changes):
+    return tiny(transformers.LlamaForCausalLM, **changes)
+
+
+def assert_same_results(eager, ours, inputs):
+    assert difference(results(ours, inputs), results(eager, inputs)) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", QUICK_FAMILIES)
+def test_outputs_and_gradients_are_those_of_eager(family, calls):
+    assert tiny_models.difference_from_eager(tiny_models.case_of(family)) < TOLERANCE
+    assert calls
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", tiny_models.families("ALL_ATTENTION_FUNCTIONS"))
+def test_every_family_is_right_or_raises(family, calls):
+    case = tiny_models.case_of(family)
+    if case is None:
+        pytest.skip("no tiny model of it runs under eager")
+    try:
+        found = tiny_models.difference_from_eager(case)
+    except Unimplemented as error:
+        pytest.xfail(str(error))
+    assert found < 10 * TOLERANCE
+    if not calls:
+        pytest.skip("its tiny model does not call the interface")
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", ["Llama", "Gemma2", "GptOss"])
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_generate_gives_eagers_logits(name, cache, is_padded, calls):
+    eager = tiny(getattr(transformers, f"{name}ForCausalLM"))
+    mask = torch.ones(2, LENGTH, dtype=torch.long)
+    mask[0, :3] = not is_padded
+
+    def logits(model):
+        output = model.generate(
+            tokens(),
+            attention_mask=mask,
+            cache_implementation=cache,
+            do_sample=False,
+            min_new_tokens=8,
+            max_new_tokens=8,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        return {"logits": torch.stack(output.logits)}
+
+    assert difference(logits(with_prim(eager)), logits(eager)) < TOLERANCE
+    assert len(calls) == 8 * eager.config.num_hidden_layers
+
+
+def test_the_unused_part_of_a_static_cache_is_not_passed(calls):
+    model = with_prim(llama(num_hidden_layers=1))
+    cache = transformers.StaticCache(model.config, max_cache_len=1000)
+    with torch.no_grad():
+        for length in (LENGTH, 1, 3):
+            model(tokens(length=length), past_key_values=cache)
+    assert [key.shape[-2] for key in calls] == [LENGTH, LENGTH + 1, LENGTH + 4]
+
+
+def test_several_tokens_after_a_cache(calls):
+    eager = llama()
+    ours = with_prim(eager)
+    cache = ours(tokens()[:, :-5]).past_key_values
+    found = ours(tokens()[:, -5:], past_key_values=cache).logits
+    torch.testing.assert_close(found, eager(tokens()).logits[:, -5:], atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("marked_by", ["position_ids", "cu_seq_lens"])
+def test_packed_sequences_do_not_see_one_another(marked_by, calls):
+    eager = llama()
+    pieces = tokens(1).split([7, 1, 12], dim=1)
+    if marked_by == "position_ids":
+        marks = {"position_ids": torch.cat([torch.arange(p.shape[1]) for p in pieces])[None]}
+    else:
+        marks = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 7, 8, 20]))
+    found = with_prim(eager)(tokens(1), use_cache=False, **marks).logits
+    expected = torch.cat([eager(piece).logits for piece in pieces], dim=1)
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("is_bool", [False, True])
+def test_a_users_own_mask(is_bool, calls):
+    eager = llama()
+    visible = (torch.rand(2, 1, LENGTH, LENGTH) < 0.5) | torch.eye(LENGTH, dtype=torch.bool)
+    floats = torch.where(visible, 0.0, torch.finfo(torch.float32).min)
+    found = with_prim(eager)(tokens(), attention_mask=visible if is_bool else floats).logits
+    expected = eager(tokens(), attention_mask=floats).logits
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("keyword", ["indices", "output_attentions"])
+def test_a_keyword_that_is_not_handled_is_named(keyword):
+    attend = transformers.AttentionInterface()["prim"]
+    layer = llama().model.layers[0].self_attn
+    x = torch.randn(1, 2, 3, 4)
+    with pytest.raises(Unimplemented, match=f"{keyword}: LlamaAttention passes"):
+        attend(layer, x, x, x, None, **{keyword: True})
+
+
+def test_an_unknown_keyword_of_an_unknown_model_is_named():
+    attend = transformers.AttentionInterface()["prim"]
+    x = torch.randn(1, 2, 3, 4)
+    with pytest.raises(Unimplemented, match="alibi: Identity passes"):
+        attend(torch.nn.Identity(), x, x, x, None, alibi=x)
+
+
+def test_dropout_follows_the_seed_and_survives_checkpointing(calls):
+    plain = with_prim(llama(attention_dropout=0.3)).train()
+    checkpointed = copy.deepcopy(plain)
+    checkpointed.gradient_checkpointing_enable()
+    inputs = {"input_ids": tokens(), "attention_mask": padding(), "use_cache": False}
+    assert_same_results(plain, checkpointed, inputs)
+    assert difference(results(plain, inputs), results(plain.eval(), inputs)) > 0.01
+
+
+def test_with_fuse_loss(calls):
+    eager = llama()
+    labels = tokens().masked_fill(padding() == 0, -100)
+    labels[0, 3] = -100  # a padded position would predict it
+    inputs = {"input_ids": tokens(), "attention_mask": padding(), "labels": labels}
+    assert_same_results(eager, fuse_loss(with_prim(eager)), inputs)
+    assert calls
+
+
+def test_with_a_sampler(calls):
+    def generated(model):
+        sampler = Sampler(top_p=0.9, rng=0)
+        return model.generate(tokens(), max_new_tokens=6, logits_processor=[sampler])
+
+    eager = llama()
+    assert torch.equal(generated(with_prim(eager)), generated(eager))
+
+
+def test_a_loaded_model_can_switch_and_be_pickled(calls):
+    eager = llama()
+    ours = copy.deepcopy(eager)
+    ours.set_attn_implementation("prim")
+    inputs = {"input_ids": tokens(), "attention_mask": padding()}
+    assert_same_results(eager, pickle.loads(pickle.dumps(ours)), inputs)
+    assert calls
+
+
+@pytest.mark.thorough
+def test_a_compiled_model(simd):
+    eager = llama()
+    ours = with_prim(eager)
+    ours.compile(fullgraph=True, backend="aot_eager")
+    assert_same_results(eager, ours, {"input_ids": tokens(), "attention_mask": padding()})
