@@ -40,13 +40,18 @@ OPTION_VALUES = {
     "sources": "3",
     "top_k": "3",
     "ignore_index": "3",
+    "keys": "7",
+    "kv_heads": "2",
+    "window": "2",
 }
 
 
 @pytest.mark.parametrize("op", commands())
 def test_each_option_changes_the_problem(op, capsys):
+    shape = "4x3x5" if op.startswith("attention") else "4x5"
+
     def explained(*options):
-        main(["explain", op, "4x5", "--json", *options])
+        main(["explain", op, shape, "--json", *options])
         data = json.loads(capsys.readouterr().out)
         assert data["implementations"][-1]["accepted"]
         return data["problem"]

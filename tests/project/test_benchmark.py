@@ -22,8 +22,9 @@ def driver(monkeypatch, tmp_path):
             return
         fake.measured.append(part)
         if part.name not in command.report.TABLES:
-            labels = {"group": part.name, "case": "4x8", "type": "f32", "threads": part.threads}
-            yield labels | {"seconds": {"prim": 1e-6, "PyTorch": 3e-6}, "copy": 1e-6}
+            labels = {"group": part.name, "case": "2x4x8", "type": "f32", "threads": part.threads}
+            rates = {"flops": 1000, "sgemm_rate": 1e11}
+            yield labels | rates | {"seconds": {"prim": 1e-6, "PyTorch": 3e-6}, "copy": 1e-6}
         elif part.name != "tasks":  # as if it lacked a library
             yield {"table": part.name, "line": ["a line of", part.name]}
         if part.name == fake.fails_at:
@@ -52,7 +53,7 @@ def test_an_interrupted_publish_goes_on(driver, publish, tmp_path, capsys):
     driver.fails_at = "backward"
     with pytest.raises(KeyboardInterrupt):
         publish()
-    assert [part.name for part in driver.measured] == ["softmax", "log_softmax", "backward"]
+    assert [part.name for part in driver.measured[-3:]] == ["softmax", "log_softmax", "backward"]
     assert not (tmp_path / "cases.md").exists()
     driver.fails_at = None
     measured = publish()

@@ -155,7 +155,9 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/losses.md", "docs/sampling.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/attention.md", "docs/losses.md", "docs/sampling.md"]
+)
 def test_the_code_that_downloads_a_model_runs(page, tmp_path):
     pytest.importorskip("transformers")
     run_blocks(page, tmp_path, with_models=True)

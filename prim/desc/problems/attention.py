@@ -75,13 +75,14 @@ class _AttentionProblems(Problems):
 
     def fields_for(self, request: Request) -> dict[str, Any]:
         query = request.src
-        if query.ndims < 3:
+        if query.ndims < 2:
             raise InvalidArguments(f"shape: expected heads x queries x head size, got {query.dims}")
         fields = dict(request.options)
-        *leading, heads, queries, head_size = query.dims
+        *outer, queries, head_size = query.dims
         keys = fields.pop("keys", queries)
-        key_dims = (*leading, fields.pop("kv_heads", heads), keys, head_size)
-        key = MemoryDesc(key_dims, query.data_type, query.tag)
+        if "kv_heads" in fields:
+            outer[-1:] = [fields.pop("kv_heads")]
+        key = MemoryDesc((*outer, keys, head_size), query.data_type, query.tag)
         if "window" in fields:
             fields["window"] = fields["window"], None
         if "mask" in fields:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -49,7 +49,7 @@ class _Queries:
     def __init__(self, ctx: ExecContext, head: tuple[int, ...], queries: range) -> None:
         """`head` indexes the dims before the last two."""
         self._ctx = ctx
-        self._pd: Any = ctx.pd
+        self._pd = cast("AttentionPrimitiveDesc[Any]", ctx.pd)
         self._op = self._pd.op_desc
         self._head = head
         self._queries = queries

@@ -12,7 +12,7 @@ from prim.impl.vector.convert import Narrowing
 from prim.impl.vector.emitter import F32, I32
 from prim.impl.vector.pointer import Pointer, VectorType
 from prim.impl.vector.sweep import sweep
-from prim.impl.vector.value import Value, ValueLike, minimum, where
+from prim.impl.vector.value import Value, ValueLike, as_value, minimum, where
 
 # Rows that lie a multiple of this apart share a few sets of a first-level cache, on every CPU.
 _COLLIDING_STEP = 1024
@@ -55,12 +55,13 @@ def transpose(tile: Matrix, target: Matrix, rows: Value, columns: Value) -> None
 
 def read_down(block: Matrix, tile: Matrix, rows: Value, columns: Value) -> Matrix:
     """A block's transpose, in place unless its rows would push each other out of the cache."""
-    collides = (block.row_step % _COLLIDING_STEP == 0) & (block.row_step != tile.row_step)
+    own_step = as_value(block.row_step)
+    collides = (own_step % _COLLIDING_STEP == 0) & (own_step != tile.row_step)
     with when(collides):
         load_rows(block.at, tile, rows, columns)
     address = where(collides, tile.first.as_integer(), block.first.as_integer())
     first = Pointer.at(address, tile.first.data_type, tile.first.vector)
-    row_step = where(collides, tile.row_step, block.row_step)
+    row_step = where(collides, tile.row_step, own_step)
     return Matrix(first, row_step, tile.column_step).transposed()
 
 

@@ -42,7 +42,7 @@ class Streaming(Prefetcher):
     def __init__(self, matrix: Matrix, columns: Value, passes: Value) -> None:
         """The product reads its own matrix in so many `passes`. Rows with gaps are left alone."""
         super().__init__()
-        is_dense = matrix.row_step == columns * matrix.first.data_type.itemsize
+        is_dense = columns * matrix.first.data_type.itemsize == matrix.row_step
         self._address.value = matrix.first.as_integer()
         self._step.value = where(is_dense, pieces(as_value(LINE_BYTES), passes), 0)
 
@@ -67,7 +67,7 @@ class Wishes(Prefetcher):
 
     def add(self, matrix: Matrix, rows: ValueLike, columns: Value) -> None:
         start = matrix.first.as_integer()
-        end = where(rows > 0, start + columns * matrix.first.data_type.itemsize, 0)
+        end = where(as_value(rows) > 0, start + columns * matrix.first.data_type.itemsize, 0)
         for address in loop(start & -LINE_BYTES, end, LINE_BYTES):
             run = minimum(self._runs.value, _MOST_RUNS - 1)
             self._addresses[run] = address
@@ -78,7 +78,7 @@ class Wishes(Prefetcher):
     def begin(self, steps: Value) -> None:
         with when(self._rows_left.value <= 0):
             self._address.value = self._home
-            self._step.value = 0
+            self._step.value = as_value(0)
             with when(self._runs.value > 0):
                 self._runs.value -= 1
                 self._address.value = self._addresses[self._runs.value]

@@ -58,5 +58,5 @@ def share_tasks(
         owner = (worker + distance) % workers
         first = tasks * owner // workers
         count = tasks * (owner + 1) // workers - first
-        for number in counter_of(owner).take_while(lambda number, count=count: number < count):
+        for number in counter_of(owner).take_while(count.__gt__):
             yield first + number

@@ -37,9 +37,10 @@ def check_ignorable(module: Any, keywords: dict[str, Any]) -> None:
     for name, value in keywords.items():
         if name in _HARMLESS or value is None or value is False:
             continue
-        if name in _REFUSED or not _eager_ignores(type(module), name):
+        module_class: type = type(module)
+        if name in _REFUSED or not _eager_ignores(module_class, name):
             raise Unimplemented(
-                f"{name}: {type(module).__name__} passes this keyword, which prim's attention "
+                f"{name}: {module_class.__name__} passes this keyword, which prim's attention "
                 'does not handle; use attn_implementation="eager"'
             )
 

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function, sdpa_mask
@@ -110,5 +111,5 @@ def make_mask(
 def _used_keys(visible: Tensor | None, keys: int) -> int:
     if visible is None or not visible.is_cpu or visible[..., -1:].any():
         return keys
-    (seen,) = visible.numpy().any(axis=(0, 1, 2)).nonzero()
+    seen = np.flatnonzero(visible.numpy().any(axis=(0, 1, 2)))
     return int(seen[-1]) + 1 if seen.size else keys

@@ -8,10 +8,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from prim.desc import checks
+from prim.desc.locks import import_late
 from prim.desc.ops.rowwise.refusals import refuse
 
 
@@ -75,11 +75,16 @@ def _where(condition: Any, x: Any, y: Any) -> Any:
     return graph.apply("where", condition, x, y, is_bool=graph.are_bool(x, y))
 
 
+def _finfo(dtype: np.dtype) -> Any:
+    """Unlike NumPy's, it knows bf16 and fp8."""
+    return import_late("ml_dtypes").finfo(dtype)
+
+
 def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     if x.node.is_bool:
         return x.copy()
     if posinf is None or neginf is None:
-        largest = float(ml_dtypes.finfo(x.dtype).max)
+        largest = float(_finfo(x.dtype).max)
         posinf = largest if posinf is None else posinf
         neginf = -largest if neginf is None else neginf
     finite = np.where(x == math.inf, posinf, np.where(x == -math.inf, neginf, x))
@@ -88,7 +93,7 @@ def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = Non
 
 def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
     try:
-        ml_dtypes.finfo(np.dtype(dtype))
+        _finfo(np.dtype(dtype))
         is_float = np.dtype(dtype).kind != "c"
     except (TypeError, ValueError):
         is_float = False

@@ -1,6 +1,7 @@
 """A tile of scores: the product of queries and keys, capped, and with the hidden ones at -inf."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -151,7 +152,7 @@ class QueriesAcross(Scores):
     def cells(self, others: Value) -> Iterator[Cell]:
         for query in loop(0, self.queries.count, self.call.vector.lanes):
             for other in loop(0, others):
-                yield Cell(other, query, other, lambda table, query=query: table.load(query))
+                yield Cell(other, query, other, operator.methodcaller("load", query))
 
     def _multiply(self, keys: Keys) -> None:
         call = self.call
@@ -183,7 +184,7 @@ class KeysAcross(Scores):
         for query in loop(0, self.queries.count):
             for first in loop(0, others, lanes):
                 other = constants(I32, range(lanes)) + first
-                yield Cell(query, first, other, lambda table, query=query: table[query])
+                yield Cell(query, first, other, operator.itemgetter(query))
 
     def _multiply(self, keys: Keys) -> None:
         call = self.call
