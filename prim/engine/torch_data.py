@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import operator
 import sys
 from typing import Any
 
@@ -28,6 +29,10 @@ class TorchData(ctypes.c_char * sys.maxsize):  # type: ignore[misc]
         if self.storage.resizable():
             torch = sys.modules["torch"]
             torch.empty(0, dtype=torch.uint8, device="cpu").set_(self.storage).numpy()
+
+
+at_address = ctypes.c_char.from_address
+"""An object that can stand for an array in a launch, if the kernel reads only its address."""
 
 
 def is_torch_tensor(value: Any) -> bool:
@@ -72,6 +77,11 @@ def numpy_dtype(torch_dtype: Any) -> np.dtype:
     return np.dtype(name)
 
 
+def extent(tensor: Any) -> int:
+    """The number of elements from the tensor's first to its last."""
+    return 1 + sum(map(operator.mul, tensor.shape, tensor.stride())) - sum(tensor.stride())
+
+
 def _view(tensor: Any) -> np.ndarray:
     dtype = numpy_dtype(tensor.dtype)
     storage = tensor.untyped_storage()
@@ -81,8 +91,7 @@ def _view(tensor: Any) -> np.ndarray:
         return np.empty(tensor.shape, dtype)
     if not tensor.is_contiguous():
         strides = [stride * dtype.itemsize for stride in tensor.stride()]
-        reaches = [(size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True)]
-        nbytes = sum(reaches) + dtype.itemsize
+        nbytes = extent(tensor) * dtype.itemsize
     address = tensor.data_ptr()
     start = storage.data_ptr()
     if not start or address + nbytes > start + storage.nbytes():

@@ -47,7 +47,7 @@ class _AttentionSignature(Signature):
             size = key_capacity(keys)
         else:
             size = queries > most_few_queries(heads_of(query_dims) // (heads_of(key_dims) or 1))
-        options = self._option_values(fields)
+        options = self.option_values(fields)
         parts = [self, engine, size, not queries, not keys, options, *map(type, options)]
         parts += (
             fields["softcap"] is None,

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import attrs
 import numpy as np
@@ -22,7 +21,6 @@ from prim.functions.axes import Folding, is_single
 from prim.functions.plans import NewResult, Plan
 from prim.functions.signature import Fields, Input, Result, Signature, Tensors, same_shape
 
-_new_array: Any = np.ndarray  # as np.empty, without its dispatch
 _IMMUTABLE = (str, int, float, type(None), np.generic)
 
 
@@ -88,7 +86,7 @@ def _may_replace(signature: Signature, result: str, name: str) -> bool:
 
 def _new_result(result: Result, like: np.ndarray, shape: Dims, dtype: np.dtype) -> np.ndarray:
     if result.per_row or like.flags.c_contiguous:
-        return _new_array(shape, dtype)
+        return np.empty(shape, dtype)
     return new_like(like, dtype, shape)
 
 
@@ -107,8 +105,10 @@ def _allocator(
     if signature.varying == "lengths":
         return by_rule
     if result.shape is same_shape and example.flags.c_contiguous:
-        return lambda tensors, _: _new_array(tensors[like].shape, dtype)
-    return lambda *_: _new_array(shape, dtype, None, 0, strides)
+        return lambda tensors, _: np.empty(tensors[like].shape, dtype)
+    if example.flags.c_contiguous:
+        return lambda tensors, _: np.empty(shape, dtype)
+    return lambda tensors, _: np.ndarray(shape, dtype, strides=strides)
 
 
 class _CheckedCall:

@@ -101,7 +101,8 @@ def run(signature: Signature, arrays: Tensors, fields: Fields, choice: Choice) -
     The results are among the arrays. They are writable, and apart from the inputs or one of them.
     """
     generation = cache.generation
-    key, length = signature.key(arrays, fields, choice)
+    # Apart from the keys of unchecked calls, whose plans know which results the caller gave.
+    key, length = signature.key(arrays, fields, ("checked", choice))
     plan = cache.plans.get(key)
     if plan is not None and plan.run(arrays, fields, length):
         return plan

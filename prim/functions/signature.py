@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
+from numpy import ndarray
 
 from prim.desc.data_type import DataType, arithmetic_type, data_type_of
 from prim.desc.layout.memory_desc import MemoryDesc
@@ -97,15 +98,15 @@ class Signature:
     """
 
     leader: str = attrs.field(init=False)
-    _roles: list[tuple[str, bool]] = attrs.field(init=False)
-    _option_values: Callable[[Fields], Any] = attrs.field(init=False)
+    _per_element: set[str] = attrs.field(init=False)
+    option_values: Callable[[Fields], Any] = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
         self.leader = next(iter(self.inputs))
         tensors: dict[str, Input | Result] = {**self.inputs, **self.results}
-        self._roles = [(name, not each.per_row) for name, each in tensors.items()]
+        self._per_element = {name for name, each in tensors.items() if not each.per_row}
         names = [*self.options, *self.options][: max(len(self.options), 2)]  # two give a tuple
-        self._option_values = operator.itemgetter(*names) if names else lambda _: ()
+        self.option_values = operator.itemgetter(*names) if names else lambda _: ()
 
     def key(self, tensors: Tensors, fields: Fields, engine: Hashable) -> tuple[Hashable, int]:
         """What calls that can share a plan have in common, and this call's varying length, or 0.
@@ -113,7 +114,7 @@ class Signature:
         The key is None unless all the tensors are NumPy arrays.
         """
         leader = tensors[self.leader]
-        if type(leader) is not np.ndarray:
+        if type(leader) is not ndarray:
             return None, 0
         shape = leader.shape
         start = length = 0
@@ -123,23 +124,23 @@ class Signature:
                 length = shape[-1]
         elif self.varying and len(shape) <= MAX_NDIMS:
             length = leader.size
-        varying_dims = shape[start:] if length else None
-        options = self._option_values(fields)
+        options = self.option_values(fields)
         # With their types, since True equals 1 but is no axis.
-        key = [self, engine, capacity(length), *options, *map(type, options)]
-        for name, per_element in self._roles:
-            array = tensors.get(name)
+        key = self, engine, capacity(length), options, *map(type, options)
+        for name, array in tensors.items():
             if array is None:
-                key.append(None)
-            elif type(array) is not np.ndarray:
+                continue
+            if type(array) is not ndarray:
                 return None, 0
-            elif not array.flags.c_contiguous:
-                key += array.shape, array.strides, array.dtype
-            elif per_element and (shape := array.shape)[start:] == varying_dims:
-                key += shape[:start], "varies", array.dtype
+            if not (length and name in self._per_element and array.flags.c_contiguous):
+                key += name, array.dtype, array.shape, array.strides
+            elif array is leader:
+                key += name, array.dtype, shape[:start]
+            elif array.shape[start:] == shape[start:]:
+                key += name, array.dtype, array.shape[:start]
             else:
-                key += array.shape, None, array.dtype
-        return tuple(key), length
+                key += name, array.dtype, array.shape, None
+        return key, length
 
     def at_capacity(self, arrays: Tensors, length: int) -> dict[str, MemoryDesc]:
         """The mds to plan for, of the arrays whose length varies. None does if one is strided."""
@@ -149,9 +150,8 @@ class Signature:
         varying_dims = arrays[self.leader].shape[start:]
         found = {
             name: array
-            for name, per_element in self._roles
-            if per_element and (array := arrays.get(name)) is not None
-            if array.shape[start:] == varying_dims
+            for name, array in arrays.items()
+            if name in self._per_element and array.shape[start:] == varying_dims
         }
         if not all(array.flags.c_contiguous for array in found.values()):
             return {}

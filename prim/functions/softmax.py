@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from prim.desc import checks
 from prim.desc.data_type import data_type_of
 from prim.desc.errors import InvalidArguments
 from prim.desc.ops.row_options import TEMPERATURE
@@ -16,6 +15,7 @@ from prim.desc.ops.softmax import (
     checked_algorithm,
     checked_causal,
     checked_masked_rows,
+    checked_temperature,
 )
 from prim.functions.arguments import as_reals, check_shape, is_per_row, per_row
 from prim.functions.axes import Axis, axes_of
@@ -32,7 +32,14 @@ from prim.functions.signature import (
 )
 
 MASK = Input("mask", as_reals, optional=True)
-TEMPERATURE_NUMBER = {"temperature": lambda value: (checks.positive("temperature", value),)}
+
+
+def _temperature(value: Any) -> tuple[float]:
+    """The launch itself refuses a float that is out of range."""
+    return (value,) if type(value) is float else (checked_temperature(value),)
+
+
+TEMPERATURE_NUMBER = {"temperature": _temperature}
 
 
 def _prepare(inputs: Tensors, fields: Fields) -> None:

@@ -318,3 +318,11 @@ def test_limits_are_refused_without_reading_on():
     ):
         with pytest.raises(InvalidArguments, match=f"at most {limit} "):
             call()
+
+
+def test_a_plan_for_new_results_does_not_vouch_for_an_out(simd):
+    read_only = np.zeros(SMALL.shape, np.float16)
+    read_only.flags.writeable = False
+    prim.convert(SMALL, prim.DataType.f16)
+    with pytest.raises(InvalidArguments, match="writable"):
+        prim.convert(SMALL, prim.DataType.f16, out=read_only)

@@ -135,3 +135,20 @@ def test_jagged_tensors_and_fx_tracing_are_refused():
         P.softmax(jagged, -1)
     with pytest.raises(prim.InvalidArguments, match="got Proxy"):
         torch.fx.symbolic_trace(lambda x: P.softmax(x, -1))
+
+
+@pytest.mark.parametrize("layout", [lambda x: x[1:], lambda x: x.T, lambda x: x[1:, ::2]])
+def test_a_repeated_call_makes_no_numpy_views(simd, monkeypatch, layout):
+    P.softmax(layout(torch.randn(4, 10)), -1, temperature=2.0)
+    monkeypatch.delattr("prim.interop.torch.bridge.from_torch")
+    x = layout(torch.randn(4, 10))
+    assert_close(P.softmax(x, -1, temperature=3.0), (x.double() / 3).softmax(-1).float())
+
+
+@pytest.mark.parametrize("bytes_left", [0, 156])
+def test_a_repeated_call_refuses_a_storage_that_has_shrunk(simd, bytes_left):
+    x = torch.randn(4, 10)[1:]
+    P.softmax(x, -1)
+    x.untyped_storage().resize_(bytes_left)
+    with pytest.raises(prim.InvalidArguments, match="storage does not hold"):
+        P.softmax(x, -1)

@@ -94,7 +94,8 @@ def _softmax(
     temperature: float = 1.0,
     mask: Tensor | None = None,
 ) -> Tensor:
-    fields = _fields(dim, is_log, dtype, causal, temperature) | {"masked_rows": masked_rows}
+    fields = _fields(dim, is_log, dtype, causal, temperature)
+    fields["masked_rows"] = masked_rows
     return run(SOFTMAX, {"src": input, "mask": mask}, fields)["dst"]
 
 
@@ -111,9 +112,8 @@ def _softmax_backward(
     mask: Tensor | None = None,
 ) -> Tensor:
     tensors = {"dst": result, "diff_dst": grad, "mask": mask}
-    return run(SOFTMAX_BACKWARD, tensors, _fields(dim, is_log, dtype, causal, temperature))[
-        "diff_src"
-    ]
+    fields = _fields(dim, is_log, dtype, causal, temperature)
+    return run(SOFTMAX_BACKWARD, tensors, fields)["diff_src"]
 
 
 def _fields(

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import mmap
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,12 +13,13 @@ from torch import Tensor
 from prim.desc.data_type import DataType, data_type_of
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.strides import stride_order
-from prim.engine import environment, pool
+from prim.engine import cache, environment, pool
 from prim.engine.engine import Engine
 from prim.engine.threads import within_pool
-from prim.engine.torch_data import from_torch, not_on_cpu
+from prim.engine.torch_data import at_address, extent, from_torch, not_on_cpu
 from prim.functions import engines
 from prim.functions.calls import call
+from prim.functions.plans import Plan
 from prim.functions.signature import Fields, Signature, Tensors, same_shape
 
 Run = Callable[..., Tensors]
@@ -63,18 +64,66 @@ def allocate(
 def run(
     signature: Signature, tensors: Tensors, fields: Fields, keeps_order: bool = False
 ) -> Tensors:
-    """The call's results, as new tensors."""
+    """The call's results, as new tensors. The options must be in their canonical forms."""
+    choice = _choice()
+    layouts = [
+        (name, each.shape, each.stride(), each.dtype)
+        for name, each in tensors.items()
+        if each is not None
+    ]
+    key = signature, choice, keeps_order, signature.option_values(fields), *layouts
+    if (repeat := cache.plans.get(key)) and (results := repeat.run(tensors, fields)):
+        return results
+    generation = cache.generation
     results = allocate(signature, tensors, fields, keeps_order)
     arrays = {}
     for name, tensor in tensors.items():
         if tensor is not None:
             arrays[name] = from_torch(signature.inputs[name].label, tensor)
     for name, tensor in results.items():
-        arrays[name] = from_torch(
-            name, tensor if tensor.nbytes < _HUGE_PAGE else with_huge_pages(tensor)
-        )
-    call(signature, arrays, fields, _choice(), results_are_new=True)
+        arrays[name] = from_torch(name, with_huge_pages(tensor))
+    call(signature, arrays, fields, choice, results_are_new=True)
+    if signature.varying != "lengths":  # such kernels read more than the address from an array
+        plan_key, length = signature.key(arrays, fields, choice)
+        if (plan := cache.plans.get(plan_key)) and not plan.rivals:
+            repeat = _Repeat.of(plan, length, tensors, results)
+            cache.remember_plan(key, repeat, generation, len(arrays))
     return results
+
+
+class _Repeat(NamedTuple):
+    """Runs a plan on more tensors of the same layouts, without the cost of NumPy views."""
+
+    plan: Plan
+    length: int
+    inputs: list[tuple[str, int]]
+    """Each one's name, and the number of elements from its first to its last."""
+    templates: list[tuple[str, Tensor]]
+    """Each result's name, and a tensor of its layout that holds no memory."""
+
+    @classmethod
+    def of(cls, plan: Plan, length: int, tensors: Tensors, results: Tensors) -> "_Repeat":
+        inputs = [(name, extent(each)) for name, each in tensors.items() if each is not None]
+        templates = [(name, torch.empty_like(each)) for name, each in results.items()]
+        for _, template in templates:
+            template.untyped_storage().resize_(0)
+        return cls(plan, length, inputs, templates)
+
+    def run(self, tensors: Tensors, fields: Fields) -> Tensors | None:
+        """None, if the call needs a closer look."""
+        addresses = {}
+        for name, elements in self.inputs:
+            tensor = tensors[name]
+            address = tensor.data_ptr()
+            needed_bytes = (tensor.storage_offset() + elements) * tensor.itemsize
+            if not address or tensor.untyped_storage().nbytes() < needed_bytes:
+                return None
+            addresses[name] = at_address(address)
+        results = {}
+        for name, template in self.templates:
+            result = results[name] = with_huge_pages(torch.empty_like(template))
+            addresses[name] = at_address(result.data_ptr())
+        return results if self.plan.run(addresses, fields, self.length) else None
 
 
 def with_huge_pages(tensor: Tensor) -> Tensor:

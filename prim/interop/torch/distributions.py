@@ -57,7 +57,7 @@ def _logsumexp_backward(run: Run, grad: Tensor, **arguments: Any) -> Tensor:
 
 def _axis(dims: list[int]) -> Any:
     """One axis alone needs no folding."""
-    return dims[0] if len(dims) == 1 else dims
+    return dims[0] if len(dims) == 1 else tuple(dims)
 
 
 def entropy(input: Tensor, dim: int = -1, *, temperature: float = 1.0) -> Tensor:

@@ -1,6 +1,9 @@
 """Derives an op's PyTorch wiring, eager and traced, from one function."""
 
+import functools
 import inspect
+import itertools
+import operator
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -31,13 +34,17 @@ class Operator:
 
     def __init__(self, compute: Callable[..., Any], forward: "Operator | None" = None) -> None:
         """A `compute` that ends in `**arguments` takes those of the `forward` op."""
-        self._compute = compute
+        self._name = compute.__name__.lstrip("_")
         signature = inspect.signature(compute)
         _, *parameters = signature.parameters.values()
         if forward:
             parameters[-1:] = forward._parameters
         self._parameters: list[inspect.Parameter] = parameters.copy()
         self._names = [each.name for each in parameters]
+        self._in_order = operator.itemgetter(*self._names)
+        self._eagerly: Callable[..., Any] = functools.partial(compute, bridge.run)
+        if forward:
+            self._eagerly = lambda *values: compute(bridge.run, **self._by_name(values))
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self._tensors = [p.name for p in parameters if p.annotation in (Tensor, Tensor | None)]
         self._floats = [p.name for p in parameters if p.annotation in (float, float | None)]
@@ -48,7 +55,7 @@ class Operator:
             return compute(bridge.run, **self._by_name(values, Tensor.tolist))
 
         on_data.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-        name = f"prim_dnn::{compute.__name__.lstrip('_')}"
+        name = f"prim_dnn::{self._name}"
         self._op = torch.library.custom_op(name, on_data, mutates_args=(), device_types="cpu")
         self._op.register_fake(lambda *values: compute(bridge.allocate, **self._by_name(values)))
         self._apply_with_autograd: Callable[..., Any] = self._op
@@ -56,20 +63,22 @@ class Operator:
     def __call__(self, **arguments: Any) -> Any:
         """It ignores keywords that it does not take, so all that was saved can be passed."""
         given = self._defaults | arguments
-        own = {name: given[name] for name in self._names}
-        tensors = [own[name] for name in self._tensors]
-        if torch.compiler.is_compiling() or not eager.is_eager(tensors):
-            return self._through_op(own)
+        if torch.compiler.is_compiling():
+            return self._through_op(given)
+        tensors = [given[name] for name in self._tensors]
+        if not eager.is_eager(tensors):
+            return self._through_op(given)
         for name in self._floats:
-            if type(own[name]) is Tensor:  # the forward pass of this backward one had `numbers`
-                return self._through_op(own)
+            if type(given[name]) is Tensor:  # the forward pass of this backward one had `numbers`
+                return self._through_op(given)
         if torch.is_grad_enabled():
             for tensor in tensors:
                 if tensor is not None and tensor.requires_grad:
-                    return self._apply_with_autograd(*own.values())
-        return self._compute(bridge.run, **own)
+                    return self._apply_with_autograd(*self._in_order(given))
+        return self._eagerly(*self._in_order(given))
 
-    def _through_op(self, arguments: Arguments) -> Any:
+    def _through_op(self, given: Arguments) -> Any:
+        arguments = {name: given[name] for name in self._names}
         tensors = {name: arguments[name] for name in self._tensors if arguments[name] is not None}
         check_traceable(tensors)
         floats = [name for name in self._floats if arguments[name] is not None]
@@ -116,21 +125,23 @@ class Operator:
             )
 
         def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-            needs = dict(zip([*self._names, "numbers"], ctx.needs_input_grad, strict=False))
-            needed = [name for name, is_needed in needs.items() if is_needed]
-            saved = ctx.saved | dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-            found = {} if grad is None else gradients(saved, needed, grad)
-            return tuple(
-                [found.get(name) if is_needed else None for name, is_needed in needs.items()]
-            )
+            needs = ctx.needs_input_grad
+            in_order = [None] * len(needs)
+            if grad is not None:
+                needed = list(itertools.compress(self._names, needs))
+                saved = ctx.saved | dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+                found = gradients(saved, needed, grad)
+                for name in needed:
+                    in_order[self._names.index(name)] = found.get(name)
+            return tuple(in_order)
 
         def forward(ctx: Any, *inputs: Any) -> Any:
-            output = self._compute(bridge.run, **self._by_name(inputs))
+            output = self._eagerly(*inputs)
             setup_context(ctx, inputs, output)
             return output
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        name = self._compute.__name__.title().replace("_", "")
+        name = self._name.title().replace("_", "")
         self._apply_with_autograd = eager.applier(type(name, (torch.autograd.Function,), methods))
         self._op.register_autograd(backward, setup_context=setup_context)
 
