@@ -78,7 +78,7 @@ def _next_token(dtype: torch.dtype) -> Iterator[tuple[str, str]]:
         _SMOL, attn_implementation="prim", dtype="float32"
     )
     with torch.inference_mode():
-        layers = reader(_tokens(1, _PROMPT_TOKENS)).past_key_values.layers
+        layers = reader(_tokens(1, _PROMPT_TOKENS)).cache.layers
     empty_caches = {
         "dynamic": transformers.DynamicCache(config=config),
         "static": transformers.StaticCache(config, _PROMPT_TOKENS + _SPARE_TOKENS),
@@ -90,7 +90,7 @@ def _next_token(dtype: torch.dtype) -> Iterator[tuple[str, str]]:
             for index, layer in enumerate(layers):
                 cache.update(layer.keys.to(dtype), layer.values.to(dtype), index)
             token = _tokens(1, 1)
-            return lambda: model(token, past_key_values=cache).logits
+            return lambda: model(token, cache=cache).logits
 
         name = "f32" if dtype == torch.float32 else "bf16"
         task = f"a token of SmolLM2-135M after {_PROMPT_TOKENS}, {name}, {kind} cache"

@@ -107,15 +107,15 @@ def test_the_unused_part_of_a_static_cache_is_not_passed(calls):
     cache = transformers.StaticCache(model.config, max_cache_len=1000)
     with torch.no_grad():
         for length in (LENGTH, 1, 3):
-            model(tokens(length=length), past_key_values=cache)
+            model(tokens(length=length), cache=cache)
     assert [key.shape[-2] for key in calls] == [LENGTH, LENGTH + 1, LENGTH + 4]
 
 
 def test_several_tokens_after_a_cache(calls):
     eager = llama()
     ours = with_prim(eager)
-    cache = ours(tokens()[:, :-5]).past_key_values
-    found = ours(tokens()[:, -5:], past_key_values=cache).logits
+    cache = ours(tokens()[:, :-5]).cache
+    found = ours(tokens()[:, -5:], cache=cache).logits
     torch.testing.assert_close(found, eager(tokens()).logits[:, -5:], atol=1e-5, rtol=1e-4)
 
 
