@@ -20,6 +20,7 @@ from prim.impl.vector.value import Value, ValueLike, as_value, maximum, minimum,
 
 _BLOCK = 12  # so many additions in a row cannot lose a millionth of an f32 sum
 _PREFETCH_BYTES = 128
+_PREFETCH_ELEMENTS = 8
 
 
 class Across(Rows):
@@ -34,6 +35,7 @@ class Across(Rows):
         self.direct = [tensor for tensor in self.tensors.values() if tensor.access is Access.UNIT]
         self.is_wide = layout.width > UNROLL
         self.overlaps = bool(self.direct) and not self.is_wide
+        self.is_tall = layout.long and self.overlaps
         self.tiles = {
             name: self.scratch(f"tile_{name}", 0, tensor.data_type)
             for name, tensor in self.tensors.items()
@@ -96,7 +98,7 @@ class Across(Rows):
         for j in loop(start, stop):
             for lane in self._first_lanes():
                 at = _AcrossStep(self, j, lane, patch)
-                if prefetch:
+                if prefetch and not self.is_tall:
                     at.prefetch()
                 yield at
                 at.flush()
@@ -221,6 +223,7 @@ class _AcrossStep(Step):
         return [first + part * rows.lanes for part in range(self.parts)]
 
     def _read(self, name: str) -> Value:
+        self._prefetch_later_element(name)
         return Value.join(pointer.read(0, self._rows.lanes) for pointer in self._pointers(name))
 
     def store(self, name: str, x: Value, narrowing: Narrowing = Narrowing.MAY_FLUSH) -> None:
@@ -239,6 +242,7 @@ class _AcrossStep(Step):
         sums[self.j] += sum_lanes(Value.join(terms)).lane(0)
 
     def write(self, name: str, stored: Value) -> None:
+        self._prefetch_later_element(name)
         pointers = self._pointers(name)
         if name in self._rows.tiles or not self._rows.overlaps:
             pointers[0].write(0, stored)
@@ -255,6 +259,15 @@ class _AcrossStep(Step):
     def visible(self, x: Value, fill: float) -> Value:
         limits = self._rows.limits
         return x if limits is None else where(self[limits] > self.j, x, fill)
+
+    def _prefetch_later_element(self, name: str) -> None:
+        """A tall strip outgrows the cache, so each pass has to fetch it again."""
+        rows = self._rows
+        tensor = rows.tensors[name]
+        if rows.is_tall and tensor.access is Access.UNIT:
+            first = self._pointers(name)[0] + _PREFETCH_ELEMENTS * tensor.step
+            first.prefetch(count=rows.pitch)
+            first.prefetch(rows.pitch - 1)  # an unaligned strip ends in one more line
 
     def prefetch(self) -> None:
         """The next strip; or, if it is wide, the inputs' element j + 1."""
