@@ -62,7 +62,7 @@ class Operator:
 
     def __call__(self, **arguments: Any) -> Any:
         """It ignores keywords that it does not take, so all that was saved can be passed."""
-        given = self._defaults | arguments
+        given = {**self._defaults, **arguments}  # PyTorch 2.7 cannot trace dict | dict
         if torch.compiler.is_compiling():
             return self._through_op(given)
         tensors = [given[name] for name in self._tensors]
