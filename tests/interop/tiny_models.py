@@ -134,7 +134,11 @@ def _batches(model):
     if "decoder_input_ids" in takes:
         inputs["decoder_input_ids"] = tokens(length=LENGTH - 2)
     if "attention_mask" in takes and "input_ids" in inputs:
-        return [inputs, inputs | {"attention_mask": padding()}]
+        mask = padding()
+        if is_contrastive or config.model_type.startswith("videoprism"):
+            # Their results include left padding, which sees no key. Eager lets it see them all.
+            mask[0] = 1
+        return [inputs, inputs | {"attention_mask": mask}]
     if "attention_mask" in takes and "input_values" in inputs:
         return [inputs, inputs | {"attention_mask": (torch.arange(4000) < 3000).expand(2, -1)}]
     return [inputs]
