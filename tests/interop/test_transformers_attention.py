@@ -75,7 +75,8 @@ def test_every_family_is_right_or_raises(family, calls):
     except KeyError as error:
         assert error.args == ("prim",)
         pytest.xfail("it looks attention up in a table of its own")
-    assert found < 10 * TOLERANCE
+    layers = getattr(case.model.config, "num_hidden_layers", None) or 2
+    assert found < 5 * layers * TOLERANCE  # each layer amplifies the rounding before it
     if not calls:
         pytest.skip("its tiny model does not call the interface")
 

@@ -3,6 +3,7 @@
 import copy
 import importlib
 import inspect
+import itertools
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import torch
 import transformers
 
 LENGTH = 20
-_MOST_PARAMETERS = 20_000_000
+_MOST_PARAMETERS = 60_000_000
 _MOST_CLASSES = 4
 _LAYERS = r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(en|de)coder_layers|depth"
 _SIZES = {
@@ -31,6 +32,13 @@ _SIZES = {
     r"linear_num_(key|value)_heads": 2,
     r"image_size": 224,
 }
+_OFTEN_UNSET = "head_dim", "num_key_value_heads", "num_experts_per_tok", "vocab_size"
+_SIZES_TO_TRY = (
+    _SIZES,
+    {names: size for names, size in _SIZES.items() if names != _LAYERS},
+    {names: size for names, size in _SIZES.items() if re.search("layers|vocab|ffn|expert", names)},
+)
+"""Some configurations hold only with all their layers, and others only with their widths."""
 
 
 class Case(NamedTuple):
@@ -47,17 +55,21 @@ def families(pattern):
     return sorted({path.parent.name for path in files if re.search(pattern, path.read_text())})
 
 
-def _shrunk(settings):
+def _is_per_layer(value, settings):
+    return isinstance(value, list) and value and len(value) == settings.get("num_hidden_layers")
+
+
+def _shrunk(settings, sizes):
     small = {}
     for name, value in settings.items():
         if isinstance(value, dict):
-            value = _shrunk(value)
+            value = _shrunk(value, sizes)
         elif type(value) is int and str(name).endswith(("token_id", "token_index")):
             value = value if value < 4 else 127
-        elif type(value) is int:
-            limits = [size for names, size in _SIZES.items() if re.fullmatch(names, str(name))]
-            value = min([value, *limits])
-        elif isinstance(value, list) and value and len(value) == settings.get("num_hidden_layers"):
+        elif type(value) is int or (value is None and name in _OFTEN_UNSET):
+            limits = [size for names, size in sizes.items() if re.fullmatch(names, str(name))]
+            value = min(limits if value is None else [value, *limits], default=None)
+        elif _LAYERS in sizes and _is_per_layer(value, settings):
             other = next((each for each in value if each != value[0]), value[0])
             value = [value[0], other]  # two kinds of layer, if there are two
         small[name] = value
@@ -65,14 +77,14 @@ def _shrunk(settings):
         small["num_key_value_heads"] = small.get("num_attention_heads")
         small.pop("head_dim", None)
         small.pop("qk_head_dim", None)
-    if "mrope_section" in small:
+    if "mrope_section" in small and sizes is _SIZES:
         small["mrope_section"] = [2, 3, 3]
     return small
 
 
-def tiny(model_class, **changes):
+def tiny(model_class, sizes=_SIZES, **changes):
     """The model under "eager", with weights large enough for attention to matter."""
-    settings = _shrunk(model_class.config_class().to_dict()) | changes
+    settings = _shrunk(model_class.config_class().to_dict(), sizes) | changes
     config = model_class.config_class.from_dict(settings)
     with torch.device("meta"):
         size = _built(model_class, config, "eager").num_parameters()
@@ -178,9 +190,9 @@ def _model_classes(family):
 
 def case_of(family):
     """The first of the family's models that runs under "eager", or None."""
-    for model_class in _model_classes(family):
+    for sizes, model_class in itertools.product(_SIZES_TO_TRY, _model_classes(family)):
         try:
-            model = tiny(model_class)
+            model = tiny(model_class, sizes)
             batches = _batches(model)
             expected = [results(model, inputs) for inputs in batches]
         except Exception:  # one recipe cannot suit every family
