@@ -73,10 +73,10 @@ def test_every_family_is_right_or_raises(family, calls):
     except Unimplemented as error:
         pytest.xfail(str(error))
     except KeyError as error:
-        assert error.args == ("prim",)
+        assert error.args == ("prim",) and family in ("git", "sam", "sam_hq", "unlimited_ocr")
         pytest.xfail("it looks attention up in a table of its own")
-    layers = getattr(case.model.config, "num_hidden_layers", None) or 2
-    assert found < 5 * layers * TOLERANCE  # each layer amplifies the rounding before it
+    # Dory builds only with all its 36 layers, which amplify rounding as much under "sdpa".
+    assert found < (150 if family == "dory" else 10) * TOLERANCE
     if not calls:
         pytest.skip("its tiny model does not call the interface")
 

@@ -14,6 +14,7 @@ import transformers
 LENGTH = 20
 _MOST_PARAMETERS = 60_000_000
 _MOST_CLASSES = 4
+_READ_THEIR_PADDING = "clip", "clipseg", "metaclip_2", "xclip", "videoprism_text_model"
 _LAYERS = r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(en|de)coder_layers|depth"
 _SIZES = {
     _LAYERS: 2,
@@ -147,7 +148,7 @@ def _batches(model):
         inputs["decoder_input_ids"] = tokens(length=LENGTH - 2)
     if "attention_mask" in takes and "input_ids" in inputs:
         mask = padding()
-        if is_contrastive or config.model_type.startswith("videoprism"):
+        if config.model_type in _READ_THEIR_PADDING:
             # Their results include left padding, which sees no key. Eager lets it see them all.
             mask[0] = 1
         return [inputs, inputs | {"attention_mask": mask}]
