@@ -29,10 +29,8 @@ def _load(code: bytes, symbol: str) -> int:
     return address
 
 
-def _emulated_launcher() -> Callable[[bytes, tuple[Any, ...]], int]:
-    entry = ctypes.cast(launcher.launcher(), ctypes.c_void_p).value
-
-    def launch(program: bytes, items: tuple[Any, ...]) -> int:
+def _emulated_builtin(entry: int, program: bytes) -> Callable[[tuple[Any, ...]], int]:
+    def launch(items: tuple[Any, ...]) -> int:
         program_address = ctypes.cast(program, ctypes.c_void_p).value
         _machine.share(program_address, len(program))
         for item in (items, *items):
@@ -57,7 +55,7 @@ target.interpreter = lambda: (*_interpreter, "in Bochs")  # keeps its kernels ap
 x86.to_bfloat16 = _to_bfloat16_singly
 isa.host = lambda: (_MODEL, frozenset(TIERS[_TIER].features))
 target.load = _load
-parallel.launcher = _emulated_launcher
+launcher.builtin = _emulated_builtin
 parallel._team_size = lambda stage, threads: 1  # one CPU takes the threads' shares in turn
 
 

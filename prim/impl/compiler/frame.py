@@ -23,9 +23,13 @@ A positive status is a failure. A negative one reports the work of the later sta
 """
 
 
+def words_at(address: Value) -> Pointer:
+    return Pointer.at(address, DataType.s64, WORD)
+
+
 def first_field(address: Value) -> Value:
     """The word after a Python object's header: an array's data pointer, or a float's value."""
-    return Pointer.at(address, DataType.s64, WORD)[DATA]
+    return words_at(address)[DATA]
 
 
 class Frame:
@@ -99,7 +103,7 @@ def number(frame: Frame, name: str, index: Value | None = None) -> Value:
 
 def array_object(frame: Frame, slot: Value) -> Pointer:
     """The words of one of the launch's NumPy arrays, as `object_layout` names them."""
-    return Pointer.at(frame._arrays[slot], DataType.s64, WORD)
+    return words_at(frame._arrays[slot])
 
 
 def report_work(frame: Frame, work: Value) -> None:

@@ -1,6 +1,7 @@
 """Kernels: traced, compiled and cached once for each tier and set of options."""
 
 import enum
+import functools
 import hashlib
 import json
 import re
@@ -75,6 +76,14 @@ class Kernel:
         if not all(block.is_terminated for block in module.get_global(symbol).blocks):
             raise TypeError("a kernel must not leave a loop() by break or return")
         return str(module), (frame._parameters, frame._array_count)
+
+
+@functools.cache
+def load_function(trace: Callable[[str], tuple[str, Any]]) -> int:
+    """The address of a function that is the same on every tier."""
+    with setup_lock:
+        address, _ = load_or_compile(sources.fingerprint(trace), "portable", trace)
+    return address
 
 
 def load_or_compile(

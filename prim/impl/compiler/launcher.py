@@ -1,16 +1,14 @@
 """The native function that runs a program's stages, each on the pool or on the calling thread."""
 
-import ctypes
-import functools
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 
 from prim.desc.data_type import DataType
-from prim.desc.locks import setup_lock
-from prim.impl.compiler import sources
-from prim.impl.compiler.frame import KERNEL_TYPE, WORD, first_field
-from prim.impl.compiler.kernel import load_or_compile
+from prim.impl.compiler.builtin import builtin
+from prim.impl.compiler.frame import KERNEL_TYPE, WORD, first_field, words_at
+from prim.impl.compiler.kernel import load_function
 from prim.impl.compiler.object_layout import FIRST_ITEM, require_known_layout
 from prim.impl.compiler.team import Team, call
 from prim.impl.vector.control import Var, either, loop, when
@@ -30,13 +28,10 @@ _STAGE, _ITEMS, _STATUS, _TEAM, _TIME_SPENT, _JOB_WORDS = range(6)
 _WORK_TYPE = ir.FunctionType(VOID, [POINTER] * 4)
 
 
-@functools.cache
-def launcher() -> Any:
-    """status = launcher()(program, tuple of arrays and floats). It runs without the GIL."""
+def launcher(program: bytes) -> Callable[[tuple[Any, ...]], int]:
+    """A function that runs the program on a tuple of arrays and floats, and gives its status."""
     require_known_layout()
-    with setup_lock:
-        address, _ = load_or_compile(sources.fingerprint(trace), "portable", trace)
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.py_object)(address)
+    return builtin(load_function(trace), program)
 
 
 def trace(symbol: str) -> tuple[str, None]:
@@ -58,10 +53,6 @@ def _words(address: Any) -> Pointer:
     return Pointer(address, DataType.s64, WORD)
 
 
-def _words_at(address: Value) -> Pointer:
-    return Pointer.at(address, DataType.s64, WORD)
-
-
 def _emit_work(start: Pointer, count: Pointer, _steps: Pointer, job: Pointer) -> None:
     """Run some of the workers' shares. The signature is that of a NumPy ufunc's inner loop.
 
@@ -69,8 +60,8 @@ def _emit_work(start: Pointer, count: Pointer, _steps: Pointer, job: Pointer) ->
     of its part. The launch describes an array of one byte per worker, at address 1, so a part's
     address less 1 is the number of its first worker. The array itself is never read.
     """
-    stage = _words_at(job[_STAGE])
-    team = Team(_words_at(job[_TEAM]))
+    stage = words_at(job[_STAGE])
+    team = Team(words_at(job[_TEAM]))
     is_timed = job[_TEAM] != 0
     started = Var(0)
     with when(is_timed):
@@ -79,7 +70,7 @@ def _emit_work(start: Pointer, count: Pointer, _steps: Pointer, job: Pointer) ->
     for worker in loop(first_worker, first_worker + count[0]):
         first_task = stage[TASKS] * worker // stage[WORKERS]
         last_task = stage[TASKS] * (worker + 1) // stage[WORKERS]
-        arguments = (stage + STAGE_HEADER).address, _words_at(job[_ITEMS]).address
+        arguments = (stage + STAGE_HEADER).address, words_at(job[_ITEMS]).address
         status = call(
             stage[KERNEL], KERNEL_TYPE, *arguments, first_task.ir, last_task.ir, worker.ir
         )
@@ -107,7 +98,7 @@ def _emit_launch(work: ir.Function, program: Pointer, launch: Pointer) -> None:
         position.value += stage[WORDS]
         threads = where(reported_work.value < stage[LEAST_WORK], 1, stage[THREADS])
         job[_STATUS] = 0
-        _emit_stage(work, stage, threads, job, _words_at(program[POOL_STATE]))
+        _emit_stage(work, stage, threads, job, words_at(program[POOL_STATE]))
         with when(job[_STATUS] > 0):
             builder().ret(job[_STATUS].ir)
         reported_work.value = where(job[_STATUS] < 0, -job[_STATUS], reported_work.value)

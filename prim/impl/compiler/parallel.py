@@ -1,7 +1,6 @@
 """Binds compiled kernels to their values and to the thread pool."""
 
 import ctypes
-import functools
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -39,7 +38,7 @@ def program(
     packed = [struct.pack("3q", ctypes.addressof(pool.state), len(ranges), len(stages))]
     packed += [struct.pack("qdd", *each) for each in ranges]
     packed += [_packed(stage, threads) for stage in stages]
-    return functools.partial(launcher(), b"".join(packed))
+    return launcher(b"".join(packed))
 
 
 def _packed(stage: CompiledStage, threads: int) -> bytes:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from prim.desc.data_type import DataType
 from prim.desc.layout.tags import MAX_NDIMS
-from prim.impl.compiler.frame import WORD, Frame, array_object
+from prim.impl.compiler.frame import WORD, Frame, array_object, words_at
 from prim.impl.compiler.object_layout import DATA, NDIM, SHAPE, STRIDES
 from prim.impl.tiles.matrix import Matrix
 from prim.impl.vector.control import Var, loop
@@ -36,7 +36,7 @@ class Tensor:
         array = array_object(frame, frame.integer(type.name))
         self._first = Pointer.at(array[DATA], type.data_type, vector)
         self.rank = (array[NDIM] & 0xFFFFFFFF) + missing_axes
-        dims, strides = (Pointer.at(array[field], DataType.s64, WORD) for field in (SHAPE, STRIDES))
+        dims, strides = (words_at(array[field]) for field in (SHAPE, STRIDES))
         # Both start as zeros, which suits an axis that the array lacks.
         self._last_indices = Pointer.stack(WORD, MAX_NDIMS)
         self._strides = Pointer.stack(WORD, MAX_NDIMS)

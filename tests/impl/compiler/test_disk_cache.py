@@ -10,7 +10,7 @@ from helpers import run, run_code
 
 import prim
 from prim.engine import isa
-from prim.impl.compiler import disk, launcher, target
+from prim.impl.compiler import builtin, disk, launcher, target
 from prim.kernel import Kernel, parallel
 
 
@@ -107,9 +107,10 @@ def test_another_interpreter_does_not_share_files(folder, monkeypatch):
     assert fetch(1) == "compiler"
 
 
-def test_the_launcher_has_no_unwind_tables():
+@pytest.mark.parametrize("module", [launcher, builtin])
+def test_the_launcher_has_no_unwind_tables(module):
     """Their 32-bit relocations can abort the process on Windows."""
-    source, _ = launcher.trace("launch")
+    source, _ = module.trace("launch")
     assert not re.search(r"\.cfi_|\.seh_", target.assembly(source, "portable"))
 
 
