@@ -6,9 +6,9 @@ from typing import Any
 
 import attrs
 import numpy as np
+from numpy import ndarray
 
 from prim.desc import checks
-from prim.desc.data_type import arithmetic_type
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.strides import Dims
 from prim.desc.ops.attention.descriptors import (
@@ -27,46 +27,46 @@ from prim.desc.ops.attention.options import (
 )
 from prim.functions.arguments import as_reals, has_distinct_elements
 from prim.functions.calls import call
-from prim.functions.signature import Fields, Input, Result, Signature, Tensors
+from prim.functions.signature import PER_ROW, Arguments, Input, Result, Signature
 
 _PER_KEY = frozenset({"key", "value", "diff_key", "diff_value"})
-_WITH_ROWS = _PER_KEY | {"query", "dst", "diff_dst", "diff_query"}
+_WITH_ROWS = _PER_KEY | {"query", "out", "dst", "diff_dst", "diff_query"}
 
 
 @attrs.define(eq=False)
 class _AttentionSignature(Signature):
     """Its kernels read the two lengths and the strides on each run, so its key leaves them out."""
 
-    def key(self, tensors: Tensors, fields: Fields, engine: Hashable) -> tuple[Hashable, int]:
-        query, key = tensors["query"], tensors["key"]
-        if not (type(query) is type(key) is np.ndarray and query.ndim > 1 < key.ndim):
-            return None, 0
+    def key(self, arguments: Arguments, engine: Hashable) -> tuple[Hashable, int]:
+        query, key = arguments["query"], arguments["key"]
+        if not (type(query) is type(key) is ndarray and query.ndim > 1 < key.ndim):
+            raise TypeError
         query_dims, key_dims = query.shape, key.shape
         queries, keys = query_dims[-2], key_dims[-2]
         if self.op is AttentionBackward:
             size = key_capacity(keys)
         else:
             size = queries > most_few_queries(heads_of(query_dims) // (heads_of(key_dims) or 1))
-        options = self.option_values(fields)
-        parts = [self, engine, size, not queries, not keys, options, *map(type, options)]
+        parts = [self.token_of(*self.option_values(arguments)), engine, size, not queries, not keys]
         parts += (
-            fields["softcap"] is None,
-            fields["seed"] is None,
-            not checked_dropout(fields["dropout"]),
+            arguments["softcap"] is None,
+            arguments["seed"] is None,
+            not checked_dropout(arguments["dropout"]),
         )
-        for name, array in tensors.items():
+        for name in self.tensors:
+            array = arguments.get(name)
             if array is None:
                 continue
-            if type(array) is not np.ndarray:
-                return None, 0
+            if type(array) is not ndarray:
+                raise TypeError
             shape = array.shape
             if name in _WITH_ROWS and len(shape) > 1:
                 length = keys if name in _PER_KEY else queries
                 parts += name, array.dtype, shape[:-2], shape[-2] == length, shape[-1]
             else:
                 parts += name, array.dtype, _other_dims(name, shape, queries, keys)
-            if name in self.results or array.strides[-1:] != (array.itemsize,):
-                parts.append(_stride_kind(array, name in self.results))
+            if not array.flags.c_contiguous:
+                parts += _irregularities(array, is_written=name in self.results)
         return tuple(parts), 0
 
 
@@ -79,14 +79,14 @@ def _other_dims(name: str, shape: Dims, queries: int, keys: int) -> tuple[Any, .
     return shape[:-2], len(shape), rows in (1, queries), columns == keys or (columns == 1 and "one")
 
 
-def _stride_kind(array: np.ndarray, is_written: bool) -> str:
+def _irregularities(array: np.ndarray, is_written: bool) -> tuple[str, ...]:
     """Kernels take any steps between rows, but are compiled for the step along them."""
     if is_written and not has_distinct_elements(array):
-        return "overlapping"
-    if not array.ndim or array.strides[-1] == array.itemsize or array.shape[-1] == 1:
-        return "contiguous"
+        return ("overlapping",)
     step = array.strides[-1]
-    return "strided" if step >= 0 and step % array.itemsize == 0 else "irregular"
+    if step == array.itemsize or array.shape[-1] == 1:
+        return ()
+    return ("strided",) if step >= 0 and step % array.itemsize == 0 else ("irregular",)
 
 
 def _as_lengths(name: str, value: Any) -> np.ndarray:
@@ -96,34 +96,35 @@ def _as_lengths(name: str, value: Any) -> np.ndarray:
     return lengths if lengths.dtype in (np.int32, np.int64) else lengths.astype(np.int64)
 
 
-def _prepare(inputs: Tensors, fields: Fields) -> None:
-    check_dims(*(inputs[name].shape for name in ("query", "key", "value")))
+def _prepare(arguments: Arguments) -> None:
+    check_dims(*(arguments[name].shape for name in ("query", "key", "value")))
 
 
-def _prepare_backward(inputs: Tensors, fields: Fields) -> None:
-    _prepare(inputs, fields)
+def _prepare_backward(arguments: Arguments) -> None:
+    _prepare(arguments)
     for name in ("mask", "sinks"):
-        if fields[f"return_diff_{name}"] and name not in inputs:
+        if arguments[f"return_diff_{name}"] and name not in arguments:
             raise InvalidArguments(f"return_diff_{name}: expected the argument {name}, got None")
 
 
-def _result_shape(shape: Dims, tensors: Tensors, fields: Fields) -> Dims:
-    return (*shape[:-1], tensors["value"].shape[-1])
+def _result_shape(shape: Dims, arguments: Arguments) -> Dims:
+    return shape[:-1] + arguments["value"].shape[-1:]
 
 
-_INPUTS = {
-    **{name: Input(name, in_place=False) for name in ("query", "key", "value")},
-    "mask": Input("mask", as_reals, in_place=False, optional=True),
-    "key_lengths": Input("key_lengths", _as_lengths, in_place=False, optional=True),
-    "sinks": Input("sinks", in_place=False, optional=True),
+_REQUIRED = Input(in_place=False)
+_OPTIONAL = _REQUIRED._replace(optional=True)
+_INPUTS = dict.fromkeys(("query", "key", "value"), _REQUIRED) | {
+    "mask": _OPTIONAL._replace(convert=as_reals),
+    "key_lengths": _OPTIONAL._replace(convert=_as_lengths),
+    "sinks": _OPTIONAL,
 }
 ATTENTION = _AttentionSignature(
     AttentionForward,
     inputs=_INPUTS,
     results={
-        "dst": Result(_result_shape),
-        "logsumexp": Result(
-            lambda shape, *_: shape[:-1], arithmetic_type, per_row=True, only_if="return_logsumexp"
+        "out": Result("dst", _result_shape),
+        "logsumexp": PER_ROW._replace(
+            shape=lambda shape, _: shape[:-1], only_if="return_logsumexp"
         ),
     },
     options={"return_logsumexp": checked_return_logsumexp},
@@ -133,8 +134,7 @@ ATTENTION = _AttentionSignature(
 )
 ATTENTION_BACKWARD = _AttentionSignature(
     AttentionBackward,
-    inputs=_INPUTS
-    | {name: Input(name, in_place=False) for name in ("dst", "logsumexp", "diff_dst")},
+    inputs=_INPUTS | dict.fromkeys(("dst", "logsumexp", "diff_dst"), _REQUIRED),
     results={
         **{f"diff_{name}": Result(like=name) for name in ("query", "key", "value")},
         "diff_mask": Result(like="mask", only_if="return_diff_mask"),
@@ -185,27 +185,9 @@ def attention(
     `return_logsumexp`, the result comes in a tuple with each row's logsumexp. Bad arguments raise
     InvalidArguments before anything is written.
     """
-    tensors = {
-        "query": query,
-        "key": key,
-        "value": value,
-        "mask": mask,
-        "key_lengths": np.array(key_lengths) if type(key_lengths) is int else key_lengths,
-        "sinks": sinks,
-        "dst": out,
-    }
-    fields = {
-        "scale": scale,
-        "causal": causal,
-        "window": window,
-        "query_offset": query_offset,
-        "softcap": softcap,
-        "dropout": dropout,
-        "seed": seed,
-        "return_logsumexp": return_logsumexp,
-    }
-    results = call(ATTENTION, tensors, fields)
-    return (results["dst"], results["logsumexp"]) if return_logsumexp else results["dst"]
+    if type(key_lengths) is int:
+        key_lengths = np.array(key_lengths)
+    return call(ATTENTION, locals())
 
 
 def attention_backward(
@@ -238,27 +220,4 @@ def attention_backward(
     `return_diff_mask` adds a float mask's gradient to the tuple, and then `return_diff_sinks` that
     of the sinks. Bad arguments raise InvalidArguments.
     """
-    tensors = {
-        "query": query,
-        "key": key,
-        "value": value,
-        "mask": mask,
-        "key_lengths": key_lengths,
-        "sinks": sinks,
-        "dst": dst,
-        "logsumexp": logsumexp,
-        "diff_dst": diff_dst,
-    }
-    fields = {
-        "scale": scale,
-        "causal": causal,
-        "window": window,
-        "query_offset": query_offset,
-        "softcap": softcap,
-        "dropout": dropout,
-        "seed": seed,
-        "return_diff_mask": return_diff_mask,
-        "return_diff_sinks": return_diff_sinks,
-    }
-    results = call(ATTENTION_BACKWARD, tensors, fields)
-    return tuple(results[name] for name in ATTENTION_BACKWARD.wanted_results(fields))
+    return call(ATTENTION_BACKWARD, locals())

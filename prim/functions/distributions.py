@@ -12,21 +12,12 @@ from prim.desc.ops.labels import checked_reduction, class_axis
 from prim.functions.arguments import as_reals, check_shape
 from prim.functions.axes import Axis
 from prim.functions.calls import call
-from prim.functions.signature import (
-    LOSS,
-    PER_ROW,
-    Fields,
-    Input,
-    Result,
-    Signature,
-    Tensors,
-    unchecked,
-)
+from prim.functions.signature import LOSS, PER_ROW, Arguments, Input, Result, Signature, unchecked
 from prim.functions.softmax import TEMPERATURE_NUMBER
 
 ENTROPY = Signature(
     Entropy,
-    inputs={"src": Input("logits"), "diff_dst": Input("grad", per_row=True, optional=True)},
+    inputs={"logits": Input("src"), "grad": Input("diff_dst", per_row=True, optional=True)},
     results={"dst": PER_ROW},
     options={"axis": unchecked},
     numbers=TEMPERATURE_NUMBER,
@@ -39,30 +30,33 @@ def checked_kind(value: Any) -> str:
     return checks.choice("kind", value, ALGORITHMS)
 
 
-def _prepare_divergence(inputs: Tensors, fields: Fields) -> None:
-    check_shape("target_logits", inputs["target"], inputs["src"].shape)
-    fields["axis"] = class_axis(fields["axis"], inputs["src"].ndim)
+def _prepare_divergence(arguments: Arguments) -> None:
+    logits = arguments["logits"]
+    check_shape("target_logits", arguments["target_logits"], logits.shape)
+    arguments.update(axis=class_axis(arguments["axis"], logits.ndim), algorithm=arguments["kind"])
 
 
 DIVERGENCE = Signature(
     Divergence,
     inputs={
-        "src": Input("logits"),
-        "target": Input("target_logits"),
-        "row_mask": Input("row_mask", as_reals, per_row=True, optional=True),
-        "diff_loss": Input("grad", per_row=True, optional=True),
+        "logits": Input("src"),
+        "target_logits": Input("target"),
+        "row_mask": Input(convert=as_reals, per_row=True, optional=True),
+        "grad": Input("diff_loss", per_row=True, optional=True),
     },
     results={"loss": LOSS},
     options={
         "axis": unchecked,
-        "algorithm": checked_kind,
+        "kind": checked_kind,
         "beta": checked_beta,
         "reduction": checked_reduction,
     },
     numbers=TEMPERATURE_NUMBER,
     prepare=_prepare_divergence,
 )
-DIVERGENCE_WITH_GRADIENT = attrs.evolve(DIVERGENCE, results={"loss": LOSS, "diff_src": Result()})
+DIVERGENCE_WITH_GRADIENT = attrs.evolve(
+    DIVERGENCE, results={"loss": LOSS, "out": Result("diff_src")}
+)
 
 
 def entropy(logits: Any, axis: Axis = -1, *, temperature: float = 1.0) -> np.ndarray:
@@ -71,7 +65,7 @@ def entropy(logits: Any, axis: Axis = -1, *, temperature: float = 1.0) -> np.nda
     `axis` is an axis, several, or None for all. The result is f32 (f64 for f64 logits). A logit of
     -inf adds nothing. Bad arguments raise InvalidArguments.
     """
-    return call(ENTROPY, {"src": logits}, {"axis": axis, "temperature": temperature})["dst"]
+    return call(ENTROPY, locals())
 
 
 def divergence(
@@ -92,15 +86,7 @@ def divergence(
     ignored. `axis`, `reduction` and the result's type are as in `cross_entropy`. Bad arguments
     raise InvalidArguments.
     """
-    tensors = {"src": logits, "target": target_logits, "row_mask": row_mask}
-    fields = {
-        "algorithm": kind,
-        "beta": beta,
-        "axis": axis,
-        "temperature": temperature,
-        "reduction": reduction,
-    }
-    return call(DIVERGENCE, tensors, fields)["loss"]
+    return call(DIVERGENCE, locals())
 
 
 def divergence_with_grad(
@@ -121,13 +107,4 @@ def divergence_with_grad(
 
     The result is `(loss, gradient)`. The other arguments and the errors are `divergence`'s.
     """
-    tensors = {"src": logits, "target": target_logits, "row_mask": row_mask, "diff_src": out}
-    fields = {
-        "algorithm": kind,
-        "beta": beta,
-        "axis": axis,
-        "temperature": temperature,
-        "reduction": reduction,
-    }
-    results = call(DIVERGENCE_WITH_GRADIENT, tensors, fields)
-    return results["loss"], results["diff_src"]
+    return call(DIVERGENCE_WITH_GRADIENT, locals())

@@ -17,8 +17,8 @@ from prim.functions.signature import Input, Result, Signature, optional_type
 
 CONVERT = Signature(
     Reorder,
-    inputs={"src": Input("x", as_reals)},
-    results={"dst": Result()},
+    inputs={"x": Input("src", as_reals)},
+    results={"out": Result("dst")},
     options={"dtype": lambda value: data_type_of(value, "dtype")},
     varying="size",
 )
@@ -26,14 +26,15 @@ CONVERT = Signature(
 
 @functools.lru_cache(64)
 def _sum_signature(sources: int) -> Signature:
+    inputs = {f"arrays[{n}]": Input(f"src[{n}]", summand) for n in range(sources)}
     ones = (1.0,) * sources
     return Signature(
         Sum,
-        inputs={f"src[{n}]": Input(f"arrays[{n}]", summand) for n in range(sources)},
-        results={"dst": Result()},
+        inputs=inputs,
+        results={"out": Result("dst")},
         options={"dtype": optional_type},
         numbers={"scales": lambda scales: scales or ones},
-        prepare=lambda inputs, _: check_same_shapes(list(inputs.values())),
+        prepare=lambda arguments: check_same_shapes([arguments[name] for name in inputs]),
         varying="size",
     )
 
@@ -57,8 +58,8 @@ def scaled_sum(
     if factors is not None:
         check_scale_count(factors, len(given))
     signature = _sum_signature(len(given))
-    tensors = dict(zip(signature.inputs, given, strict=True), dst=out)
-    return call(signature, tensors, {"scales": factors, "dtype": dtype})["dst"]
+    arrays_by_name = zip(signature.inputs, given, strict=True)
+    return call(signature, dict(arrays_by_name, scales=factors, dtype=dtype, out=out))
 
 
 def summands(arrays: Iterable[Any]) -> tuple[Any, ...]:
@@ -87,4 +88,4 @@ def convert(x: Any, dtype: Any, *, out: Any = None) -> np.ndarray:
 
     `dtype` is anything that `DataType` takes. Bad arguments raise InvalidArguments.
     """
-    return call(CONVERT, {"src": x, "dst": out}, {"dtype": dtype})["dst"]
+    return call(CONVERT, locals())

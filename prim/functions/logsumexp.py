@@ -16,34 +16,32 @@ from prim.engine.torch_data import is_torch_tensor, mark_written
 from prim.functions.arguments import as_floats, checked_out
 from prim.functions.axes import Axis, axes_of
 from prim.functions.calls import call
-from prim.functions.signature import Fields, Input, Result, Signature, Tensors, row_shape, unchecked
+from prim.functions.signature import Arguments, Input, Result, Signature, row_shape, unchecked
 from prim.functions.softmax import MASK, TEMPERATURE_NUMBER
 
 
-def kept_shape(shape: Dims, tensors: Tensors, fields: Fields) -> Dims:
+def _kept_shape(shape: Dims, arguments: Arguments) -> Dims:
     """The axes stay, with size 1."""
-    axes = axes_of(fields["axis"], len(shape))
+    axes = axes_of(arguments["axis"], len(shape))
     return tuple([1 if dim in axes else size for dim, size in enumerate(shape)])
 
 
+_KEPT = Result(shape=_kept_shape, data_type=arithmetic_type)
 LOGSUMEXP = Signature(
     LogSumExp,
-    inputs={"src": Input("x"), "mask": MASK, "weight": Input("b", optional=True)},
-    results={
-        "dst": Result(kept_shape, arithmetic_type),
-        "sign": Result(kept_shape, arithmetic_type, only_if="return_sign"),
-    },
+    inputs={"x": Input("src"), "mask": MASK, "b": Input("weight", optional=True)},
+    results={"dst": _KEPT, "sign": _KEPT._replace(only_if="return_sign")},
     options={"axis": unchecked, "return_sign": bool},
     numbers=TEMPERATURE_NUMBER,
     varying="last axis",
 )
 LOGSUMEXP_GRADIENT = Signature(
     SoftmaxForward,
-    inputs={"src": Input("x"), "post_op_src[0]": Input("grad")},
+    inputs={"x": Input("src"), "grad": Input("post_op_src[0]")},
     results={"dst": Result()},
     options={"axis": unchecked, "masked_rows": unchecked},
     numbers=TEMPERATURE_NUMBER,
-    attr=lambda mds, _: Attr(post_ops=[Binary("mul", mds["post_op_src[0]"])]),
+    attr=lambda arguments: Attr(post_ops=[Binary("mul", arguments["grad"])]),
     varying="last axis",
 )
 """A softmax, times the incoming gradient."""
@@ -67,15 +65,20 @@ def logsumexp(
     keepdims = checks.flag("keepdims", keepdims)
     if isinstance(x, Symbol):
         return vocabulary.logsumexp(x, axis, keepdims, temperature, mask, out=out is not None)
-    tensors = {"src": x, "mask": mask}
-    fields = {"axis": axis, "temperature": temperature, "return_sign": False}
+    arguments = {
+        "x": x,
+        "mask": mask,
+        "axis": axis,
+        "temperature": temperature,
+        "return_sign": False,
+    }
     if out is None:
-        result = call(LOGSUMEXP, tensors, fields)["dst"]
+        result = call(LOGSUMEXP, arguments)
         return result if keepdims else result.squeeze(axes_of(axis, result.ndim))
-    tensors["src"] = x = as_floats("x", x)
-    shape = kept_shape(x.shape, tensors, fields)
-    target = checked_out(out, shape if keepdims else row_shape(x.shape, tensors, fields), None)
-    call(LOGSUMEXP, tensors | {"dst": target.reshape(shape)}, fields)
+    x = as_floats("x", x)
+    shape = _kept_shape(x.shape, arguments)
+    target = checked_out(out, shape if keepdims else row_shape(x.shape, arguments), None)
+    call(LOGSUMEXP, arguments | {"x": x, "dst": target.reshape(shape)})
     if is_torch_tensor(out):
         mark_written(out)
     return out

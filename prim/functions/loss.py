@@ -5,7 +5,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from prim.desc.data_type import arithmetic_type
+from prim.desc import checks
 from prim.desc.errors import InvalidArguments
 from prim.desc.ops.labels import (
     DEFAULT_IGNORE_INDEX,
@@ -25,11 +25,11 @@ from prim.functions.arguments import as_reals
 from prim.functions.calls import call
 from prim.functions.signature import (
     LOSS,
-    Fields,
+    PER_ROW,
+    Arguments,
     Input,
     Result,
     Signature,
-    Tensors,
     one_number,
     row_shape,
     unchecked,
@@ -37,10 +37,10 @@ from prim.functions.signature import (
 from prim.functions.softmax import TEMPERATURE_NUMBER
 
 
-def _prepare(inputs: Tensors, fields: Fields) -> None:
-    logits = inputs["src"]
-    labels = inputs["labels"]
-    axis = fields["axis"] = class_axis(fields["axis"], logits.ndim)
+def _prepare(arguments: Arguments) -> None:
+    logits = arguments["logits"]
+    labels = arguments["labels"]
+    axis = arguments["axis"] = class_axis(arguments["axis"], logits.ndim)
     if labels.dtype == np.bool_:
         raise InvalidArguments(
             "labels: expected class indices or float probabilities, got bool; convert with astype"
@@ -48,18 +48,18 @@ def _prepare(inputs: Tensors, fields: Fields) -> None:
     if labels.dtype == np.int8 or (labels.size == 0 and labels.shape != logits.shape):
         labels = labels.astype(np.int32)  # an empty list arrives as floats
     elif labels.dtype == np.uint64:
-        check_labels(labels, logits.shape[axis], fields["ignore_index"])
+        check_labels(labels, logits.shape[axis], arguments["ignore_index"])
     if labels.dtype.kind not in "iu":  # the functions warn that it has no effect
-        fields["ignore_index"] = DEFAULT_IGNORE_INDEX
-    inputs["labels"] = as_reals("labels", labels)
+        arguments["ignore_index"] = DEFAULT_IGNORE_INDEX
+    arguments["labels"] = as_reals("labels", labels)
 
 
 _INPUTS = {
-    "src": Input("logits"),
-    "labels": Input("labels", real_array),
-    "weight": Input("weight", in_place=False, optional=True),
+    "logits": Input("src"),
+    "labels": Input(convert=real_array),
+    "weight": Input(in_place=False, optional=True),
 }
-_WORKSPACE = Result(lambda *call: (*row_shape(*call), 2), arithmetic_type, per_row=True)
+_WORKSPACE = PER_ROW._replace(shape=lambda shape, arguments: (*row_shape(shape, arguments), 2))
 CROSS_ENTROPY = Signature(
     SoftmaxLossForward,
     inputs=_INPUTS,
@@ -76,14 +76,13 @@ CROSS_ENTROPY = Signature(
     prepare=_prepare,
 )
 CROSS_ENTROPY_WITH_GRADIENT = attrs.evolve(
-    CROSS_ENTROPY, results={"loss": LOSS, "diff_src": Result()}
+    CROSS_ENTROPY, results={"loss": LOSS, "out": Result("diff_src")}
 )
 CROSS_ENTROPY_BACKWARD = attrs.evolve(
     CROSS_ENTROPY,
     op=SoftmaxLossBackward,
-    inputs=_INPUTS
-    | {"workspace": Input("workspace", per_row=True), "diff_loss": Input("grad", per_row=True)},
-    results={"diff_src": Result()},
+    inputs=_INPUTS | {"workspace": Input(per_row=True), "grad": Input("diff_loss", per_row=True)},
+    results={"out": Result("diff_src")},
 )
 
 
@@ -112,19 +111,9 @@ def cross_entropy(
     It works on z = softcap * tanh(logits / softcap) / temperature. Each counted row adds
     z_loss * logsumexp(z)^2, which has no class weight.
     """
-    tensors = {"src": logits, "labels": labels, "weight": weight}
-    fields = {
-        "axis": axis,
-        "reduction": reduction,
-        "ignore_index": ignore_index,
-        "label_smoothing": label_smoothing,
-        "softcap": softcap,
-        "temperature": temperature,
-        "z_loss": z_loss,
-        "loss_weight": 1.0,
-    }
     _warn_of_ignore_index(labels, ignore_index)
-    return call(CROSS_ENTROPY, tensors, fields)["loss"]
+    loss, _workspace = call(CROSS_ENTROPY, locals() | {"loss_weight": 1.0})
+    return loss
 
 
 def cross_entropy_with_grad(
@@ -148,24 +137,12 @@ def cross_entropy_with_grad(
 
     The result is `(loss, gradient)`. The other arguments and the errors are `cross_entropy`'s.
     """
-    tensors = {"src": logits, "labels": labels, "weight": weight, "diff_src": out}
-    fields = {
-        "axis": axis,
-        "reduction": reduction,
-        "ignore_index": ignore_index,
-        "label_smoothing": label_smoothing,
-        "softcap": softcap,
-        "temperature": temperature,
-        "z_loss": z_loss,
-        "loss_weight": loss_weight,
-    }
     _warn_of_ignore_index(labels, ignore_index)
-    results = call(CROSS_ENTROPY_WITH_GRADIENT, tensors, fields)
-    return results["loss"], results["diff_src"]
+    return call(CROSS_ENTROPY_WITH_GRADIENT, locals())
 
 
 def _warn_of_ignore_index(labels: Any, ignore_index: Any) -> None:
-    if checked_ignore_index(ignore_index) != DEFAULT_IGNORE_INDEX:
+    if checks.integer("ignore_index", ignore_index) != DEFAULT_IGNORE_INDEX:
         labels = real_array("labels", labels)
         if labels.dtype.kind not in "iub" and labels.size:
             warn_if_nothing_to_ignore(ignore_index, stacklevel=3)

@@ -16,7 +16,7 @@ import numpy as np
 from prim.desc.identity import identity
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.pd_state import flatten
-from prim.desc.primitive_desc import PrimitiveDesc, state_of
+from prim.desc.primitive_desc import state_of
 from prim.engine import cache, log, registry
 from prim.engine.binding import check_match
 from prim.engine.dispatch import Dispatch
@@ -24,7 +24,7 @@ from prim.engine.implementation import NativeImplementation
 from prim.engine.primitive import Primitive, runner_of
 from prim.engine.runner import NativeRunner, capacity
 from prim.functions.engines import Choice
-from prim.functions.signature import Fields, Signature, Tensors, grouped
+from prim.functions.signature import Arguments, Signature, grouped
 
 _KEPT_SCRATCH_BYTES = 64 << 10
 
@@ -39,24 +39,19 @@ class _PerThread(threading.local):
 _per_thread = _PerThread()
 
 
-class NewResult(NamedTuple):
-    name: str
-    allocate: Callable[[Tensors, Fields], np.ndarray]
-
-
 class Rival(NamedTuple):
     """A plugin that comes first, and can serve those of a plan's calls that it has support for."""
 
+    signature: Signature
     defaults: dict[str, Any]
     """The numbers that it cannot vary."""
     takes_strides: bool
 
-    def can_serve(self, tensors: Tensors, fields: Fields) -> bool:
-        if any(fields[name] != default for name, default in self.defaults.items()):
+    def can_serve(self, arguments: Arguments) -> bool:
+        if any(arguments[name] != default for name, default in self.defaults.items()):
             return False
-        return self.takes_strides or all(
-            a is None or a.flags.c_contiguous for a in tensors.values()
-        )
+        arrays = self.signature.present(arguments).values()
+        return self.takes_strides or all(array.flags.c_contiguous for array in arrays)
 
 
 @attrs.define(eq=False)
@@ -64,101 +59,80 @@ class Plan:
     """A built-in's machine code, with all that it takes to launch it."""
 
     native: Callable[[tuple[Any, ...]], int]
-    in_launch_order: Callable[[Tensors], tuple[Any, ...]]
+    in_launch_order: Callable[[Arguments], tuple[Any, ...]]
     numbers: list[tuple[str, Callable[[Any], tuple[float, ...]]]]
     scratch_bytes: int
-    length: int
+    length: float
     """The varying length that it was planned for."""
     choice: Choice
     is_small: bool
     """Whether it is the same for any number of threads."""
     rivals: list[Rival]
-    new_results: tuple[NewResult, ...] = ()
-    given_results: tuple[str, ...] = ()
+    results: Callable[[Arguments], Any]
+    """Picks the one result, or a tuple of several."""
+    given_results: tuple[str, ...]
+    new_results: tuple[tuple[str, Callable[[Arguments], np.ndarray]], ...] = ()
+    """The name of each result that the caller does not give, with the function that makes it."""
 
-    def run(self, tensors: Tensors, fields: Fields, length: int) -> bool:
+    def run(self, arguments: Arguments, length: int) -> bool:
         """False, with nothing written, if the call needs a closer look."""
         for rival in self.rivals:
-            if rival.can_serve(tensors, fields):
+            if rival.can_serve(arguments):
                 return False
         if self.scratch_bytes <= _KEPT_SCRATCH_BYTES:
             scratch = _per_thread.scratch
         else:
             scratch = np.empty(self.scratch_bytes, np.uint8)
-        launch = self.in_launch_order(tensors)
-        launch += scratch, float(self.length - length)
+        launch = self.in_launch_order(arguments)
+        launch += scratch, self.length - length
         for name, as_floats in self.numbers:
-            launch += as_floats(fields[name])
+            launch += as_floats(arguments[name])
         if self.native(launch):
             return False
         cache.counts["hits"] += 1
         return True
 
 
-def run(signature: Signature, arrays: Tensors, fields: Fields, choice: Choice) -> Plan | None:
+def run(signature: Signature, arguments: Arguments, choice: Choice) -> Plan | None:
     """Execute the call, and give the plan if other calls can share it.
 
-    The results are among the arrays. They are writable, and apart from the inputs or one of them.
+    The arguments include the results. Those are writable, and apart from the inputs or one of them.
     """
     generation = cache.generation
-    # Apart from the keys of unchecked calls, whose plans know which results the caller gave.
-    key, length = signature.key(arrays, fields, ("checked", choice))
+    key, length = signature.key(arguments, choice)
     plan = cache.plans.get(key)
-    if plan is not None and plan.run(arrays, fields, length):
+    if plan is not None and plan.run(arguments, length):
         return plan
-    numbers = [as_floats(fields[name]) for name, as_floats in signature.numbers.items()]
+    arrays = signature.present(arguments)
+    numbers = [as_floats(arguments[name]) for name, as_floats in signature.numbers.items()]
     layouts = [(array.shape, array.strides) for array in arrays.values()]
     exact_key: Hashable = key, identity(numbers), *layouts
     primitive = cache.plans.get(exact_key)
     if primitive is None:
         mds = {name: MemoryDesc.of(array) for name, array in arrays.items()}
         if plan is None and not log.events:
-            plan = _shared_plan(signature, arrays, mds, fields, length, choice)
-            if plan is not None and plan.run(arrays, fields, length):
+            plan = _shared_plan(signature, arguments, mds, length, choice)
+            if plan is not None and plan.run(arguments, length):
                 cache.counts["hits"] -= 1  # making its primitive has been counted
                 cache.remember_plan(key, plan, generation, len(arrays))
                 return plan
-        primitive = Primitive(choice.engine.primitive_desc(*signature.problem(mds, fields)))
-        _check_derived(primitive.pd, mds)
+        primitive = Primitive(choice.engine.primitive_desc(*signature.problem(arguments, mds)))
         if not log.events:  # else each call logs its creation, a cache hit included
             cache.remember_plan(exact_key, primitive, generation, len(arrays))
     else:
         cache.counts["hits"] += 1
-    _execute(primitive, arrays)
+    primitive.execute(**grouped(signature.by_field(arrays)))
     return None
-
-
-def _execute(primitive: Primitive, arrays: Tensors) -> None:
-    runner = runner_of(primitive)
-    if isinstance(runner, NativeRunner) and not log.events:
-        scratch = np.empty(primitive.pd.scratch_bytes, np.uint8)
-        in_order = [arrays[name] for name in _launch_order(primitive.pd)]
-        if not runner.run((*in_order, scratch, *runner.numbers)):
-            return
-    # Native code only reports that values are bad; a context says which.
-    primitive.execute(**grouped(arrays))
-
-
-def _launch_order(pd: PrimitiveDesc[Any]) -> list[str]:
-    return [name for name, _ in flatten(state_of(pd).arguments)]
-
-
-def _check_derived(pd: PrimitiveDesc[Any], mds: dict[str, MemoryDesc]) -> None:
-    """The pd derives some mds itself, such as a workspace's, and the arrays must agree."""
-    for name, md in flatten(state_of(pd).arguments):
-        if md is not mds[name]:
-            check_match(name, md, mds[name])
 
 
 def _shared_plan(
     signature: Signature,
-    arrays: Tensors,
+    arguments: Arguments,
     mds: dict[str, MemoryDesc],
-    fields: Fields,
     length: int,
     choice: Choice,
 ) -> Plan | None:
-    dispatch = Dispatch(choice.engine, *signature.problem(mds, fields))
+    dispatch = Dispatch(choice.engine, *signature.problem(arguments, mds))
     rivals = []
     for entry in registry.entries(signature.op):
         lacking = dispatch.lacking(entry)
@@ -171,31 +145,38 @@ def _shared_plan(
         return None
     if not issubclass(entry.cls, NativeImplementation):
         return None
-    stretched = signature.at_capacity(arrays, length)
+    stretched = signature.at_capacity(signature.present(arguments), length)
     if stretched:
         mds = mds | stretched
-        dispatch = Dispatch(choice.engine, *signature.problem(mds, fields))
+        dispatch = Dispatch(choice.engine, *signature.problem(arguments, mds))
     if (pd := dispatch.first([entry])) is None:
         return None
-    _check_derived(pd, mds)
+    names = signature.by_field({name: name for name in mds})
+    order = []
+    for field, md in flatten(state_of(pd).arguments):
+        order.append(names[field])
+        if md is not mds[names[field]]:  # the pd derives some mds itself, such as a workspace's
+            check_match(field, md, mds[names[field]])
     runner = runner_of(Primitive(pd))
     assert isinstance(runner, NativeRunner)
-    order = _launch_order(pd)
     if not {slot for slot, name in enumerate(order) if name in stretched} <= runner.shrinks:
         return None
+    results = tuple(signature.wanted_results(arguments))
     return Plan(
         native=runner.run,
         in_launch_order=operator.itemgetter(*order),
         numbers=[(name, signature.numbers[name]) for name in runner.number_names],
         scratch_bytes=pd.scratch_bytes,
-        length=capacity(length) if stretched else length,
+        length=float(capacity(length) if stretched else length),
         choice=choice,
         is_small=runner.is_small,
         rivals=rivals,
+        results=operator.itemgetter(*results),
+        given_results=results,
     )
 
 
 def _rival(signature: Signature, entry: registry.Entry) -> Rival:
     fields = attrs.fields_dict(signature.op)
     defaults = {name: fields[name].default for name in signature.numbers.keys() - entry.supports}
-    return Rival(defaults, "strided" in entry.supports)
+    return Rival(signature, defaults, "strided" in entry.supports)

@@ -1,6 +1,5 @@
 """quantize and dequantize."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,13 +8,12 @@ from prim.desc import checks
 from prim.desc.attr import Attr
 from prim.desc.data_type import FLOATS, FP8, DataType, data_type_of
 from prim.desc.errors import InvalidArguments
-from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.ops.reorder import Reorder
 from prim.desc.rounding import cast
 from prim.engine.arrays import real_array
 from prim.functions.arguments import as_floats, as_reals
 from prim.functions.calls import call
-from prim.functions.signature import Fields, Input, Result, Signature, unchecked
+from prim.functions.signature import Arguments, Input, Result, Signature, unchecked
 
 _ZERO_POINTS = {
     DataType.s8: range(-128, 128),
@@ -25,6 +23,7 @@ _ZERO_POINTS = {
 }
 """The quantised types, and the zero points that each may have."""
 _POSITIVE_F32_BITS = range(1, 0x7F800000)
+_F32_BITS_FROM_ZERO = range(_POSITIVE_F32_BITS.stop)
 _FLOAT_SCALARS = frozenset({float, np.float32, np.float64})
 _INTEGER_SCALARS = frozenset({int, np.int8, np.uint8, np.int32, np.int64})
 
@@ -39,17 +38,13 @@ def quantize(
     array, or `out`. A scale that is not positive and finite raises InvalidArguments, as does a zero
     point that does not fit in `dtype`.
     """
-    data_type = _quantized_type("dtype", data_type_of(dtype, "dtype"))
+    dtype = _quantized_type("dtype", data_type_of(dtype, "dtype"))
     x = as_floats("x", x)
     along = None if axis is None else checks.axis(axis, x.ndim)
     length = None if along is None else x.shape[along]
-    tensors = {
-        "src": x,
-        "dst_scale": _scales(scale, length, _POSITIVE_F32_BITS),
-        "dst_zero_point": _zero_points(zero_point, length, data_type),
-        "dst": out,
-    }
-    return call(_QUANTIZE, tensors, {"along": along, "dtype": data_type})["dst"]
+    scale = _scales(scale, length, _POSITIVE_F32_BITS)
+    zero_point = _zero_points(zero_point, length, dtype)
+    return call(_QUANTIZE, locals())
 
 
 def dequantize(
@@ -66,20 +61,16 @@ def dequantize(
     `x` is s8, u8, s32 or fp8. The other arguments and the errors are those of `quantize`,
     except that a scale may be 0.
     """
-    source = as_reals("x", x)
-    data_type = _quantized_type("x", data_type_of(source.dtype, "x"))
-    result_type = data_type_of(dtype, "dtype")
-    if result_type not in FLOATS:
-        raise InvalidArguments(f"dtype: expected one of {', '.join(FLOATS)}; got {result_type}")
-    along = None if axis is None else checks.axis(axis, source.ndim)
-    length = None if along is None else source.shape[along]
-    tensors = {
-        "src": source,
-        "src_scale": _scales(scale, length, range(_POSITIVE_F32_BITS.stop)),
-        "src_zero_point": _zero_points(zero_point, length, data_type),
-        "dst": out,
-    }
-    return call(_DEQUANTIZE, tensors, {"along": along, "dtype": result_type})["dst"]
+    x = as_reals("x", x)
+    source_type = _quantized_type("x", data_type_of(x.dtype, "x"))
+    dtype = data_type_of(dtype, "dtype")
+    if dtype not in FLOATS:
+        raise InvalidArguments(f"dtype: expected one of {', '.join(FLOATS)}; got {dtype}")
+    along = None if axis is None else checks.axis(axis, x.ndim)
+    length = None if along is None else x.shape[along]
+    scale = _scales(scale, length, _F32_BITS_FROM_ZERO)
+    zero_point = _zero_points(zero_point, length, source_type)
+    return call(_DEQUANTIZE, locals())
 
 
 def _quantized_type(name: str, data_type: DataType) -> DataType:
@@ -92,21 +83,22 @@ def _quantized_type(name: str, data_type: DataType) -> DataType:
 
 def _signature(side: str) -> Signature:
     """`side` is the tensor that is quantised. The option "along" is the axis of the scales."""
-    values = f"{side}_scale", f"{side}_zero_point"
+    fields = {name: f"{side}_{name}" for name in ("scale", "zero_point")}
 
-    def attr(mds: Mapping[str, MemoryDesc], fields: Fields) -> Attr:
+    def attr(arguments: Arguments) -> Attr:
+        vectors = [name for name in fields if name in arguments and arguments[name].dims]
         return Attr(
             runtime_scales=[side],
-            runtime_zero_points=[side] if f"{side}_zero_point" in mds else [],
-            vary_along={name: fields["along"] for name in mds.keys() & values if mds[name].dims},
-            saturate=fields["dtype"] in FP8,
+            runtime_zero_points=[side] if "zero_point" in arguments else [],
+            vary_along={fields[name]: arguments["along"] for name in vectors},
+            saturate=arguments["dtype"] in FP8,
         )
 
-    inputs = {name: Input(name, as_reals, in_place=False, optional=True) for name in values}
+    inputs = {name: Input(fields[name], as_reals, in_place=False, optional=True) for name in fields}
     return Signature(
         Reorder,
-        inputs={"src": Input("x", as_reals)} | inputs,
-        results={"dst": Result()},
+        inputs={"x": Input("src", as_reals)} | inputs,
+        results={"out": Result("dst")},
         options={"along": unchecked, "dtype": unchecked},
         attr=attr,
     )

@@ -12,7 +12,8 @@ from prim.desc import checks
 from prim.desc.data_type import FLOATS, DataType, arithmetic_type, data_type_of
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
-from prim.desc.ops.rowwise.definition import Definition, Traced, Variant
+from prim.desc.layout.strides import Dims
+from prim.desc.ops.rowwise.definition import Definition, Traced
 from prim.desc.ops.rowwise.descriptor import Rowwise, descriptor_class, per_result
 from prim.desc.ops.rowwise.tracing import Symbol
 from prim.functions.arguments import as_floats, as_reals
@@ -20,11 +21,10 @@ from prim.functions.axes import Axis, axes_of
 from prim.functions.calls import call
 from prim.functions.signature import (
     PER_ROW,
-    Fields,
+    Arguments,
     Input,
     Result,
     Signature,
-    Tensors,
     one_number,
     optional_type,
     unchecked,
@@ -41,11 +41,12 @@ def signature_of(op: Any, traced: Traced) -> Signature:
         result = Result() if program.is_per_element(number) else PER_ROW
         if definition.like:
             result = result._replace(like=first if result.per_row else definition.like[number])
-        results[f"dst[{number}]" if program.returns_tuple else "dst"] = result
+        index = f"[{number}]" if program.returns_tuple else ""
+        results[f"out{index}"] = result._replace(field=f"dst{index}")
     flags = {name: functools.partial(checks.flag, name) for name in definition.flags}
     return Signature(
         op,
-        inputs={first: Input(first)} | {n: Input(n, as_reals, optional=True) for n in others},
+        inputs={first: Input()} | dict.fromkeys(others, Input(convert=as_reals, optional=True)),
         results=results,
         options={"axis": unchecked, "dtype": _checked_type, **flags},
         numbers={
@@ -62,10 +63,10 @@ def _checked_type(value: Any) -> DataType | None:
     return data_type
 
 
-def _row_length(x: np.ndarray, axis: Axis) -> int:
-    if type(axis) is int and -x.ndim <= axis < x.ndim:
-        return x.shape[axis]
-    return math.prod(x.shape[dim] for dim in axes_of(axis, x.ndim))
+def _row_length(shape: Dims, axis: Axis) -> int:
+    if type(axis) is int and -len(shape) <= axis < len(shape):
+        return shape[axis]
+    return math.prod([shape[dim] for dim in axes_of(axis, len(shape))])
 
 
 def pickled_by_name(wrapper: Any, decorator: Callable[..., Any], function: Any) -> Any:
@@ -82,7 +83,6 @@ class RowwiseFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._definition = Definition(function, owner=self)
-        self._defaults = self._definition.numbers | self._definition.flags
         self.op: Any = descriptor_class(self._definition)
         """The class of its descriptors: the `op` of an implementation of your own."""
 
@@ -98,53 +98,41 @@ class RowwiseFunction:
         `dtype` is the type of every result. `out` is an array, or a sequence for a tuple.
         """
         definition = self._definition
-        fields: Fields = self._defaults | named
-        is_complete = len(fields) == len(self._defaults) and type(None) not in map(
-            type, fields.values()
-        )
-        if is_complete and len(arguments) == len(definition.tensors):
-            tensors = dict(zip(definition.tensors, arguments, strict=True))
-        else:
-            bound = definition.signature.bind(*arguments, **named)
-            bound.apply_defaults()
-            tensors = dict(zip(definition.tensors, bound.args, strict=True))
-            fields = bound.kwargs
-        if not all([type(tensor) is np.ndarray for tensor in tensors.values()]):
-            tensors = self._as_arrays(tensors)
-        types = tuple([None if each is None else each.dtype for each in tensors.values()])
-        flags = tuple([checks.flag(name, fields[name]) for name in definition.flags])
-        length = _row_length(tensors[definition.tensors[0]], axis)
-        traced = definition.traced(Variant(types, flags), length)
+        given = definition.bind(arguments, named)
+        types: tuple[np.dtype | None, ...] = ()
+        for name in definition.tensors:
+            if type(given[name]) is not np.ndarray:
+                given[name] = self._as_array(name, given)
+            types += (None if given[name] is None else given[name].dtype,)
+        length = _row_length(given[definition.tensors[0]].shape, axis)
+        traced = definition.traced(types, definition.checked_flags(given), length)
         signature = signature_of(self.op, traced)
+        given["axis"] = axis
+        given["dtype"] = dtype
         if out is not None:
-            tensors.update(
-                zip(signature.results, per_result("out", out, traced.program), strict=True)
-            )
-        fields.update(axis=axis, dtype=dtype)
-        found = call(signature, tensors, fields)
-        if traced.program.returns_tuple:
-            return tuple([found[name] for name in signature.results])
-        return found["dst"]
+            outs = per_result("out", out, traced.program)
+            given.update(zip(signature.results, outs, strict=True))
+        found = call(signature, given)
+        return (found,) if traced.program.returns_tuple and type(found) is not tuple else found
 
-    def _as_arrays(self, tensors: Tensors) -> Tensors:
+    def _as_array(self, name: str, given: Arguments) -> np.ndarray | None:
+        """The first tensor is an array by the time that the others come."""
         own = self._definition.name
-        for name, tensor in tensors.items():
-            if isinstance(tensor, Symbol):
-                raise InvalidArguments(f"rowwise: in another row function, call {own}.__wrapped__")
-            if getattr(tensor, "requires_grad", False):
-                raise InvalidArguments(
-                    f"{name}: got a tensor that requires grad; for autograd call "
-                    f"prim.interop.torch.rowwise({own}) instead, or else pass tensor.detach()"
-                )
-        first, *others = tensors
-        arrays: Tensors = {first: as_floats(first, tensors[first])}
-        real = arithmetic_type(data_type_of(arrays[first].dtype)).numpy
-        for name in others:
-            value = tensors[name]
-            if type(value) in (int, float):  # as in NumPy, it does not widen the arithmetic
-                value = np.array(value, real)
-            arrays[name] = None if value is None else as_reals(name, value)
-        return arrays
+        first = self._definition.tensors[0]
+        value = given[name]
+        if isinstance(value, Symbol):
+            raise InvalidArguments(f"rowwise: in another row function, call {own}.__wrapped__")
+        if getattr(value, "requires_grad", False):
+            raise InvalidArguments(
+                f"{name}: got a tensor that requires grad; for autograd call "
+                f"prim.interop.torch.rowwise({own}) instead, or else pass tensor.detach()"
+            )
+        if name == first:
+            return as_floats(name, value)
+        if type(value) in (int, float):  # as in NumPy, it does not widen the arithmetic
+            data_type = data_type_of(as_floats(first, given[first]).dtype)
+            return np.array(value, arithmetic_type(data_type).numpy)
+        return None if value is None else as_reals(name, value)
 
     def __reduce__(self) -> Any:
         return pickled_by_name(self, rowwise, self._definition.function)

@@ -13,20 +13,20 @@ from prim.desc.ops.row_options import UNIFORMS, RowOption
 from prim.desc.ops.sampling import FILTER_OPTIONS, SAMPLE_OPTIONS, FilterLogits, Sample
 from prim.functions.arguments import as_floats, as_reals, is_per_row, per_row
 from prim.functions.calls import call
-from prim.functions.signature import PER_ROW, Fields, Input, Result, Signature, Tensors
+from prim.functions.signature import PER_ROW, Arguments, Input, Result, Signature
 
 _LARGEST_COUNT = 2**53
-_OFF = {option.name: option.off for option in FILTER_OPTIONS}
+_NAMES = [option.name for option in FILTER_OPTIONS]
 _INPUTS = {
-    "src": Input("logits"),
-    "mask": Input("mask", as_reals, in_place=False, optional=True),
-    **{name: Input(name, as_reals, per_row=True, optional=True) for name in _OFF},
+    "logits": Input("src"),
+    "mask": Input(convert=as_reals, in_place=False, optional=True),
+    **{f"row_{name}": Input(name, as_reals, per_row=True, optional=True) for name in _NAMES},
 }
-_NUMBERS = dict.fromkeys(_OFF, lambda value: (float(min(value, _LARGEST_COUNT)),))
-_FILTER_LOGITS = Signature(FilterLogits, _INPUTS, {"dst": Result()}, numbers=_NUMBERS)
+_NUMBERS = dict.fromkeys(_NAMES, lambda value: (float(min(value, _LARGEST_COUNT)),))
+_FILTER_LOGITS = Signature(FilterLogits, _INPUTS, {"out": Result("dst")}, numbers=_NUMBERS)
 _SAMPLE = Signature(
     Sample,
-    inputs=_INPUTS | {"uniforms": Input("uniforms", per_row=True)},
+    inputs=_INPUTS | {"uniforms": Input(per_row=True)},
     results={
         "tokens": PER_ROW._replace(data_type=lambda _: DataType.s64),
         "log_probs": PER_ROW._replace(only_if="return_log_probs"),
@@ -58,18 +58,15 @@ def sample(
 
     `logits`, `temperature`, `top_k`, `top_p`, `min_p` and `mask` are as in `filter_logits`.
     """
-    given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-    tensors = {"src": as_floats("logits", logits), "mask": mask}
-    fields = _sort_options(SAMPLE_OPTIONS, given, tensors) | {"return_log_probs": return_log_probs}
-    row_dims = tensors["src"].shape[:-1]
+    arguments = _with_row_options(SAMPLE_OPTIONS, locals())
+    row_dims = arguments["logits"].shape[:-1]
     if uniforms is None:
-        tensors["uniforms"] = _generator(rng).random(row_dims)
+        arguments["uniforms"] = _generator(rng).random(row_dims)
     elif rng is not None:
         raise InvalidArguments("rng, uniforms: expected at most one of them, got both")
     else:
-        tensors["uniforms"] = np.asarray(per_row(UNIFORMS, uniforms, row_dims), order="C")
-    results = call(_SAMPLE, tensors, fields)
-    return (results["tokens"], results["log_probs"]) if return_log_probs else results["tokens"]
+        arguments["uniforms"] = np.asarray(per_row(UNIFORMS, uniforms, row_dims), order="C")
+    return call(_SAMPLE, arguments)
 
 
 def filter_logits(
@@ -91,21 +88,20 @@ def filter_logits(
     so does a `top_k` of -1. A row with NaN, +inf or nothing left becomes NaN.
     An option out of range raises InvalidArguments, which names it and its row.
     """
-    given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-    tensors = {"src": as_floats("logits", logits), "mask": mask, "dst": out}
-    return call(_FILTER_LOGITS, tensors, _sort_options(FILTER_OPTIONS, given, tensors))["dst"]
+    return call(_FILTER_LOGITS, _with_row_options(FILTER_OPTIONS, locals()))
 
 
-def _sort_options(options: Sequence[RowOption], given: Fields, tensors: Tensors) -> Fields:
-    """The options that are one number. Those with a value for each row are added to `tensors`."""
-    numbers = _OFF.copy()
+def _with_row_options(options: Sequence[RowOption], given: Arguments) -> Arguments:
+    """An option with a value for each row becomes the tensor "row_<name>" instead."""
+    logits = as_floats("logits", given["logits"])
+    arguments = given | {"logits": logits}
     for option in options:
         value = given[option.name]
         if is_per_row(value):
-            tensors[option.name] = per_row(option, value, tensors["src"].shape[:-1])
-        else:
-            numbers[option.name] = option.checked(value)
-    return numbers
+            arguments[f"row_{option.name}"] = per_row(option, value, logits.shape[:-1])
+            value = option.off
+        arguments[option.name] = option.checked(value)
+    return arguments
 
 
 def _generator(rng: Any) -> Any:

@@ -1,5 +1,6 @@
 """An op's call, declared once. Its cache key, descriptor and results all follow from this."""
 
+import functools
 import operator
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
@@ -17,15 +18,17 @@ from prim.engine.runner import capacity
 from prim.functions.arguments import as_floats
 from prim.functions.axes import axes_of
 
-Tensors = dict[str, Any]
-"""By the op's own names. None stands for one that is absent. A sequence has name[0], name[1]..."""
-Fields = dict[str, Any]
-"""The options and the numbers, by name."""
+Arguments = dict[str, Any]
+"""A call's tensors, options and numbers by name, such as a function's `locals()`.
+
+A tensor that is absent is None, or left out. Names that the signature does not know are ignored.
+"""
+_NO_AXIS = MAX_NDIMS + 1
 
 
 class Input(NamedTuple):
-    label: str
-    """What the function calls it."""
+    field: str = ""
+    """What the op calls it, if that is another name. A sequence has field[0], field[1]..."""
     convert: Callable[[str, Any], np.ndarray] = as_floats
     per_row: bool = False
     """Whether it has a value for each row, rather than one for each element."""
@@ -34,22 +37,23 @@ class Input(NamedTuple):
     optional: bool = False
 
 
-def same_shape(shape: Dims, tensors: Tensors, fields: Fields) -> Dims:
+def same_shape(shape: Dims, arguments: Arguments) -> Dims:
     return shape
 
 
-def row_shape(shape: Dims, tensors: Tensors, fields: Fields) -> Dims:
-    return without_axes(shape, axes_of(fields.get("axis", -1), len(shape)))
+def row_shape(shape: Dims, arguments: Arguments) -> Dims:
+    return without_axes(shape, axes_of(arguments.get("axis", -1), len(shape)))
 
 
-def loss_shape(shape: Dims, tensors: Tensors, fields: Fields) -> Dims:
-    return row_shape(shape, tensors, fields) if fields["reduction"] == "none" else ()
+def loss_shape(shape: Dims, arguments: Arguments) -> Dims:
+    return row_shape(shape, arguments) if arguments["reduction"] == "none" else ()
 
 
 class Result(NamedTuple):
     """Its shape and its type are rules, applied to those of the input that it is `like`."""
 
-    shape: Callable[[Dims, Tensors, Fields], Dims] = same_shape
+    field: str = ""
+    shape: Callable[[Dims, Arguments], Dims] = same_shape
     data_type: Callable[[DataType], DataType] = lambda own: own
     """The option "dtype" overrides it."""
     like: str = ""
@@ -60,8 +64,8 @@ class Result(NamedTuple):
     """The option that asks for it, if it is optional."""
 
 
-PER_ROW = Result(row_shape, arithmetic_type, per_row=True)
-LOSS = Result(loss_shape, arithmetic_type, per_row=True)
+PER_ROW = Result(shape=row_shape, data_type=arithmetic_type, per_row=True)
+LOSS = PER_ROW._replace(shape=loss_shape)
 
 
 def optional_type(value: Any) -> DataType | None:
@@ -80,100 +84,103 @@ def one_number(check: Callable[[Any], float]) -> Callable[[Any], tuple[float, ..
 @attrs.define(eq=False)
 class Signature:
     op: Any
-    """The descriptor's class. It is given the tensors and fields that have its fields' names."""
+    """The descriptor's class. It is given the arguments that have its fields' names."""
     inputs: Mapping[str, Input]
     results: Mapping[str, Result]
     options: Mapping[str, Callable[[Any], Any]] = attrs.Factory(dict)
     """What a plan depends on, each with the check that gives its canonical form."""
     numbers: Mapping[str, Callable[[Any], tuple[float, ...]]] = attrs.Factory(dict)
     """What a kernel reads at run time, each with the check that gives the floats to pass."""
-    prepare: Callable[[Tensors, Fields], None] = lambda inputs, fields: None
-    """Checks and conversions that involve several arguments. It changes the two in place."""
-    attr: Callable[[Mapping[str, MemoryDesc], Fields], Any] | None = None
-    """The attributes, from the tensors' mds and the fields."""
+    prepare: Callable[[Arguments], None] = lambda arguments: None
+    """Checks and conversions that involve several arguments. It changes them in place."""
+    attr: Callable[[Arguments], Any] | None = None
+    """The attributes, from the arguments with mds for their tensors."""
     varying: str = ""
     """What may differ between calls of one plan: the "last axis", the whole "size", or nothing.
 
     With "lengths", a subclass's `key` decides, and results get their shapes anew in each call.
     """
 
+    tensors: dict[str, Input | Result] = attrs.field(init=False)
     leader: str = attrs.field(init=False)
-    _per_element: set[str] = attrs.field(init=False)
-    option_values: Callable[[Fields], Any] = attrs.field(init=False)
+    _others: list[str] = attrs.field(init=False)
+    option_values: Callable[[Arguments], tuple[Any, ...]] = attrs.field(init=False)
+    token_of: Callable[..., object] = attrs.field(init=False)
+    """From the options' values, an object that stands for them and the signature in a key."""
 
     def __attrs_post_init__(self) -> None:
-        self.leader = next(iter(self.inputs))
-        tensors: dict[str, Input | Result] = {**self.inputs, **self.results}
-        self._per_element = {name for name, each in tensors.items() if not each.per_row}
+        self.tensors = {**self.inputs, **self.results}
+        self.leader, *self._others = self.tensors
         names = [*self.options, *self.options][: max(len(self.options), 2)]  # two give a tuple
         self.option_values = operator.itemgetter(*names) if names else lambda _: ()
+        # Typed, since True equals 1 but is no axis.
+        self.token_of = functools.lru_cache(1024, typed=True)(lambda *_: object())
 
-    def key(self, tensors: Tensors, fields: Fields, engine: Hashable) -> tuple[Hashable, int]:
+    def key(self, arguments: Arguments, engine: Hashable) -> tuple[Hashable, int]:
         """What calls that can share a plan have in common, and this call's varying length, or 0.
 
-        The key is None unless all the tensors are NumPy arrays.
+        It raises TypeError unless the tensors are NumPy arrays and the options can be hashed.
         """
-        leader = tensors[self.leader]
+        leader = arguments[self.leader]
         if type(leader) is not ndarray:
-            return None, 0
+            raise TypeError
         shape = leader.shape
-        start = length = 0
-        if self.varying == "last axis":
-            if shape and type(axis := fields["axis"]) is int and axis in (-1, len(shape) - 1):
+        strides = None if leader.flags.c_contiguous else leader.strides
+        start = _NO_AXIS
+        length = 0
+        if strides or not shape:
+            pass
+        elif self.varying == "last axis":
+            if type(axis := arguments["axis"]) is int and (axis == -1 or axis == len(shape) - 1):
                 start = -1
                 length = shape[-1]
         elif self.varying and len(shape) <= MAX_NDIMS:
+            start = 0
             length = leader.size
-        options = self.option_values(fields)
-        # With their types, since True equals 1 but is no axis.
-        key = self, engine, capacity(length), options, *map(type, options)
-        for name, array in tensors.items():
+        token = self.token_of(*self.option_values(arguments))
+        key: tuple[Any, ...] = token, engine, leader.dtype, shape[:start], strides, capacity(length)
+        for name in self._others:
+            array = arguments.get(name)
             if array is None:
                 continue
             if type(array) is not ndarray:
-                return None, 0
-            if not (length and name in self._per_element and array.flags.c_contiguous):
-                key += name, array.dtype, array.shape, array.strides
-            elif array is leader:
-                key += name, array.dtype, shape[:start]
-            elif array.shape[start:] == shape[start:]:
-                key += name, array.dtype, array.shape[:start]
+                raise TypeError
+            own = array.shape
+            if not array.flags.c_contiguous:  # then no array's length can vary
+                key += name, array.dtype, own, array.strides, length
+            elif length and own[start:] == shape[start:] and not self.tensors[name].per_row:
+                key += name, array.dtype, own[:start], None
             else:
-                key += name, array.dtype, array.shape, None
+                key += name, array.dtype, own
         return key, length
 
-    def at_capacity(self, arrays: Tensors, length: int) -> dict[str, MemoryDesc]:
-        """The mds to plan for, of the arrays whose length varies. None does if one is strided."""
-        if not length:
+    def at_capacity(self, arrays: Arguments, length: int) -> dict[str, MemoryDesc]:
+        """The mds to plan for, of the arrays whose length varies."""
+        if not (length and all(array.flags.c_contiguous for array in arrays.values())):
             return {}
         start = -1 if self.varying == "last axis" else 0
         varying_dims = arrays[self.leader].shape[start:]
-        found = {
-            name: array
-            for name, array in arrays.items()
-            if name in self._per_element and array.shape[start:] == varying_dims
-        }
-        if not all(array.flags.c_contiguous for array in found.values()):
-            return {}
         return {
             name: MemoryDesc((*array.shape[:start], capacity(length)), array.dtype)
-            for name, array in found.items()
+            for name, array in arrays.items()
+            if array.shape[start:] == varying_dims and not self.tensors[name].per_row
         }
 
-    def checked(self, fields: Fields) -> Fields:
-        """The fields, with the options among them checked and in their canonical forms."""
-        options = self.options
-        return {name: options.get(name, unchecked)(value) for name, value in fields.items()}
+    def present(self, arguments: Arguments) -> Arguments:
+        """The tensors among the arguments."""
+        return {name: arguments[name] for name in self.tensors if arguments.get(name) is not None}
 
-    def wanted_results(self, fields: Fields) -> dict[str, Result]:
+    def wanted_results(self, arguments: Arguments) -> dict[str, Result]:
         results = self.results.items()
-        return {name: each for name, each in results if not each.only_if or fields[each.only_if]}
+        return {name: each for name, each in results if not each.only_if or arguments[each.only_if]}
 
-    def problem(self, mds: Mapping[str, MemoryDesc], fields: Fields) -> Problem:
-        given = fields | grouped(mds)
-        names = given.keys() & attrs.fields_dict(self.op)
-        desc = self.op(**{name: given[name] for name in names})
-        return Problem(desc, self.attr(mds, fields)) if self.attr else Problem(desc)
+    def by_field(self, tensors: Arguments) -> Arguments:
+        return {self.tensors[name].field or name: each for name, each in tensors.items()}
+
+    def problem(self, arguments: Arguments, mds: dict[str, MemoryDesc]) -> Problem:
+        given = arguments | grouped(self.by_field(mds))
+        desc = self.op(**{name: given[name] for name in given.keys() & attrs.fields_dict(self.op)})
+        return Problem(desc, self.attr(arguments | mds)) if self.attr else Problem(desc)
 
 
 def grouped(tensors: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,17 +21,16 @@ from prim.functions.arguments import as_reals, check_shape, is_per_row, per_row
 from prim.functions.axes import Axis, axes_of
 from prim.functions.calls import call
 from prim.functions.signature import (
-    Fields,
+    Arguments,
     Input,
     Result,
     Signature,
-    Tensors,
     optional_type,
     row_shape,
     unchecked,
 )
 
-MASK = Input("mask", as_reals, optional=True)
+MASK = Input(convert=as_reals, optional=True)
 
 
 def _temperature(value: Any) -> tuple[float]:
@@ -42,36 +41,42 @@ def _temperature(value: Any) -> tuple[float]:
 TEMPERATURE_NUMBER = {"temperature": _temperature}
 
 
-def _prepare(inputs: Tensors, fields: Fields) -> None:
-    data = next(iter(inputs.values()))
-    if fields["causal"] and axes_of(fields["axis"], data.ndim) != (data.ndim - 1,):
-        raise InvalidArguments(f"causal: expected the last axis alone, got axis {fields['axis']}")
-    if "row_temperature" in inputs:
-        row_dims = row_shape(data.shape, inputs, fields)
-        inputs["row_temperature"] = per_row(TEMPERATURE, inputs["row_temperature"], row_dims)
-    if "diff_dst" in inputs:
-        check_shape("diff_dst", inputs["diff_dst"], data.shape)
+def _prepare(arguments: Arguments) -> None:
+    data = arguments["x" if "x" in arguments else "dst"]
+    axis = arguments["axis"]
+    if arguments["causal"] and axes_of(axis, data.ndim) != (data.ndim - 1,):
+        raise InvalidArguments(f"causal: expected the last axis alone, got axis {axis}")
+    if "row_temperature" in arguments:
+        row_dims = row_shape(data.shape, arguments)
+        arguments["row_temperature"] = per_row(TEMPERATURE, arguments["row_temperature"], row_dims)
+    if "diff_dst" in arguments:
+        check_shape("diff_dst", arguments["diff_dst"], data.shape)
 
 
-_OPTIONS = {"axis": unchecked, "algorithm": checked_algorithm, "causal": checked_causal}
+_OPTIONS = {
+    "axis": unchecked,
+    "algorithm": checked_algorithm,
+    "causal": checked_causal,
+    "dtype": optional_type,
+}
 SOFTMAX = Signature(
     SoftmaxForward,
     inputs={
-        "src": Input("x"),
+        "x": Input("src"),
         "mask": MASK,
-        "row_temperature": Input("temperature", as_reals, per_row=True, optional=True),
+        "row_temperature": Input(convert=lambda _, given: given, per_row=True, optional=True),
     },
-    results={"dst": Result()},
-    options=_OPTIONS | {"masked_rows": checked_masked_rows, "dtype": optional_type},
+    results={"out": Result("dst")},
+    options=_OPTIONS | {"masked_rows": checked_masked_rows},
     numbers=TEMPERATURE_NUMBER,
     prepare=_prepare,
     varying="last axis",
 )
 SOFTMAX_BACKWARD = Signature(
     SoftmaxBackward,
-    inputs={"dst": Input("dst"), "diff_dst": Input("diff_dst"), "mask": MASK},
-    results={"diff_src": Result()},
-    options=_OPTIONS | {"dtype": optional_type},
+    inputs={"dst": Input(), "diff_dst": Input(), "mask": MASK},
+    results={"out": Result("diff_src")},
+    options=_OPTIONS,
     numbers=TEMPERATURE_NUMBER,
     prepare=_prepare,
     varying="last axis",
@@ -97,7 +102,7 @@ def softmax(
     `masked_rows="zero"`. The result is a new array of x's type or of `dtype`, or else `out`,
     which may be x. Bad arguments raise InvalidArguments before anything is written.
     """
-    return _forward("softmax", x, axis, temperature, mask, causal, masked_rows, dtype, out)
+    return _forward("softmax", locals())
 
 
 def log_softmax(
@@ -115,37 +120,23 @@ def log_softmax(
 
     An entry that is dropped gives -inf. The result's type and the errors are softmax's too.
     """
-    return _forward("log_softmax", x, axis, temperature, mask, causal, masked_rows, dtype, out)
+    return _forward("log_softmax", locals())
 
 
-def _forward(
-    algorithm: str,
-    x: Any,
-    axis: Any,
-    temperature: Any,
-    mask: Any,
-    causal: Any,
-    masked_rows: Any,
-    dtype: Any,
-    out: Any,
-) -> np.ndarray:
-    if isinstance(x, Symbol):
-        lacking = {"causal": causal, "masked_rows": masked_rows != "nan", "out": out is not None}
-        result = vocabulary.softmax(x, axis, algorithm != "softmax", temperature, mask, **lacking)
-        return result if dtype is None else result.astype(data_type_of(dtype, "dtype").numpy)
-    tensors = {"src": x, "mask": mask, "dst": out}
+def _forward(algorithm: str, arguments: Arguments) -> np.ndarray:
+    if isinstance(arguments["x"], Symbol):
+        return _in_row_function(algorithm == "log_softmax", **arguments)
+    temperature = arguments["temperature"]
     if type(temperature) is not float and is_per_row(temperature):
-        tensors["row_temperature"] = temperature
-        temperature = 1.0
-    fields = {
-        "algorithm": algorithm,
-        "axis": axis,
-        "temperature": temperature,
-        "causal": causal,
-        "masked_rows": masked_rows,
-        "dtype": dtype,
-    }
-    return call(SOFTMAX, tensors, fields)["dst"]
+        arguments = arguments | {"row_temperature": temperature, "temperature": 1.0}
+    arguments["algorithm"] = algorithm
+    return call(SOFTMAX, arguments)
+
+
+def _in_row_function(is_log: bool, masked_rows: str, dtype: Any, out: Any, **others: Any) -> Any:
+    lacking = {"masked_rows": masked_rows != "nan", "out": out is not None}
+    result = vocabulary.softmax(is_log=is_log, **others, **lacking)
+    return result if dtype is None else result.astype(data_type_of(dtype, "dtype").numpy)
 
 
 def softmax_backward(
@@ -165,6 +156,4 @@ def softmax_backward(
     they drop gets gradient 0, and its `diff_dst` has no effect. The result is a new array of dst's
     type, or else `out`, which may be either input. Bad arguments raise InvalidArguments.
     """
-    tensors = {"dst": dst, "diff_dst": diff_dst, "mask": mask, "diff_src": out}
-    fields = {"algorithm": algorithm, "axis": axis, "temperature": temperature, "causal": causal}
-    return call(SOFTMAX_BACKWARD, tensors, fields | {"dtype": None})["diff_src"]
+    return call(SOFTMAX_BACKWARD, locals() | {"dtype": None})

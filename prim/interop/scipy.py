@@ -63,10 +63,12 @@ def _weighted(
         raise InvalidArguments(
             f"b: expected a shape that broadcasts with {a.shape}, got {b.shape}"
         ) from None
-    tensors = {"src": as_floats("a", np.broadcast_to(a, shape)), "weight": b}
-    found = call(LOGSUMEXP, tensors, {"axis": axis, "temperature": 1.0, "return_sign": signed})
+    x = as_floats("a", np.broadcast_to(a, shape))
+    found = call(
+        LOGSUMEXP, {"x": x, "b": b, "axis": axis, "temperature": 1.0, "return_sign": signed}
+    )
     dropped = () if keepdims else axes_of(axis, len(shape))
-    results = [found[name].squeeze(dropped) for name in ("dst", "sign") if name in found]
+    results = [each.squeeze(dropped) for each in (found if signed else [found])]
     if signed and 0 in shape:
         results[1][...] = -1  # SciPy takes the sign of the logarithm, -inf
     return results

@@ -10,7 +10,7 @@ import numpy as np
 from prim.desc.data_type import FLOATS, DataType
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
-from prim.desc.ops.rowwise.definition import Definition, Variant
+from prim.desc.ops.rowwise.definition import Definition
 from prim.desc.ops.rowwise.descriptor import Rowwise, descriptor_class
 from prim.desc.pd_state import flatten
 from prim.desc.primitive_desc import Problem
@@ -47,7 +47,7 @@ def _masks(definition: Definition, length: int) -> tuple[str, ...]:
         for names in itertools.combinations(others, count):
             with contextlib.suppress(InvalidArguments, ArithmeticError):
                 types = [np.dtype(bool if name in names else "f4") for name in definition.tensors]
-                definition.traced(Variant(tuple(types), tuple(definition.flags.values())), length)
+                definition.traced(tuple(types), tuple(definition.flags.values()), length)
                 return names
     return ()
 

@@ -13,6 +13,8 @@ from prim.functions.softmax import SOFTMAX, SOFTMAX_BACKWARD
 from prim.interop.torch.bridge import Run, check_tensor, loss_type
 from prim.interop.torch.operator import Arguments, Operator
 
+_ALGORITHMS = {False: "softmax", True: "log_softmax"}
+
 
 def softmax(
     input: Tensor,
@@ -94,9 +96,7 @@ def _softmax(
     temperature: float = 1.0,
     mask: Tensor | None = None,
 ) -> Tensor:
-    fields = _fields(dim, is_log, dtype, causal, temperature)
-    fields["masked_rows"] = masked_rows
-    return run(SOFTMAX, {"src": input, "mask": mask}, fields)["dst"]
+    return run(SOFTMAX, locals() | {"x": input, "axis": dim, "algorithm": _ALGORITHMS[is_log]})
 
 
 @Operator
@@ -111,27 +111,14 @@ def _softmax_backward(
     temperature: float = 1.0,
     mask: Tensor | None = None,
 ) -> Tensor:
-    tensors = {"dst": result, "diff_dst": grad, "mask": mask}
-    fields = _fields(dim, is_log, dtype, causal, temperature)
-    return run(SOFTMAX_BACKWARD, tensors, fields)["diff_src"]
-
-
-def _fields(
-    dim: int, is_log: bool, dtype: torch.dtype, causal: bool, temperature: float
-) -> Arguments:
-    algorithm = "log_softmax" if is_log else "softmax"
-    return {
-        "axis": dim,
-        "algorithm": algorithm,
-        "dtype": dtype,
-        "causal": causal,
-        "temperature": temperature,
-    }
+    algorithm = _ALGORITHMS[is_log]
+    return run(SOFTMAX_BACKWARD, locals() | {"dst": result, "diff_dst": grad, "axis": dim})
 
 
 def _save(arguments: Arguments, result: Tensor) -> Arguments:
-    dtype = arguments.pop("input").dtype
-    return arguments | {"result": result, "dtype": dtype}
+    del arguments["masked_rows"]
+    arguments.update(result=result, dtype=arguments.pop("input").dtype)
+    return arguments
 
 
 def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Arguments:

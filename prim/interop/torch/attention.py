@@ -43,8 +43,9 @@ def scaled_dot_product_attention(
     their gradients. The dropout's seed comes from PyTorch's generator. Bad arguments raise
     InvalidArguments, and a second derivative raises too.
     """
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        check_tensor(name, tensor)
+    check_tensor("query", query)
+    check_tensor("key", key)
+    check_tensor("value", value)
     if sinks is not None:
         check_tensor("sinks", sinks)
     causal = checks.flag("is_causal", is_causal)
@@ -56,17 +57,14 @@ def scaled_dot_product_attention(
         attn_mask = None
     if attn_mask is not None:
         check_tensor("attn_mask", attn_mask, floating=False)
-    if not isinstance(key_lengths, Tensor | None):
+    if not (key_lengths is None or isinstance(key_lengths, Tensor)):
         key_lengths = torch.tensor(key_lengths, device=query.device)
     if torch.is_autocast_enabled("cpu"):
         query, key, value = map(_autocast, (query, key, value))
     query, key, value = _broadcast(query, key, value, checks.flag("enable_gqa", enable_gqa))
     drops_all = checks.real("dropout_p", dropout_p) == 1
     dropout = 0.0 if drops_all else options.checked_dropout(dropout_p)
-    left, right = (
-        None if side is None else min(side, _LONGEST_SIDE)
-        for side in options.checked_window(window) or (None, None)
-    )
+    left, right = options.checked_window(window) or (None, None)
     result, _ = _attention(
         query=query,
         key=key,
@@ -76,8 +74,8 @@ def scaled_dot_product_attention(
         sinks=sinks,
         seed=torch.randint(2**62, (), device=query.device) if dropout else None,
         causal=causal,
-        left=left,
-        right=right,
+        left=left and min(left, _LONGEST_SIDE),
+        right=right and min(right, _LONGEST_SIDE),
         query_offset=options.checked_query_offset(query_offset),
         scale=options.checked_scale(scale),
         softcap=checked_softcap(softcap),
@@ -93,10 +91,11 @@ def _autocast(tensor: Tensor) -> Tensor:
 def _broadcast(query: Tensor, key: Tensor, value: Tensor, groups: bool) -> tuple[Tensor, ...]:
     """PyTorch lets any of the three broadcast, and lets key and value differ in their heads."""
     tensors = query, key, value
-    has_same_batch = query.dim() == key.dim() and query.shape[:-3] == key.shape[:-3]
-    has_fitting_heads = groups or query.shape[:-2] == key.shape[:-2]
-    if has_same_batch and has_fitting_heads and key.shape[:-2] == value.shape[:-2]:
-        check_dims(query.shape, key.shape, value.shape)
+    # A torch.Size is slow to slice.
+    of_query, of_key, of_value = tuple(query.shape), tuple(key.shape), tuple(value.shape)
+    shared = -3 if groups else -2
+    has_same_batch = len(of_query) == len(of_key) and of_query[:shared] == of_key[:shared]
+    if has_same_batch and of_key[:-2] == of_value[:-2]:
         return tensors
     heads = heads_of(query.shape)
     if groups:
@@ -109,9 +108,7 @@ def _broadcast(query: Tensor, key: Tensor, value: Tensor, groups: bool) -> tuple
             f"query, key, value: expected leading dims that broadcast, got {shapes}; "
             "grouped heads need enable_gqa=True"
         ) from None
-    query, key, value = (each.expand(*outer, *each.shape[-2:]) for each in (query, key, value))
-    check_dims(query.shape, key.shape, value.shape)
-    return query, key, value
+    return tuple(each.expand(*outer, *each.shape[-2:]) for each in (query, key, value))
 
 
 def _with_heads(tensor: Tensor, heads: int) -> Tensor:
@@ -137,25 +134,18 @@ def _attention(
     softcap: float | None,
     dropout: float | None,
 ) -> tuple[Tensor, Tensor]:
-    tensors, fields = _split(**locals())
-    results = run(ATTENTION, tensors, fields | {"return_logsumexp": True}, keeps_order=True)
-    return results["dst"], results["logsumexp"]
+    if run is bridge.allocate:  # else the call checks them
+        check_dims(query.shape, key.shape, value.shape)
+    return run(ATTENTION, _converted(locals(), return_logsumexp=True), keeps_order=True)
 
 
-def _split(
-    run: Run,
-    seed: Tensor | None,
-    left: int | None,
-    right: int | None,
-    dropout: float | None,
-    **others: Any,
-) -> tuple[Arguments, Arguments]:
-    """The op's arguments, as the signature's tensors and fields."""
-    tensors = {name: others.pop(name) for name in ATTENTION.inputs}
-    others["window"] = None if left is None and right is None else (left, right)
-    others["dropout"] = dropout or 0.0
-    others["seed"] = None if seed is None or run is bridge.allocate else seed.item()
-    return tensors, others
+def _converted(arguments: Arguments, **added: Any) -> Arguments:
+    """The signature's arguments, from an op's."""
+    seed, left, right = arguments["seed"], arguments["left"], arguments["right"]
+    added["window"] = None if left is None and right is None else (left, right)
+    added["dropout"] = arguments["dropout"] or 0.0
+    added["seed"] = None if seed is None or arguments["run"] is bridge.allocate else seed.item()
+    return arguments | added
 
 
 @functools.partial(Operator, forward=_attention)
@@ -168,10 +158,9 @@ def _attention_backward(
     of_sinks: bool,
     **arguments: Any,
 ) -> list[Tensor]:
-    tensors, fields = _split(run, **arguments)
-    tensors |= {"dst": dst, "logsumexp": logsumexp, "diff_dst": diff_dst}
-    fields |= {"return_diff_mask": of_mask, "return_diff_sinks": of_sinks}
-    return list(run(ATTENTION_BACKWARD, tensors, fields, keeps_order=True).values())
+    arguments.update(run=run, dst=dst, logsumexp=logsumexp, diff_dst=diff_dst)
+    arguments = _converted(arguments, return_diff_mask=of_mask, return_diff_sinks=of_sinks)
+    return list(run(ATTENTION_BACKWARD, arguments, keeps_order=True))
 
 
 def _save(arguments: Arguments, dst: Tensor, logsumexp: Tensor) -> Arguments:

@@ -4,9 +4,11 @@ import contextlib
 import ctypes
 import functools
 import mmap
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,18 +18,19 @@ from prim.desc.layout.strides import stride_order
 from prim.engine import cache, environment, pool
 from prim.engine.engine import Engine
 from prim.engine.threads import within_pool
-from prim.engine.torch_data import at_address, extent, from_torch, not_on_cpu
+from prim.engine.torch_data import TorchData, at_address, extent, from_torch, not_on_cpu
 from prim.functions import engines
 from prim.functions.calls import call
 from prim.functions.plans import Plan
-from prim.functions.signature import Fields, Signature, Tensors, same_shape
+from prim.functions.signature import Arguments, Signature
 
-Run = Callable[..., Tensors]
+Run = Callable[..., Any]
 """`run`; or `allocate`, while PyTorch only traces shapes."""
+StandIn = Callable[[int], Any]
+"""From a tensor's address, an object with as much of an array as the kernels read."""
 
 _HUGE_PAGE = 2 << 20
 _TORCH_TYPES = {each: getattr(torch, each.numpy_name) for each in DataType}
-_DATA_TYPES = {dtype: each for each, dtype in _TORCH_TYPES.items()}
 
 
 def check_tensor(name: str, value: Any, *, floating: bool = True) -> None:
@@ -39,56 +42,51 @@ def check_tensor(name: str, value: Any, *, floating: bool = True) -> None:
         raise InvalidArguments(f"{name}: expected a floating-point tensor, got {value.dtype}")
 
 
-def allocate(
-    signature: Signature, tensors: Tensors, fields: Fields, keeps_order: bool = False
-) -> Tensors:
+def allocate(signature: Signature, arguments: Arguments, keeps_order: bool = False) -> Any:
     """The call's results, unwritten. They are contiguous unless it `keeps_order` as NumPy does."""
+    results = _new_results(signature, arguments, keeps_order)
+    return operator.itemgetter(*results)(results)
+
+
+def _new_results(signature: Signature, arguments: Arguments, keeps_order: bool) -> Arguments:
     results = {}
-    for name, result in signature.wanted_results(fields).items():
-        like = tensors[result.like or signature.leader]
-        shape = result.shape(like.shape, tensors, fields)
-        own_type = _DATA_TYPES.get(like.dtype) or data_type_of(like.dtype)
-        dtype = fields.get("dtype") or _TORCH_TYPES[result.data_type(own_type)]
+    for name, result in signature.wanted_results(arguments).items():
+        like = arguments[result.like or signature.leader]
+        shape = result.shape(like.shape, arguments)
+        dtype = arguments.get("dtype") or _TORCH_TYPES[result.data_type(data_type_of(like.dtype))]
         if like.is_contiguous() or result.per_row or not keeps_order:
-            # Each keyword costs a microsecond.
-            is_alike = dtype is like.dtype and result.shape is same_shape and like.is_contiguous()
-            results[name] = (
-                torch.empty_like(like) if is_alike else like.new_empty(shape, dtype=dtype)
-            )
+            results[name] = like.new_empty(shape, dtype=dtype)
         else:
             order = stride_order(like.shape, like.stride())
             results[name] = torch.empty_permuted(shape, order, dtype=dtype, device=like.device)
     return results
 
 
-def run(
-    signature: Signature, tensors: Tensors, fields: Fields, keeps_order: bool = False
-) -> Tensors:
-    """The call's results, as new tensors. The options must be in their canonical forms."""
+def run(signature: Signature, arguments: Arguments, keeps_order: bool = False) -> Any:
+    """As `call`, with new tensors for results. The options must be in their canonical forms."""
     choice = _choice()
-    layouts = [
-        (name, each.shape, each.stride(), each.dtype)
-        for name, each in tensors.items()
-        if each is not None
-    ]
-    key = signature, choice, keeps_order, signature.option_values(fields), *layouts
-    if (repeat := cache.plans.get(key)) and (results := repeat.run(tensors, fields)):
-        return results
+    key: tuple[Any, ...] = signature, choice, keeps_order, signature.option_values(arguments)
+    for name in signature.inputs:
+        if (tensor := arguments.get(name)) is not None:
+            key += name, tensor.shape, tensor.stride(), tensor.dtype
+    if (repeat := cache.plans.get(key)) and (found := repeat.run(arguments)) is not None:
+        return found
     generation = cache.generation
-    results = allocate(signature, tensors, fields, keeps_order)
-    arrays = {}
-    for name, tensor in tensors.items():
-        if tensor is not None:
-            arrays[name] = from_torch(signature.inputs[name].label, tensor)
-    for name, tensor in results.items():
-        arrays[name] = from_torch(name, with_huge_pages(tensor))
-    call(signature, arrays, fields, choice, results_are_new=True)
-    if signature.varying != "lengths":  # such kernels read more than the address from an array
-        plan_key, length = signature.key(arrays, fields, choice)
-        if (plan := cache.plans.get(plan_key)) and not plan.rivals:
-            repeat = _Repeat.of(plan, length, tensors, results)
-            cache.remember_plan(key, repeat, generation, len(arrays))
-    return results
+    inputs = signature.present(arguments)
+    results = _new_results(signature, arguments, keeps_order)
+    views = arguments | {name: from_torch(name, tensor) for name, tensor in inputs.items()}
+    views |= {name: from_torch(name, with_huge_pages(tensor)) for name, tensor in results.items()}
+    call(signature, views, choice)
+    plan_key, length = signature.key(views, choice)
+    if (plan := cache.plans.get(plan_key)) and not plan.rivals:
+        repeat = _Repeat(
+            plan,
+            length,
+            inputs=[(n, extent(t), _stand_in(signature, views[n])) for n, t in inputs.items()],
+            results=[(n, _template(t), _stand_in(signature, views[n])) for n, t in results.items()],
+        )
+        cache.remember_plan(key, repeat, generation, len(signature.tensors))
+    return operator.itemgetter(*results)(results)
 
 
 class _Repeat(NamedTuple):
@@ -96,34 +94,41 @@ class _Repeat(NamedTuple):
 
     plan: Plan
     length: int
-    inputs: list[tuple[str, int]]
+    inputs: list[tuple[str, int, StandIn]]
     """Each one's name, and the number of elements from its first to its last."""
-    templates: list[tuple[str, Tensor]]
-    """Each result's name, and a tensor of its layout that holds no memory."""
+    results: list[tuple[str, Tensor, StandIn]]
+    """Each one's name, and a tensor of its layout."""
 
-    @classmethod
-    def of(cls, plan: Plan, length: int, tensors: Tensors, results: Tensors) -> "_Repeat":
-        inputs = [(name, extent(each)) for name, each in tensors.items() if each is not None]
-        templates = [(name, torch.empty_like(each)) for name, each in results.items()]
-        for _, template in templates:
-            template.untyped_storage().resize_(0)
-        return cls(plan, length, inputs, templates)
-
-    def run(self, tensors: Tensors, fields: Fields) -> Tensors | None:
+    def run(self, arguments: Arguments) -> Any:
         """None, if the call needs a closer look."""
-        addresses = {}
-        for name, elements in self.inputs:
-            tensor = tensors[name]
+        plan, length, inputs, templates = self
+        stand_ins = arguments.copy()
+        for name, elements, stand_in in inputs:
+            tensor = arguments[name]
             address = tensor.data_ptr()
             needed_bytes = (tensor.storage_offset() + elements) * tensor.itemsize
             if not address or tensor.untyped_storage().nbytes() < needed_bytes:
                 return None
-            addresses[name] = at_address(address)
+            stand_ins[name] = stand_in(address)
         results = {}
-        for name, template in self.templates:
+        for name, template, stand_in in templates:
             result = results[name] = with_huge_pages(torch.empty_like(template))
-            addresses[name] = at_address(result.data_ptr())
-        return results if self.plan.run(addresses, fields, self.length) else None
+            stand_ins[name] = stand_in(result.data_ptr())
+        return plan.results(results) if plan.run(stand_ins, length) else None
+
+
+def _stand_in(signature: Signature, view: np.ndarray) -> StandIn:
+    if signature.varying != "lengths":
+        return at_address
+    shape, dtype, strides = view.shape, view.dtype, view.strides
+    return lambda address: np.ndarray(shape, dtype, TorchData.from_address(address), 0, strides)
+
+
+def _template(tensor: Tensor) -> Tensor:
+    """A tensor of the same layout that holds no memory. `empty_like` is the quickest allocation."""
+    template = torch.empty_like(tensor)
+    template.untyped_storage().resize_(0)
+    return template
 
 
 def with_huge_pages(tensor: Tensor) -> Tensor:

@@ -20,9 +20,8 @@ from prim.functions.distributions import (
     checked_kind,
 )
 from prim.functions.logsumexp import LOGSUMEXP, LOGSUMEXP_GRADIENT
-from prim.functions.signature import Signature
 from prim.interop.torch.bridge import Run, check_tensor
-from prim.interop.torch.operator import Arguments, Operator
+from prim.interop.torch.operator import Operator
 
 
 def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
@@ -41,8 +40,9 @@ def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) ->
 
 @Operator
 def _logsumexp(run: Run, input: Tensor, dims: list[int], keepdim: bool) -> Tensor:
-    fields = {"axis": _axis(dims), "temperature": 1.0, "return_sign": False}
-    result = run(LOGSUMEXP, {"src": input}, fields)["dst"]
+    result = run(
+        LOGSUMEXP, {"x": input, "axis": _axis(dims), "temperature": 1.0, "return_sign": False}
+    )
     return result if keepdim else result.squeeze_(dims)
 
 
@@ -51,8 +51,8 @@ def _logsumexp_backward(run: Run, grad: Tensor, **arguments: Any) -> Tensor:
     input = arguments["input"]
     dims = arguments["dims"]
     grad = grad.contiguous().view([1 if dim in dims else n for dim, n in enumerate(input.shape)])
-    fields = {"axis": _axis(dims), "masked_rows": "zero", "temperature": 1.0}
-    return run(LOGSUMEXP_GRADIENT, {"src": input, "post_op_src[0]": grad}, fields)["dst"]
+    softmax = {"x": input, "axis": _axis(dims), "masked_rows": "zero", "temperature": 1.0}
+    return run(LOGSUMEXP_GRADIENT, softmax | {"grad": grad})
 
 
 def _axis(dims: list[int]) -> Any:
@@ -69,14 +69,14 @@ def entropy(input: Tensor, dim: int = -1, *, temperature: float = 1.0) -> Tensor
 
 @Operator
 def _entropy(run: Run, input: Tensor, dim: int, temperature: float) -> Tensor:
-    return run(ENTROPY, {"src": input}, {"axis": dim, "temperature": temperature})["dst"]
+    return run(ENTROPY, {"logits": input, "axis": dim, "temperature": temperature})
 
 
 @_entropy.backward
 def _entropy_backward(run: Run, grad: Tensor, **arguments: Any) -> Tensor:
-    tensors = {"src": arguments["input"], "diff_dst": grad.contiguous()}
-    fields = {"axis": arguments["dim"], "temperature": arguments["temperature"]}
-    return run(ENTROPY_WITH_GRADIENT, tensors, fields)["diff_src"]
+    arguments.update(logits=arguments["input"], axis=arguments["dim"], grad=grad.contiguous())
+    _, gradient = run(ENTROPY_WITH_GRADIENT, arguments)
+    return gradient
 
 
 def divergence(
@@ -122,18 +122,11 @@ def _divergence(
     reduction: str,
     temperature: float,
 ) -> Tensor:
-    return _run_divergence(run, DIVERGENCE, locals())["loss"]
+    return run(DIVERGENCE, locals() | {"target_logits": target, "axis": dim})
 
 
 @_divergence.backward
 def _divergence_backward(run: Run, grad: Tensor, **arguments: Any) -> Tensor:
-    return _run_divergence(run, DIVERGENCE_WITH_GRADIENT, arguments, grad.contiguous())["diff_src"]
-
-
-def _run_divergence(
-    run: Run, signature: Signature, given: Arguments, grad: Tensor | None = None
-) -> Arguments:
-    tensors = {"src": given["logits"], "target": given["target"], "row_mask": given["row_mask"]}
-    fields = {name: given[name] for name in ("beta", "reduction", "temperature")}
-    fields.update(algorithm=given["kind"], axis=given["dim"])
-    return run(signature, tensors | {"diff_loss": grad}, fields)
+    arguments.update(target_logits=arguments["target"], axis=arguments["dim"])
+    _, gradient = run(DIVERGENCE_WITH_GRADIENT, arguments | {"grad": grad.contiguous()})
+    return gradient

@@ -16,7 +16,7 @@ from prim.functions.calls import call
 from prim.functions.loss import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD, CROSS_ENTROPY_WITH_GRADIENT
 from prim.interop.torch import bridge
 from prim.interop.torch.bridge import Run, check_tensor, loss_type
-from prim.interop.torch.losses import check_loss_tensors, checked_options, loss_fields
+from prim.interop.torch.losses import check_loss_tensors, checked_options
 from prim.interop.torch.operator import Arguments, Operator
 
 _CHUNK_ELEMENTS = 1 << 24
@@ -136,7 +136,6 @@ class _Chunks:
         count = len(self._labels)
         self._class_weights = self._scaled_class_weights()
         self._factor = 1 / max(count, 1) if arguments.reduction == "mean" else 1.0
-        self._fields = loss_fields(vars(arguments), 1) | {"reduction": "none"}
         self._size = arguments.chunk_size or max(_CHUNK_ELEMENTS // max(classes, 1), _FEWEST_ROWS)
         self._buffer = bridge.with_huge_pages(input.new_empty(min(count, self._size), classes))
         self._losses = input.new_zeros(len(input), dtype=loss_type(input))
@@ -189,19 +188,18 @@ class _Chunks:
         """If any gradient is wanted, that of the logits replaces them."""
         values = from_torch("logits", logits)
         incoming = self._arguments.incoming
-        tensors = {"src": values, "labels": labels, "weight": self._class_weights}
+        given = vars(self._arguments) | {"logits": values, "labels": labels, "axis": 1}
+        given.update(weight=self._class_weights, reduction="none", loss_weight=1.0)
         if incoming is None and any(self._wanted):
-            fields = self._fields | {"loss_weight": self._factor}
-            results = call(CROSS_ENTROPY_WITH_GRADIENT, tensors | {"diff_src": values}, fields)
+            given.update(loss_weight=self._factor, out=values)
+            losses, _ = call(CROSS_ENTROPY_WITH_GRADIENT, given)
         else:
-            results = call(CROSS_ENTROPY, tensors.copy(), self._fields)
+            losses, given["workspace"] = call(CROSS_ENTROPY, given)
         if incoming is not None:
-            row_factors = from_torch(
-                "grad", incoming.expand(len(self._losses))[rows] * self._factor
-            )
-            tensors.update(workspace=results["workspace"], diff_loss=row_factors, diff_src=values)
-            call(CROSS_ENTROPY_BACKWARD, tensors, self._fields)
-        self._losses[rows] = torch.from_numpy(results["loss"])
+            row_factors = incoming.expand(len(self._losses))[rows] * self._factor
+            given.update(grad=from_torch("grad", row_factors), out=values)
+            call(CROSS_ENTROPY_BACKWARD, given)
+        self._losses[rows] = torch.from_numpy(losses)
 
     def _add_gradients(self, of_logits: Tensor, features: Tensor, rows: Tensor) -> None:
         gradients = self._gradients
@@ -274,10 +272,11 @@ class _Final(torch.autograd.Function):
 
 
 def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Arguments:
+    layer = saved.pop("layer")
     if "wanted" in saved:
-        wanted = [name in needed for name in _Layer._fields]
+        saved.update(incoming=grad, wanted=[name in needed for name in _Layer._fields])
         with torch.no_grad():
-            _, *computed = _linear_cross_entropy(**saved | {"incoming": grad, "wanted": wanted})
+            _, *computed = _linear_cross_entropy(**saved)
         gradients = {
             name: each
             for name, each in zip(_Layer._fields, computed, strict=True)
@@ -286,11 +285,11 @@ def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Argum
     else:
         gradients = {name: saved[f"diff_{name}"] * grad for name in needed}
     if not torch.is_grad_enabled():
-        saved["layer"].clear()  # as autograd frees what was saved
+        layer.clear()  # as autograd frees what was saved
         return gradients
-    if not saved["layer"]:
+    if not layer:
         raise Unimplemented(_NO_SECOND_DERIVATIVE)
-    return {name: _Final.apply(each, grad, *saved["layer"]) for name, each in gradients.items()}
+    return {name: _Final.apply(each, grad, *layer) for name, each in gradients.items()}
 
 
 _linear_cross_entropy.differentiate(_gradients, _save)

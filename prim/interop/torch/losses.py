@@ -17,6 +17,8 @@ from prim.interop.torch.activations import _softmax
 from prim.interop.torch.bridge import Run, check_tensor, loss_type
 from prim.interop.torch.operator import Arguments, Operator
 
+_CHECKS = {**CROSS_ENTROPY.options, "temperature": checked_temperature}
+
 
 def cross_entropy(
     input: Tensor,
@@ -123,14 +125,8 @@ def check_loss_tensors(input: Tensor, target: Tensor, weight: Tensor | None, nam
             raise InvalidArguments(f"{name}: the class weights get no gradient; detach them")
 
 
-def checked_options(temperature: Any, **options: Any) -> Arguments:
-    return CROSS_ENTROPY.checked(options) | {"temperature": checked_temperature(temperature)}
-
-
-def loss_fields(arguments: Arguments, axis: int, loss_weight: float = 1.0) -> Arguments:
-    """Those of the loss's signatures, from an op's arguments."""
-    names = "reduction", "ignore_index", "label_smoothing", "softcap", "temperature", "z_loss"
-    return {name: arguments[name] for name in names} | {"axis": axis, "loss_weight": loss_weight}
+def checked_options(**options: Any) -> Arguments:
+    return {name: _CHECKS[name](value) for name, value in options.items()}
 
 
 @Operator
@@ -147,21 +143,19 @@ def _cross_entropy(
     temperature: float = 1.0,
     z_loss: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    tensors = {"src": input, "labels": target, "weight": weight}
-    results = run(CROSS_ENTROPY, tensors, loss_fields(locals(), dim))
-    return results["loss"], results["workspace"]
+    return run(CROSS_ENTROPY, _renamed(locals()))
 
 
 @functools.partial(Operator, forward=_cross_entropy)
 def _cross_entropy_backward(run: Run, grad: Tensor, workspace: Tensor, **arguments: Any) -> Tensor:
-    tensors = {
-        "src": arguments["input"],
-        "labels": arguments["target"],
-        "weight": arguments["weight"],
-    }
-    tensors |= {"workspace": workspace.contiguous(), "diff_loss": grad.contiguous()}
-    fields = loss_fields(arguments, arguments["dim"])
-    return run(CROSS_ENTROPY_BACKWARD, tensors, fields, keeps_order=True)["diff_src"]
+    arguments.update(workspace=workspace.contiguous(), grad=grad.contiguous())
+    return run(CROSS_ENTROPY_BACKWARD, _renamed(arguments), keeps_order=True)
+
+
+def _renamed(arguments: Arguments) -> Arguments:
+    """With the names of the loss's signatures beside PyTorch's."""
+    logits, labels, axis = arguments["input"], arguments["target"], arguments["dim"]
+    return dict(arguments, logits=logits, labels=labels, axis=axis, loss_weight=1.0)
 
 
 def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Arguments:
@@ -189,8 +183,10 @@ def _target_gradient(saved: Arguments, grad: Tensor) -> Tensor:
     if saved["softcap"] is not None:
         capped = torch.tanh(input.to(real) / saved["softcap"]) * saved["softcap"]
         input = capped.masked_fill(input.isneginf(), -torch.inf)
+    unmasked = {"causal": False, "masked_rows": "nan", "mask": None}
+    temperature = saved["temperature"]
     log_p = _softmax(
-        input=input, dim=dim, is_log=True, dtype=real, temperature=saved["temperature"]
+        input=input, dim=dim, is_log=True, dtype=real, temperature=temperature, **unmasked
     )
     # A class that adds nothing to the loss must not put an infinity into the gradient.
     adds_nothing = log_p.isneginf() & ((target == 0) | (factor == 0))

@@ -3,8 +3,7 @@
 import functools
 import inspect
 import itertools
-import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +11,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from prim.desc.errors import InvalidArguments, Unimplemented
+from prim.functions.signature import Arguments
 from prim.interop.torch import bridge, eager
 
-Arguments = dict[str, Any]
 Save = Callable[..., Arguments]
 """From the arguments and then each output, what the backward pass needs."""
 Gradients = Callable[[Arguments, Collection[str], Tensor], Arguments]
@@ -41,10 +40,7 @@ class Operator:
             parameters[-1:] = forward._parameters
         self._parameters: list[inspect.Parameter] = parameters.copy()
         self._names = [each.name for each in parameters]
-        self._in_order = operator.itemgetter(*self._names)
-        self._eagerly: Callable[..., Any] = functools.partial(compute, bridge.run)
-        if forward:
-            self._eagerly = lambda *values: compute(bridge.run, **self._by_name(values))
+        self._compute = compute
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self._tensors = [p.name for p in parameters if p.annotation in (Tensor, Tensor | None)]
         self._floats = [p.name for p in parameters if p.annotation in (float, float | None)]
@@ -58,35 +54,25 @@ class Operator:
         name = f"prim_dnn::{self._name}"
         self._op = torch.library.custom_op(name, on_data, mutates_args=(), device_types="cpu")
         self._op.register_fake(lambda *values: compute(bridge.allocate, **self._by_name(values)))
-        self._apply_with_autograd: Callable[..., Any] = self._op
+        self._apply_with_autograd: Callable[..., Any] = lambda given, *_: self._through_op(given)
 
     def __call__(self, **arguments: Any) -> Any:
-        """It ignores keywords that it does not take, so all that was saved can be passed."""
-        given = {**self._defaults, **arguments}  # PyTorch 2.7 cannot trace dict | dict
-        if torch.compiler.is_compiling():
-            return self._through_op(given)
-        tensors = [given[name] for name in self._tensors]
-        if not eager.is_eager(tensors):
-            return self._through_op(given)
-        for name in self._floats:
-            if type(given[name]) is Tensor:  # the forward pass of this backward one had `numbers`
-                return self._through_op(given)
-        if torch.is_grad_enabled():
-            for tensor in tensors:
-                if tensor is not None and tensor.requires_grad:
-                    return self._apply_with_autograd(*self._in_order(given))
-        return self._eagerly(*self._in_order(given))
+        """It takes all the op's arguments, those with defaults too."""
+        tensors = [arguments[name] for name in self._tensors]
+        if torch.compiler.is_compiling() or not eager.is_eager(tensors):
+            return self._through_op(arguments)
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+                return self._apply_with_autograd(arguments, *tensors)
+        return self._compute(bridge.run, **arguments)
 
     def _through_op(self, given: Arguments) -> Any:
         arguments = {name: given[name] for name in self._names}
-        tensors = {name: arguments[name] for name in self._tensors if arguments[name] is not None}
-        check_traceable(tensors)
-        floats = [name for name in self._floats if arguments[name] is not None]
-        values = [arguments[name] for name in floats]
+        check_traceable({name: given[name] for name in self._tensors if given[name] is not None})
+        floats = [name for name in self._floats if given[name] is not None]
+        values = [given[name] for name in floats]
         if floats and (torch.compiler.is_dynamo_compiling() or isinstance(values[0], Tensor)):
-            # Of the ways to make a tensor from a float, only arithmetic leaves its value open.
-            one = torch.ones((), dtype=torch.float64, device="cpu")
-            arguments["numbers"] = torch.stack([one * value for value in values])
+            arguments["numbers"] = as_tensor(values)
             arguments.update(dict.fromkeys(floats, 1.0))
         return self._op(*arguments.values())
 
@@ -111,39 +97,54 @@ class Operator:
     ) -> None:
         """Give the op autograd. Only its first output is differentiable."""
 
-        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-            outputs = output if isinstance(output, tuple) else (output,)
+        def keep(ctx: Any, arguments: Arguments, output: Any) -> Any:
+            outputs = output if type(output) is tuple else (output,)
             if len(outputs) > 1:
                 ctx.mark_non_differentiable(*outputs[1:])
                 ctx.set_materialize_grads(False)  # or each of those would get a tensor of zeros
-            saved = ctx.saved = save(self._by_name(inputs, Tensor.unbind), *outputs)
-            ctx.names = [name for name, value in saved.items() if isinstance(value, Tensor)]
-            tensors = [saved.pop(name) for name in ctx.names]
-            # Autograd refuses to save a tensor that was made in inference mode.
-            ctx.save_for_backward(
-                *[each.clone() if each.is_inference() else each for each in tensors]
-            )
-
-        def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-            needs = ctx.needs_input_grad
-            in_order = [None] * len(needs)
-            if grad is not None:
-                needed = list(itertools.compress(self._names, needs))
-                saved = ctx.saved | dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-                found = gradients(saved, needed, grad)
-                for name in needed:
-                    in_order[self._names.index(name)] = found.get(name)
-            return tuple(in_order)
-
-        def forward(ctx: Any, *inputs: Any) -> Any:
-            output = self._eagerly(*inputs)
-            setup_context(ctx, inputs, output)
+            saved = save(arguments, *outputs)
+            names = [name for name, value in saved.items() if isinstance(value, Tensor)]
+            save_for_backward(ctx, map(saved.pop, names))
+            ctx.saved = saved, names
             return output
 
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        def backward(inputs: Sequence[str], ctx: Any, grad: Tensor | None, *_: Any) -> Any:
+            needs = ctx.needs_input_grad
+            if grad is None:
+                return (None,) * len(needs)
+            saved, names = ctx.saved
+            saved = saved.copy()
+            saved.update(zip(names, ctx.saved_tensors))  # noqa: B905
+            found = gradients(saved, [*itertools.compress(inputs, needs)], grad)
+            return (*map(found.get, inputs[: len(needs)]),)
+
+        def forward(ctx: Any, arguments: Arguments, *_tensors: Tensor | None) -> Any:
+            return keep(ctx, arguments, self._compute(bridge.run, **arguments))
+
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            keep(ctx, self._by_name(inputs, Tensor.unbind), output)
+
+        methods = {
+            "forward": staticmethod(forward),
+            "backward": staticmethod(functools.partial(backward, ["arguments", *self._tensors])),
+        }
         name = self._name.title().replace("_", "")
         self._apply_with_autograd = eager.applier(type(name, (torch.autograd.Function,), methods))
-        self._op.register_autograd(backward, setup_context=setup_context)
+        of_op = functools.partial(backward, [*self._names, "numbers"])
+        self._op.register_autograd(of_op, setup_context=setup_context)
+
+
+def save_for_backward(ctx: Any, tensors: Iterable[Any]) -> None:
+    """Autograd refuses to save a tensor that was made in inference mode, so that one is copied."""
+    ctx.save_for_backward(
+        *[t.clone() if t is not None and t.is_inference() else t for t in tensors]
+    )
+
+
+def as_tensor(numbers: Sequence[Any]) -> Tensor:
+    """Of the ways to make a tensor from floats, only arithmetic leaves them open in a graph."""
+    one = torch.ones((), dtype=torch.float64, device="cpu")
+    return torch.stack([one * number for number in numbers]) if numbers else one.new_empty(0)
 
 
 def check_traceable(tensors: dict[str, Tensor]) -> None:

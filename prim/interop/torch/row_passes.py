@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from prim.desc.errors import InvalidArguments
-from prim.desc.ops.rowwise.definition import Traced, Variant
+from prim.desc.ops.rowwise.definition import Traced
 from prim.desc.ops.rowwise.descriptor import descriptor_class
 from prim.engine.torch_data import numpy_dtype
 from prim.functions.rowwise import signature_of
-from prim.functions.signature import Fields
+from prim.functions.signature import Arguments
 from prim.impl.programs.backward import Wanted, derive, grad_name, input_name
 from prim.interop.torch import bridge
 
@@ -33,7 +33,7 @@ class RowCall(NamedTuple):
         cls, op: Any, tensors: Sequence[Any], flags: tuple[bool, ...], axis: int, dtype: Any
     ) -> "RowCall":
         types = tuple(map(_numpy_type, op.definition.tensors, tensors))
-        traced = op.definition.traced(Variant(types, flags), tensors[0].shape[axis])
+        traced = op.definition.traced(types, flags, tensors[0].shape[axis])
         return cls(op, traced, flags, axis, dtype)
 
     def forward(
@@ -41,11 +41,12 @@ class RowCall(NamedTuple):
     ) -> tuple[Tensor, ...]:
         """`bridge.allocate` needs no numbers."""
         definition = self.op.definition
-        fields: Fields = {"axis": self.axis, "dtype": self.dtype}
-        fields.update(zip(definition.numbers, numbers, strict=False))
-        fields.update(zip(definition.flags, self.flags, strict=True))
-        named = dict(zip(definition.tensors, tensors, strict=True))
-        return tuple(run(signature_of(self.op, self.traced), named, fields).values())
+        arguments: Arguments = {"axis": self.axis, "dtype": self.dtype}
+        arguments.update(zip(definition.tensors, tensors, strict=True))
+        arguments.update(zip(definition.numbers, numbers, strict=False))
+        arguments.update(zip(definition.flags, self.flags, strict=True))
+        results = run(signature_of(self.op, self.traced), arguments)
+        return results if type(results) is tuple else (results,)
 
     def backward(
         self,
@@ -68,15 +69,14 @@ class RowCall(NamedTuple):
             grad: Any = grads[number]
             is_per_row = grad.dim() < leader.dim()
             inputs[grad_name(number)] = grad.unsqueeze(self.axis) if is_per_row else grad
-        fields: Fields = {"axis": self.axis, "dtype": None}
-        fields.update(zip(map(input_name, definition.numbers), numbers, strict=True))
 
         found = {}
         shapes = tuple([(name, inputs[input_name(name)].shape) for name in needed])
         for wanted in _kernels(leader.shape, self.axis, shapes):
             op = _backward_op(self.op, self.traced, results, wanted)
-            call = RowCall.of(op, list(inputs.values()), (), self.axis, None)
-            gradients = bridge.run(signature_of(op, call.traced), inputs, fields).values()
+            in_order = [inputs[name] for name in op.definition.tensors]
+            call = RowCall.of(op, in_order, (), self.axis, None)
+            gradients = call.forward(bridge.run, in_order, numbers)
             for (name, per_row), gradient in zip(wanted, gradients, strict=True):
                 if per_row:
                     gradient = _summed(gradient.unsqueeze(self.axis), inputs[input_name(name)])

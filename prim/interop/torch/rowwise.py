@@ -15,7 +15,7 @@ from prim.desc.errors import InvalidArguments
 from prim.desc.ops.rowwise.tracing import Symbol
 from prim.functions.rowwise import RowwiseFunction, pickled_by_name
 from prim.interop.torch import bridge, eager
-from prim.interop.torch.operator import check_traceable
+from prim.interop.torch.operator import as_tensor, check_traceable, save_for_backward
 from prim.interop.torch.row_passes import RowCall, gradient_like
 
 _functions: "weakref.WeakValueDictionary[str, TorchRowwise]" = weakref.WeakValueDictionary()
@@ -35,13 +35,7 @@ class TorchRowwise:
         """The same function, as `prim.rowwise` gives it."""
         definition = self.on_arrays.op.definition
         functools.update_wrapper(self, definition.function, updated=())
-        self._signature = definition.signature
-        self._tensors = tuple(definition.tensors)
-        self._numbers = tuple(definition.numbers)
-        self._flags = tuple(definition.flags)
-        parameters = definition.signature.parameters.values()
-        self._names = tuple(each.name for each in parameters)
-        self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self._definition = definition
         name = f"{self.__module__}.{definition.name}"
         self._key = f"{name}#{_namesakes[name]}"
         _namesakes[name] += 1
@@ -51,17 +45,17 @@ class TorchRowwise:
 
     def __call__(self, *arguments: Any, axis: int = -1, dtype: Any = None, **named: Any) -> Any:
         """The function's result for every row along `axis`, which may also be called `dim`."""
-        if "dim" in named and "dim" not in self._names:
+        if "dim" in named and "dim" not in self._definition.names:
             axis = named.pop("dim")
-        given = self._bind(arguments, named)
+        given = self._definition.bind(arguments, named)
         tensors = self._as_tensors(given)
         axis = checks.axis(axis, tensors[0].dim())
         if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
             raise InvalidArguments(f"dtype: expected a floating-point torch.dtype, got {dtype!r}")
-        flags = tuple([checks.flag(name, given[name]) for name in self._flags])
-        numbers = [checks.real(name, given[name]) for name in self._numbers]
+        flags = self._definition.checked_flags(given)
+        numbers = [checks.real(name, given[name]) for name in self._definition.numbers]
         if torch.compiler.is_compiling() or not eager.is_eager(tensors):
-            return _through_op(self._key, flags, axis, dtype, _as_tensor(numbers), *tensors)
+            return _through_op(self._key, flags, axis, dtype, as_tensor(numbers), *tensors)
         call = RowCall.of(self.on_arrays.op, tensors, flags, axis, dtype)
         if torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors]):
             results = _apply_with_autograd(self, call, numbers, *tensors)
@@ -69,26 +63,15 @@ class TorchRowwise:
             results = call.forward(bridge.run, tensors, numbers)
         return results if call.traced.program.returns_tuple else results[0]
 
-    def _bind(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
-        """As `inspect` does, but quicker, and in a way that the compiler follows."""
-        given = dict(zip(self._tensors, arguments, strict=False))
-        given.update(named)
-        is_valid = len(given) == len(arguments) + len(named)
-        given = {**self._defaults, **given}
-        if not (
-            is_valid and len(given) == len(self._names) and all([n in given for n in self._names])
-        ):
-            self._signature.bind(*arguments, **named)  # raises
-        return given
-
     def _as_tensors(self, given: dict[str, Any]) -> list[Any]:
-        first = given[self._tensors[0]]
+        names = self._definition.tensors
+        first = given[names[0]]
         if isinstance(first, Symbol):
             name = self.on_arrays.op.kind
             raise InvalidArguments(f"rowwise: in another row function, call {name}.__wrapped__")
-        bridge.check_tensor(self._tensors[0], first)
+        bridge.check_tensor(names[0], first)
         tensors = [first]
-        for name in self._tensors[1:]:
+        for name in names[1:]:
             value = given[name]
             if isinstance(value, int | float):
                 real = torch.bool if isinstance(value, bool) else bridge.loss_type(first)
@@ -99,7 +82,7 @@ class TorchRowwise:
         return tensors
 
     def __reduce__(self) -> Any:
-        function = self.on_arrays.op.definition.function
+        function = self._definition.function
         is_named = isinstance(self.on_arrays.__reduce__(), str)
         return pickled_by_name(self, rowwise, self.on_arrays if is_named else function)
 
@@ -141,7 +124,7 @@ class _Rowwise(torch.autograd.Function):
         # Only the custom op refuses a second derivative.
         if torch.is_grad_enabled() or not eager.is_eager((*grads, *tensors)):
             node = _Node.of(ctx.function._key, ctx.call, tensors)
-            found = _backward_through_op(node, _as_tensor(ctx.numbers), tensors, grads, needs)
+            found = _backward_through_op(node, as_tensor(ctx.numbers), tensors, grads, needs)
         else:
             found = ctx.call.backward(tensors, ctx.numbers, grads, needs)
         return None, None, None, *found
@@ -152,16 +135,7 @@ _apply_with_autograd = eager.applier(_Rowwise)
 
 def _save(ctx: Any, tensors: Sequence[Any]) -> None:
     ctx.set_materialize_grads(False)  # so an unused result costs nothing
-    # Autograd refuses to save a tensor that was made in inference mode.
-    ctx.save_for_backward(
-        *[t.clone() if t is not None and t.is_inference() else t for t in tensors]
-    )
-
-
-def _as_tensor(numbers: Sequence[float]) -> Tensor:
-    """Of the ways to make a tensor from floats, only arithmetic leaves them open in a graph."""
-    one = torch.ones((), dtype=torch.float64, device="cpu")
-    return torch.stack([one * number for number in numbers]) if numbers else one.new_empty(0)
+    save_for_backward(ctx, tensors)
 
 
 class _Node(NamedTuple):

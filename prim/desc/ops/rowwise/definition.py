@@ -1,7 +1,7 @@
 """A row function's parameters, and its traced program."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, SupportsInt
 
 import numpy as np
@@ -26,14 +26,6 @@ class Traced:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-
-
-class Variant(NamedTuple):
-    """What a function is traced for."""
-
-    types: tuple[np.dtype | None, ...]
-    """Of each tensor, in order; None if it is absent."""
-    flags: tuple[bool, ...]
 
 
 class _Trace(NamedTuple):
@@ -67,7 +59,10 @@ class Definition:
             self._add(parameter)
         if not self.tensors:
             raise InvalidArguments(f"rowwise: {self.name} needs a positional parameter for the row")
-        self._traces: dict[tuple[Variant, int | None], _Trace] = {}
+        parameters = self.signature.parameters.values()
+        self.names = tuple(each.name for each in parameters)
+        self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self._traces: dict[Hashable, _Trace] = {}
         self._reads_length = False
 
     def _add(self, parameter: inspect.Parameter) -> None:
@@ -85,22 +80,43 @@ class Definition:
         else:
             self.numbers[name] = checks.real(name, parameter.default)
 
-    def traced(self, variant: Variant, length: SupportsInt) -> Traced:
-        """The function is traced again whenever something that it captures may have changed.
+    def bind(self, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+        """A call's arguments by name. `inspect` is slower, and torch.compile cannot follow it."""
+        arguments = self._defaults.copy()
+        count = len(positional)
+        is_valid = count <= len(self.tensors)
+        for place in range(count if is_valid else 0):
+            arguments[self.tensors[place]] = positional[place]
+        for name in named:
+            is_valid = is_valid and name in self.names[count:]
+            arguments[name] = named[name]
+        if not (is_valid and len(arguments) == len(self.names)):
+            self.signature.bind(*positional, **named)  # raises
+        return arguments
 
-        `length` becomes an integer only if the function asks for it, so it may be symbolic.
+    def checked_flags(self, arguments: dict[str, Any]) -> tuple[bool, ...]:
+        return (
+            tuple([checks.flag(name, arguments[name]) for name in self.flags]) if self.flags else ()
+        )
+
+    def traced(
+        self, types: tuple[np.dtype | None, ...], flags: tuple[bool, ...], length: SupportsInt
+    ) -> Traced:
+        """The program for the tensors' types, with None for an absent one, and the flags' values.
+
+        The function is traced again whenever something that it captures may have changed. `length`
+        becomes an integer only if the function asks for it, so it may be symbolic.
         """
-        last = self._traces.get(self._key(variant, length))
+        last = self._traces.get((types, flags, int(length) if self._reads_length else None))
         if last is not None and last.captures.are_current():
             return last.traced
         captures = Captures(self.function)
-        types = dict(zip(self.tensors, variant.types, strict=True))
-        flags = dict(zip(self.flags, variant.flags, strict=True))
-        program = trace(self.function, types, list(self.numbers), flags, length)
+        named_types = dict(zip(self.tensors, types, strict=True))
+        named_flags = dict(zip(self.flags, flags, strict=True))
+        program = trace(self.function, named_types, list(self.numbers), named_flags, length)
         traced = last.traced if last and last.traced.program == program else Traced(program)
         self._reads_length |= program.reads_length
-        self._traces[self._key(variant, length)] = _Trace(captures, traced)
+        self._traces[types, flags, int(length) if self._reads_length else None] = _Trace(
+            captures, traced
+        )
         return traced
-
-    def _key(self, variant: Variant, length: SupportsInt) -> tuple[Variant, int | None]:
-        return variant, int(length) if self._reads_length else None

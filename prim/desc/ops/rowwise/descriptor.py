@@ -12,7 +12,7 @@ from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.layout.strides import without_axis
 from prim.desc.op_desc import OpFamily
-from prim.desc.ops.rowwise.definition import Definition, Variant
+from prim.desc.ops.rowwise.definition import Definition
 from prim.desc.ops.rowwise.program import Program
 from prim.desc.pd_state import Argument
 from prim.desc.primitive_desc import Declared
@@ -115,8 +115,8 @@ def present_program(op: Rowwise) -> Program:
     """What the function computes now. The descriptor keeps what it did when that was made."""
     mds = [getattr(op, name) for name in op.definition.tensors]
     types = tuple([None if md is None else md.data_type.numpy for md in mds])
-    variant = Variant(types, tuple(flags_of(op).values()))
-    return op.definition.traced(variant, op.leader().dims[op.axis]).program
+    flags = tuple(flags_of(op).values())
+    return op.definition.traced(types, flags, op.leader().dims[op.axis]).program
 
 
 def flags_of(op: Rowwise) -> dict[str, bool]:
