@@ -9,6 +9,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
+import attrs
+
 from prim.desc.locks import setup_lock
 from prim.engine import environment
 
@@ -33,7 +35,15 @@ class _Entry(NamedTuple):
     weight: int
 
 
-counts = dict.fromkeys(("hits", "misses", "kernels_compiled", "kernels_loaded"), 0)
+@attrs.define
+class _Counts:
+    hits: int = 0
+    misses: int = 0
+    kernels_compiled: int = 0
+    kernels_loaded: int = 0
+
+
+counts = _Counts()
 plans: dict[Hashable, Any] = {}
 """Read without a lock by the functions; add to it with `remember_plan`."""
 generation = 0
@@ -69,10 +79,10 @@ def get_or_build(key: Hashable, build: Callable[[], T], tensors: int) -> tuple[T
             if (entry := _primitives.get(key)) is None:
                 entry = _primitives[key] = _Entry(build(), _weight(tensors))
                 _primitives_weight += entry.weight
-                counts["misses"] += 1
+                counts.misses += 1
                 _evict_down_to(_capacity)
                 return entry.value, False
-    counts["hits"] += 1
+    counts.hits += 1
     with contextlib.suppress(KeyError):  # evicted by another thread just now
         _primitives.move_to_end(key)
     return entry.value, True
@@ -118,9 +128,10 @@ def cache_info() -> CacheInfo:
     The result has the fields hits, misses, size, capacity, kernels_compiled and kernels_loaded.
     """
     configure()
-    return CacheInfo(size=len(_primitives), capacity=_capacity, **counts)
+    return CacheInfo(size=len(_primitives), capacity=_capacity, **attrs.asdict(counts))
 
 
 def clear() -> None:
+    global counts
     forget_primitives()
-    counts.update(dict.fromkeys(counts, 0))
+    counts = _Counts()

@@ -7,6 +7,7 @@ from typing import Any
 
 import attrs
 import numpy as np
+from numpy import empty, may_share_memory  # looking them up in `np` would show in a small call
 
 from prim.desc import checks
 from prim.desc.data_type import data_type_of
@@ -64,7 +65,7 @@ def _can_write(signature: Signature, plan: Plan, arguments: Arguments) -> bool:
         for name in signature.tensors:
             other = arguments.get(name)
             if other is not out:
-                if other is not None and np.may_share_memory(other, out):
+                if other is not None and may_share_memory(other, out):
                     return False
             elif name != result and not _may_replace(signature, result, name):
                 return False
@@ -80,7 +81,7 @@ def _may_replace(signature: Signature, result: str, name: str) -> bool:
 
 def _new_result(result: Result, like: np.ndarray, shape: Dims, dtype: np.dtype) -> np.ndarray:
     if result.per_row or like.flags.c_contiguous:
-        return np.empty(shape, dtype)
+        return empty(shape, dtype)
     return new_like(like, dtype, shape)
 
 
@@ -99,9 +100,9 @@ def _allocator(
     if signature.varying == "lengths":
         return by_rule
     if result.shape is same_shape and example.flags.c_contiguous:
-        return lambda arguments: np.empty(arguments[like].shape, dtype)
+        return lambda arguments: empty(arguments[like].shape, dtype)
     if example.flags.c_contiguous:
-        return lambda _: np.empty(shape, dtype)
+        return lambda _: empty(shape, dtype)
     return lambda _: np.ndarray(shape, dtype, strides=strides)
 
 

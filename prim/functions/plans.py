@@ -5,6 +5,7 @@ and a range of lengths. Otherwise each problem is dispatched by itself, so that 
 verbose log see every one.
 """
 
+import itertools
 import operator
 import threading
 from collections.abc import Callable, Hashable
@@ -76,9 +77,8 @@ class Plan:
 
     def run(self, arguments: Arguments, length: int) -> bool:
         """False, with nothing written, if the call needs a closer look."""
-        for rival in self.rivals:
-            if rival.can_serve(arguments):
-                return False
+        if self.rivals and any(map(Rival.can_serve, self.rivals, itertools.repeat(arguments))):
+            return False
         if self.scratch_bytes <= _KEPT_SCRATCH_BYTES:
             scratch = _per_thread.scratch
         else:
@@ -89,7 +89,7 @@ class Plan:
             launch += as_floats(arguments[name])
         if self.native(launch):
             return False
-        cache.counts["hits"] += 1
+        cache.counts.hits += 1
         return True
 
 
@@ -113,14 +113,14 @@ def run(signature: Signature, arguments: Arguments, choice: Choice) -> Plan | No
         if plan is None and not log.events:
             plan = _shared_plan(signature, arguments, mds, length, choice)
             if plan is not None and plan.run(arguments, length):
-                cache.counts["hits"] -= 1  # making its primitive has been counted
+                cache.counts.hits -= 1  # making its primitive has been counted
                 cache.remember_plan(key, plan, generation, len(arrays))
                 return plan
         primitive = Primitive(choice.engine.primitive_desc(*signature.problem(arguments, mds)))
         if not log.events:  # else each call logs its creation, a cache hit included
             cache.remember_plan(exact_key, primitive, generation, len(arrays))
     else:
-        cache.counts["hits"] += 1
+        cache.counts.hits += 1
     primitive.execute(**grouped(signature.by_field(arrays)))
     return None
 

@@ -78,7 +78,8 @@ def unchecked(value: Any) -> Any:
 
 
 def one_number(check: Callable[[Any], float]) -> Callable[[Any], tuple[float, ...]]:
-    return lambda value: (check(value),)
+    """A float goes unchecked, so the launch must refuse one that is out of range."""
+    return lambda value: (value if type(value) is float else check(value),)
 
 
 @attrs.define(eq=False)

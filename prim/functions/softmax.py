@@ -25,20 +25,14 @@ from prim.functions.signature import (
     Input,
     Result,
     Signature,
+    one_number,
     optional_type,
     row_shape,
     unchecked,
 )
 
 MASK = Input(convert=as_reals, optional=True)
-
-
-def _temperature(value: Any) -> tuple[float]:
-    """The launch itself refuses a float that is out of range."""
-    return (value,) if type(value) is float else (checked_temperature(value),)
-
-
-TEMPERATURE_NUMBER = {"temperature": _temperature}
+TEMPERATURE_NUMBER = {"temperature": one_number(checked_temperature)}
 
 
 def _prepare(arguments: Arguments) -> None:

@@ -97,11 +97,11 @@ def load_or_compile(
     key = hashlib.sha256(described.encode()).hexdigest()[:32]
     symbol = f"prim_{key}"
     if payload := identity and disk.load(key):
-        cache.counts["kernels_loaded"] += 1
+        cache.counts.kernels_loaded += 1
     else:
         source, facts = trace(symbol)
         payload = json.dumps(facts).encode() + b"\n" + target.object_code(source, tier)
-        cache.counts["kernels_compiled"] += 1
+        cache.counts.kernels_compiled += 1
         if identity:
             disk.save(key, payload)
     header, _, code = payload.partition(b"\n")

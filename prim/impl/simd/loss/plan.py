@@ -1,5 +1,6 @@
 """Plans for the softmax loss."""
 
+import sys
 from typing import Any, TypeVar
 
 from prim.desc.data_type import DataType
@@ -41,6 +42,7 @@ class _SoftmaxLoss(SimdLoss[LossPD]):
         op = self.pd.op_desc
         classes = self.pd.axis_size
         self.launch.add_numbers("loss_weight", op.loss_weight)
+        self.launch.restrict("loss_weight", -sys.float_info.max, sys.float_info.max)
         self.add_temperature(op.temperature)
         if op.softcap:
             require_moderate("the softcap", op.softcap)
