@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import attrs
@@ -82,6 +82,13 @@ def one_number(check: Callable[[Any], float]) -> Callable[[Any], tuple[float, ..
     return lambda value: (value if type(value) is float else check(value),)
 
 
+def tuple_getter(names: Collection[str]) -> Callable[[Arguments], tuple[Any, ...]]:
+    """As `operator.itemgetter`, which is quicker but gives no tuple for fewer than two names."""
+    if len(names) > 1:
+        return operator.itemgetter(*names)
+    return lambda arguments: (*map(arguments.get, names),)
+
+
 @attrs.define(eq=False)
 class Signature:
     op: Any
@@ -112,8 +119,7 @@ class Signature:
     def __attrs_post_init__(self) -> None:
         self.tensors = {**self.inputs, **self.results}
         self.leader, *self._others = self.tensors
-        names = [*self.options, *self.options][: max(len(self.options), 2)]  # two give a tuple
-        self.option_values = operator.itemgetter(*names) if names else lambda _: ()
+        self.option_values = tuple_getter(self.options)
         # Typed, since True equals 1 but is no axis.
         self.token_of = functools.lru_cache(1024, typed=True)(lambda *_: object())
 

@@ -11,9 +11,7 @@ from prim.desc.errors import InvalidArguments
 from prim.desc.ops.softmax import checked_causal, checked_masked_rows, checked_temperature
 from prim.functions.softmax import SOFTMAX, SOFTMAX_BACKWARD
 from prim.interop.torch.bridge import Run, check_tensor, loss_type
-from prim.interop.torch.operator import Arguments, Operator
-
-_ALGORITHMS = {False: "softmax", True: "log_softmax"}
+from prim.interop.torch.operator import Arguments, operator
 
 
 def softmax(
@@ -72,62 +70,54 @@ def _apply(
             raise InvalidArguments(f"dtype: expected a floating-point torch.dtype, got {dtype!r}")
         if not (input.is_floating_point() and dtype.itemsize > input.dtype.itemsize):
             input = input.to(dtype)  # widening needs no copy: the kernel does it
-    return _softmax(
-        input=input,
-        dim=checks.integer("dim", dim),
-        is_log=is_log,
-        dtype=dtype or input.dtype,
-        causal=checked_causal(causal),
-        masked_rows=checked_masked_rows(masked_rows),
-        temperature=checked_temperature(temperature),
-        mask=mask,
-    )
+    arguments = {
+        "x": input,
+        "axis": checks.integer("dim", dim),
+        "is_log": is_log,
+        "dtype": dtype or input.dtype,
+        "causal": checked_causal(causal),
+        "masked_rows": checked_masked_rows(masked_rows),
+        "temperature": checked_temperature(temperature),
+        "mask": mask,
+    }
+    return _softmax(arguments)
 
 
-@Operator
-def _softmax(
-    run: Run,
-    input: Tensor,
-    dim: int,
-    is_log: bool,
-    dtype: torch.dtype,
-    causal: bool = False,
-    masked_rows: str = "nan",
-    temperature: float = 1.0,
-    mask: Tensor | None = None,
-) -> Tensor:
-    return run(SOFTMAX, locals() | {"x": input, "axis": dim, "algorithm": _ALGORITHMS[is_log]})
+@operator(
+    "Tensor input, SymInt dim, bool is_log, ScalarType dtype, bool causal=False, "
+    'str masked_rows="nan", float temperature=1., Tensor? mask=None',
+    input="x",
+    dim="axis",
+)
+def _softmax(run: Run, arguments: Arguments) -> Tensor:
+    arguments["algorithm"] = "log_softmax" if arguments["is_log"] else "softmax"
+    return run(SOFTMAX, arguments)
 
 
-@Operator
-def _softmax_backward(
-    run: Run,
-    result: Tensor,
-    grad: Tensor,
-    dim: int,
-    is_log: bool,
-    dtype: torch.dtype,
-    causal: bool = False,
-    temperature: float = 1.0,
-    mask: Tensor | None = None,
-) -> Tensor:
-    algorithm = _ALGORITHMS[is_log]
-    return run(SOFTMAX_BACKWARD, locals() | {"dst": result, "diff_dst": grad, "axis": dim})
+@operator(
+    "Tensor result, Tensor grad, SymInt dim, bool is_log, ScalarType dtype, bool causal=False, "
+    "float temperature=1., Tensor? mask=None",
+    result="dst",
+    grad="diff_dst",
+    dim="axis",
+)
+def _softmax_backward(run: Run, arguments: Arguments) -> Tensor:
+    arguments["algorithm"] = "log_softmax" if arguments["is_log"] else "softmax"
+    return run(SOFTMAX_BACKWARD, arguments)
 
 
-def _save(arguments: Arguments, result: Tensor) -> Arguments:
-    del arguments["masked_rows"]
-    arguments.update(result=result, dtype=arguments.pop("input").dtype)
-    return arguments
+def _save(arguments: Arguments, dst: Tensor) -> Arguments:
+    arguments["dtype"] = arguments.pop("x").dtype
+    return {"dst": dst}
 
 
 def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Arguments:
+    saved["diff_dst"] = grad
     if "mask" not in needed:
-        return {"input": _softmax_backward(grad=grad, **saved)}
-    unscaled = saved | {"dtype": loss_type(saved["result"]), "temperature": 1.0}
-    of_z = _softmax_backward(grad=grad, **unscaled)
+        return {"x": _softmax_backward(saved)}
+    of_z = _softmax_backward(saved | {"dtype": loss_type(saved["dst"]), "temperature": 1.0})
     return {
-        "input": (of_z / saved["temperature"]).to(saved["dtype"]),
+        "x": (of_z / saved["temperature"]).to(saved["dtype"]),
         "mask": of_z.sum_to_size(saved["mask"].shape).to(saved["mask"].dtype),
     }
 

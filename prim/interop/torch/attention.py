@@ -1,6 +1,5 @@
 """scaled_dot_product_attention."""
 
-import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -13,9 +12,10 @@ from prim.desc.ops.attention import options
 from prim.desc.ops.attention.descriptors import check_dims, heads_of
 from prim.desc.ops.labels import checked_softcap
 from prim.functions.attention import ATTENTION, ATTENTION_BACKWARD
+from prim.functions.signature import Signature
 from prim.interop.torch import bridge
 from prim.interop.torch.bridge import Run, check_tensor
-from prim.interop.torch.operator import Arguments, Operator
+from prim.interop.torch.operator import Arguments, operator
 
 _LONGEST_SIDE = 2**62
 
@@ -65,22 +65,23 @@ def scaled_dot_product_attention(
     drops_all = checks.real("dropout_p", dropout_p) == 1
     dropout = 0.0 if drops_all else options.checked_dropout(dropout_p)
     left, right = options.checked_window(window) or (None, None)
-    result, _ = _attention(
-        query=query,
-        key=key,
-        value=value,
-        mask=attn_mask,
-        key_lengths=key_lengths,
-        sinks=sinks,
-        seed=torch.randint(2**62, (), device=query.device) if dropout else None,
-        causal=causal,
-        left=left and min(left, _LONGEST_SIDE),
-        right=right and min(right, _LONGEST_SIDE),
-        query_offset=options.checked_query_offset(query_offset),
-        scale=options.checked_scale(scale),
-        softcap=checked_softcap(softcap),
-        dropout=dropout or None,
-    )
+    arguments = {
+        "query": query,
+        "key": key,
+        "value": value,
+        "mask": attn_mask,
+        "key_lengths": key_lengths,
+        "sinks": sinks,
+        "seed_tensor": torch.randint(2**62, (), device=query.device) if dropout else None,
+        "causal": causal,
+        "left": left and min(left, _LONGEST_SIDE),
+        "right": right and min(right, _LONGEST_SIDE),
+        "query_offset": options.checked_query_offset(query_offset),
+        "scale": options.checked_scale(scale),
+        "softcap": checked_softcap(softcap),
+        "dropout": dropout or None,
+    }
+    result, _ = _attention(arguments)
     return result * 0 if drops_all else result
 
 
@@ -116,67 +117,47 @@ def _with_heads(tensor: Tensor, heads: int) -> Tensor:
     return tensor.repeat_interleave(heads // own, -3) if own > 1 and heads % own == 0 else tensor
 
 
-@Operator
-def _attention(
-    run: Run,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    key_lengths: Tensor | None,
-    sinks: Tensor | None,
-    seed: Tensor | None,
-    causal: bool,
-    left: int | None,
-    right: int | None,
-    query_offset: int | None,
-    scale: float | None,
-    softcap: float | None,
-    dropout: float | None,
-) -> tuple[Tensor, Tensor]:
-    if run is bridge.allocate:  # else the call checks them
-        check_dims(query.shape, key.shape, value.shape)
-    return run(ATTENTION, _converted(locals(), return_logsumexp=True), keeps_order=True)
+@operator(
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? key_lengths, Tensor? sinks, "
+    "Tensor? seed, bool causal, SymInt? left, SymInt? right, SymInt? query_offset, float? scale, "
+    "float? softcap, float? dropout",
+    returns="(Tensor, Tensor)",
+    seed="seed_tensor",
+)
+def _attention(run: Run, arguments: Arguments) -> tuple[Tensor, Tensor]:
+    arguments["return_logsumexp"] = True
+    return _run(run, ATTENTION, arguments)
 
 
-def _converted(arguments: Arguments, **added: Any) -> Arguments:
-    """The signature's arguments, from an op's."""
-    seed, left, right = arguments["seed"], arguments["left"], arguments["right"]
-    added["window"] = None if left is None and right is None else (left, right)
-    added["dropout"] = arguments["dropout"] or 0.0
-    added["seed"] = None if seed is None or arguments["run"] is bridge.allocate else seed.item()
-    return arguments | added
+@operator(
+    "Tensor dst, Tensor logsumexp, Tensor diff_dst, bool of_mask, bool of_sinks, "
+    + _attention.parameters,
+    returns="Tensor[]",
+    seed="seed_tensor",
+    of_mask="return_diff_mask",
+    of_sinks="return_diff_sinks",
+)
+def _attention_backward(run: Run, arguments: Arguments) -> list[Tensor]:
+    return list(_run(run, ATTENTION_BACKWARD, arguments))
 
 
-@functools.partial(Operator, forward=_attention)
-def _attention_backward(
-    run: Run,
-    dst: Tensor,
-    logsumexp: Tensor,
-    diff_dst: Tensor,
-    of_mask: bool,
-    of_sinks: bool,
-    **arguments: Any,
-) -> list[Tensor]:
-    arguments.update(run=run, dst=dst, logsumexp=logsumexp, diff_dst=diff_dst)
-    arguments = _converted(arguments, return_diff_mask=of_mask, return_diff_sinks=of_sinks)
-    return list(run(ATTENTION_BACKWARD, arguments, keeps_order=True))
-
-
-def _save(arguments: Arguments, dst: Tensor, logsumexp: Tensor) -> Arguments:
-    return arguments | {"dst": dst, "logsumexp": logsumexp}
+def _run(run: Run, signature: Signature, arguments: Arguments) -> Any:
+    if run is bridge.allocate:
+        check_dims(*(arguments[name].shape for name in ("query", "key", "value")))
+    else:
+        seed, window = arguments["seed_tensor"], (arguments["left"], arguments["right"])
+        arguments["seed"] = None if seed is None else seed.item()
+        arguments["window"] = None if window == (None, None) else window
+        arguments["dropout"] = arguments["dropout"] or 0.0
+    return run(signature, arguments, keeps_order=True)
 
 
 def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Arguments:
     names = ["query", "key", "value", *(name for name in ("mask", "sinks") if name in needed)]
-    gradients = _attention_backward(
-        # The gradient of a sum is broadcast, and would need a kernel of its own.
-        diff_dst=grad if grad.stride(-1) == 1 else grad.contiguous(),
-        of_mask="mask" in needed,
-        of_sinks="sinks" in needed,
-        **saved,
-    )
-    return dict(zip(names, gradients, strict=True))
+    # The gradient of a sum is broadcast, and would need a kernel of its own.
+    saved["diff_dst"] = grad if grad.stride(-1) == 1 else grad.contiguous()
+    saved.update(return_diff_mask="mask" in needed, return_diff_sinks="sinks" in needed)
+    return dict(zip(names, _attention_backward(saved), strict=True))
 
 
-_attention.differentiate(_gradients, _save)
+_attention.differentiate(_gradients, lambda _, dst, logsumexp: {"dst": dst, "logsumexp": logsumexp})

@@ -6,8 +6,9 @@ import functools
 import mmap
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+import attrs
 import numpy as np
 import torch
 from torch import Tensor
@@ -82,39 +83,38 @@ def run(signature: Signature, arguments: Arguments, keeps_order: bool = False) -
         repeat = _Repeat(
             plan,
             length,
-            inputs=[(n, extent(t), _stand_in(signature, views[n])) for n, t in inputs.items()],
-            results=[(n, _template(t), _stand_in(signature, views[n])) for n, t in results.items()],
+            [(n, extent(t), t.itemsize, _stand_in(signature, views[n])) for n, t in inputs.items()],
+            [(n, _allocator(t), _stand_in(signature, views[n])) for n, t in results.items()],
         )
         cache.remember_plan(key, repeat, generation, len(signature.tensors))
     return operator.itemgetter(*results)(results)
 
 
-class _Repeat(NamedTuple):
+@attrs.frozen
+class _Repeat:
     """Runs a plan on more tensors of the same layouts, without the cost of NumPy views."""
 
     plan: Plan
     length: int
-    inputs: list[tuple[str, int, StandIn]]
-    """Each one's name, and the number of elements from its first to its last."""
-    results: list[tuple[str, Tensor, StandIn]]
-    """Each one's name, and a tensor of its layout."""
+    inputs: list[tuple[str, int, int, StandIn]]
+    """With each one's name, the number of elements from its first to its last, and their size."""
+    results: list[tuple[str, Callable[[], Tensor], StandIn]]
 
     def run(self, arguments: Arguments) -> Any:
         """None, if the call needs a closer look."""
-        plan, length, inputs, templates = self
         stand_ins = arguments.copy()
-        for name, elements, stand_in in inputs:
+        for name, elements, itemsize, stand_in in self.inputs:
             tensor = arguments[name]
             address = tensor.data_ptr()
-            needed_bytes = (tensor.storage_offset() + elements) * tensor.itemsize
+            needed_bytes = (tensor.storage_offset() + elements) * itemsize
             if not address or tensor.untyped_storage().nbytes() < needed_bytes:
                 return None
             stand_ins[name] = stand_in(address)
         results = {}
-        for name, template, stand_in in templates:
-            result = results[name] = with_huge_pages(torch.empty_like(template))
+        for name, allocate, stand_in in self.results:
+            result = results[name] = allocate()
             stand_ins[name] = stand_in(result.data_ptr())
-        return plan.results(results) if plan.run(stand_ins, length) else None
+        return self.plan.results(results) if self.plan.run(stand_ins, self.length) else None
 
 
 def _stand_in(signature: Signature, view: np.ndarray) -> StandIn:
@@ -124,11 +124,12 @@ def _stand_in(signature: Signature, view: np.ndarray) -> StandIn:
     return lambda address: np.ndarray(shape, dtype, TorchData.from_address(address), 0, strides)
 
 
-def _template(tensor: Tensor) -> Tensor:
-    """A tensor of the same layout that holds no memory. `empty_like` is the quickest allocation."""
-    template = torch.empty_like(tensor)
+def _allocator(example: Tensor) -> Callable[[], Tensor]:
+    """`empty_like` is PyTorch's quickest way, and its argument need not hold any memory."""
+    template = torch.empty_like(example)
     template.untyped_storage().resize_(0)
-    return template
+    allocate = functools.partial(torch.empty_like, template)
+    return allocate if example.nbytes < _HUGE_PAGE else lambda: with_huge_pages(allocate())
 
 
 def with_huge_pages(tensor: Tensor) -> Tensor:

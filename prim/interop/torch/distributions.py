@@ -21,7 +21,7 @@ from prim.functions.distributions import (
 )
 from prim.functions.logsumexp import LOGSUMEXP, LOGSUMEXP_GRADIENT
 from prim.interop.torch.bridge import Run, check_tensor
-from prim.interop.torch.operator import Operator
+from prim.interop.torch.operator import Arguments, operator
 
 
 def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
@@ -35,24 +35,24 @@ def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) ->
     dims = sorted(axes_of(dim, input.dim()))
     if input.dim() and not dims:
         raise InvalidArguments(f"dim: expected at least one, got {dim!r}")
-    return _logsumexp(input=input, dims=dims, keepdim=checks.flag("keepdim", keepdim))
+    return _logsumexp({"x": input, "dims": dims, "keepdim": checks.flag("keepdim", keepdim)})
 
 
-@Operator
-def _logsumexp(run: Run, input: Tensor, dims: list[int], keepdim: bool) -> Tensor:
-    result = run(
-        LOGSUMEXP, {"x": input, "axis": _axis(dims), "temperature": 1.0, "return_sign": False}
-    )
-    return result if keepdim else result.squeeze_(dims)
+@operator("Tensor input, SymInt[] dims, bool keepdim", input="x")
+def _logsumexp(run: Run, arguments: Arguments) -> Tensor:
+    dims = arguments["dims"]
+    arguments.update(axis=_axis(dims), temperature=1.0, return_sign=False)
+    result = run(LOGSUMEXP, arguments)
+    return result if arguments["keepdim"] else result.squeeze_(dims)
 
 
 @_logsumexp.backward
-def _logsumexp_backward(run: Run, grad: Tensor, **arguments: Any) -> Tensor:
-    input = arguments["input"]
+def _logsumexp_backward(run: Run, arguments: Arguments) -> Tensor:
     dims = arguments["dims"]
-    grad = grad.contiguous().view([1 if dim in dims else n for dim, n in enumerate(input.shape)])
-    softmax = {"x": input, "axis": _axis(dims), "masked_rows": "zero", "temperature": 1.0}
-    return run(LOGSUMEXP_GRADIENT, softmax | {"grad": grad})
+    kept = [1 if dim in dims else size for dim, size in enumerate(arguments["x"].shape)]
+    grad = arguments["grad"].reshape(kept)
+    arguments.update(grad=grad, axis=_axis(dims), masked_rows="zero", temperature=1.0)
+    return run(LOGSUMEXP_GRADIENT, arguments)
 
 
 def _axis(dims: list[int]) -> Any:
@@ -63,18 +63,19 @@ def _axis(dims: list[int]) -> Any:
 def entropy(input: Tensor, dim: int = -1, *, temperature: float = 1.0) -> Tensor:
     """`prim.entropy` along `dim`, with autograd. Bad arguments raise InvalidArguments."""
     check_tensor("input", input)
-    dim = checks.axis(dim, input.dim(), "dim")
-    return _entropy(input=input, dim=dim, temperature=checked_temperature(temperature))
+    axis = checks.axis(dim, input.dim(), "dim")
+    return _entropy(
+        {"logits": input, "axis": axis, "temperature": checked_temperature(temperature)}
+    )
 
 
-@Operator
-def _entropy(run: Run, input: Tensor, dim: int, temperature: float) -> Tensor:
-    return run(ENTROPY, {"logits": input, "axis": dim, "temperature": temperature})
+@operator("Tensor input, SymInt dim, float temperature", input="logits", dim="axis")
+def _entropy(run: Run, arguments: Arguments) -> Tensor:
+    return run(ENTROPY, arguments)
 
 
 @_entropy.backward
-def _entropy_backward(run: Run, grad: Tensor, **arguments: Any) -> Tensor:
-    arguments.update(logits=arguments["input"], axis=arguments["dim"], grad=grad.contiguous())
+def _entropy_backward(run: Run, arguments: Arguments) -> Tensor:
     _, gradient = run(ENTROPY_WITH_GRADIENT, arguments)
     return gradient
 
@@ -98,35 +99,30 @@ def divergence(
     check_tensor("target_logits", target_logits)
     if row_mask is not None:
         check_tensor("row_mask", row_mask, floating=False)
-    return _divergence(
-        logits=logits,
-        target=target_logits.detach(),
-        row_mask=row_mask,
-        kind=checked_kind(kind),
-        beta=checked_beta(beta),
-        dim=class_axis(axis, logits.dim()),
-        reduction=checked_reduction(reduction),
-        temperature=checked_temperature(temperature),
-    )
+    arguments = {
+        "logits": logits,
+        "target_logits": target_logits.detach(),
+        "row_mask": row_mask,
+        "kind": checked_kind(kind),
+        "beta": checked_beta(beta),
+        "axis": class_axis(axis, logits.dim()),
+        "reduction": checked_reduction(reduction),
+        "temperature": checked_temperature(temperature),
+    }
+    return _divergence(arguments)
 
 
-@Operator
-def _divergence(
-    run: Run,
-    logits: Tensor,
-    target: Tensor,
-    row_mask: Tensor | None,
-    kind: str,
-    beta: float,
-    dim: int,
-    reduction: str,
-    temperature: float,
-) -> Tensor:
-    return run(DIVERGENCE, locals() | {"target_logits": target, "axis": dim})
+@operator(
+    "Tensor logits, Tensor target, Tensor? row_mask, str kind, float beta, SymInt dim, "
+    "str reduction, float temperature",
+    target="target_logits",
+    dim="axis",
+)
+def _divergence(run: Run, arguments: Arguments) -> Tensor:
+    return run(DIVERGENCE, arguments)
 
 
 @_divergence.backward
-def _divergence_backward(run: Run, grad: Tensor, **arguments: Any) -> Tensor:
-    arguments.update(target_logits=arguments["target"], axis=arguments["dim"])
-    _, gradient = run(DIVERGENCE_WITH_GRADIENT, arguments | {"grad": grad.contiguous()})
+def _divergence_backward(run: Run, arguments: Arguments) -> Tensor:
+    _, gradient = run(DIVERGENCE_WITH_GRADIENT, arguments)
     return gradient

@@ -19,22 +19,24 @@ _C: Any = torch._C
 def is_eager(tensors: Iterable[Any]) -> bool:
     """Whether these are plain CPU tensors or None, and nothing watches the operations on them."""
     try:
-        for tensor in tensors:
-            if tensor is None:
-                continue
-            if not (type(tensor) in _PLAIN_TYPES and tensor.is_cpu and _C._has_storage(tensor)):
-                return False
-            if tensor.is_neg() or tensor._is_zerotensor():  # the dispatcher fills in their values
-                return False
-        return not (
+        if (
             _C._len_torch_dispatch_stack()
             or _C._is_torch_function_mode_enabled()
             or _C._are_functorch_transforms_active()
             or _C._is_tracing()
             or forward_ad._current_level >= 0
-        )
-    except AttributeError:
+        ):
+            return False
+        for tensor in tensors:
+            if tensor is None:
+                continue
+            if not (type(tensor) in _PLAIN_TYPES and tensor.is_cpu):
+                return False
+            if not tensor.data_ptr() or tensor.is_neg():  # the dispatcher fills in their values
+                return False
+    except (AttributeError, RuntimeError):  # a missing private name; a tensor without a storage
         return False
+    return True
 
 
 def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -16,8 +16,8 @@ from prim.functions.calls import call
 from prim.functions.loss import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD, CROSS_ENTROPY_WITH_GRADIENT
 from prim.interop.torch import bridge
 from prim.interop.torch.bridge import Run, check_tensor, loss_type
-from prim.interop.torch.losses import check_loss_tensors, checked_options
-from prim.interop.torch.operator import Arguments, Operator
+from prim.interop.torch.losses import LOSS_NUMBERS, check_loss_tensors, checked_options
+from prim.interop.torch.operator import Arguments, operator
 
 _CHUNK_ELEMENTS = 1 << 24
 _FEWEST_ROWS = 128  # with fewer, a matrix product spends its time reading the weights
@@ -59,13 +59,8 @@ def linear_cross_entropy(
     """
     check_loss_tensors(input, target, class_weight, "class_weight")
     _check_shapes(input, weight, target, bias)
-    options = checked_options(
-        reduction=reduction,
-        ignore_index=ignore_index,
-        label_smoothing=label_smoothing,
-        softcap=softcap,
-        temperature=temperature,
-        z_loss=z_loss,
+    arguments = checked_options(
+        reduction, ignore_index, label_smoothing, softcap, temperature, z_loss
     )
     if chunk_size is not None and checks.integer("chunk_size", chunk_size) < 1:
         raise InvalidArguments(f"chunk_size: expected 1 or more, got {chunk_size}")
@@ -78,10 +73,10 @@ def linear_cross_entropy(
             raise InvalidArguments(f"{name}: expected dtype {rows.dtype}, got {tensor.dtype}")
     # A reduced loss gets its gradients at once. Per-row losses must wait for the incoming
     # gradient, and so must f16, which underflows without the loss scale in it.
-    reduces = options["reduction"] != "none"
+    reduces = arguments["reduction"] != "none"
     at_once = torch.is_grad_enabled() and reduces and rows.dtype != torch.float16
     wanted = [at_once and tensor is not None and tensor.requires_grad for tensor in layer]
-    loss, *_ = _linear_cross_entropy(
+    arguments.update(
         input=rows,
         weight=weight,
         bias=bias,
@@ -90,8 +85,8 @@ def linear_cross_entropy(
         incoming=None,
         wanted=wanted,
         chunk_size=chunk_size or 0,
-        **options,
     )
+    loss, *_ = _linear_cross_entropy(arguments)
     return loss if reduces else loss.reshape(target.shape)
 
 
@@ -213,33 +208,23 @@ class _Chunks:
             gradients.bias.add_(of_logits.sum(0))
 
 
-@Operator
-def _linear_cross_entropy(
-    run: Run,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    class_weight: Tensor | None,
-    incoming: Tensor | None,
-    wanted: list[bool],
-    reduction: str,
-    ignore_index: int,
-    label_smoothing: float,
-    chunk_size: int,
-    softcap: float | None = None,
-    temperature: float = 1.0,
-    z_loss: float = 0.0,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+@operator(
+    "Tensor input, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weight, "
+    "Tensor? incoming, bool[] wanted, str reduction, SymInt ignore_index, float label_smoothing, "
+    f"SymInt chunk_size, {LOSS_NUMBERS}",
+    returns="(Tensor, Tensor, Tensor, Tensor)",
+)
+def _linear_cross_entropy(run: Run, given: Arguments) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The loss, and those of the gradients of input, weight and bias that are `wanted`.
 
     `incoming` is the gradient of the loss; None stands for 1. A `chunk_size` of 0 is the default.
     """
-    arguments = SimpleNamespace(**locals())
+    arguments = SimpleNamespace(**given)
     if run is bridge.run:
         return _Chunks(arguments).results()
-    loss = input.new_empty(input.shape[:1] if reduction == "none" else (), dtype=loss_type(input))
-    return loss, *_new_gradients(arguments)
+    input = arguments.input
+    shape = input.shape[:1] if arguments.reduction == "none" else ()
+    return input.new_empty(shape, dtype=loss_type(input)), *_new_gradients(arguments)
 
 
 def _save(arguments: Arguments, _loss: Tensor, *gradients: Tensor) -> Arguments:
@@ -247,16 +232,15 @@ def _save(arguments: Arguments, _loss: Tensor, *gradients: Tensor) -> Arguments:
 
     They may be missing in an exported program, which fixed `wanted` when it was traced.
     """
+    # In a list, the layer is not checked for changes in place, which do not affect the gradients.
     layer = [arguments[name] for name in _Layer._fields]
-    needs = [tensor is not None and tensor.requires_grad for tensor in layer]
-    if any(
-        needed and not wanted for needed, wanted in zip(needs, arguments["wanted"], strict=True)
-    ):
-        return arguments | {"layer": layer}
-    # In a list, the layer is not checked for changes in place, which do not affect these.
-    return {f"diff_{name}": each for name, each in zip(_Layer._fields, gradients, strict=True)} | {
-        "layer": layer
-    }
+    pairs = zip(layer, arguments["wanted"], strict=True)
+    if any(each is not None and each.requires_grad and not wanted for each, wanted in pairs):
+        arguments["layer"] = layer
+        return {}
+    arguments.clear()
+    arguments["layer"] = layer
+    return {f"diff_{name}": each for name, each in zip(_Layer._fields, gradients, strict=True)}
 
 
 class _Final(torch.autograd.Function):
@@ -276,7 +260,7 @@ def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Argum
     if "wanted" in saved:
         saved.update(incoming=grad, wanted=[name in needed for name in _Layer._fields])
         with torch.no_grad():
-            _, *computed = _linear_cross_entropy(**saved)
+            _, *computed = _linear_cross_entropy(saved)
         gradients = {
             name: each
             for name, each in zip(_Layer._fields, computed, strict=True)

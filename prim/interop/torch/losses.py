@@ -1,6 +1,5 @@
 """cross_entropy, and the loss of a causal language model."""
 
-import functools
 import math
 import warnings
 from collections.abc import Collection
@@ -10,14 +9,15 @@ import torch
 from torch import Tensor
 
 from prim.desc.errors import InvalidArguments, Unimplemented
-from prim.desc.ops.labels import warn_if_nothing_to_ignore
+from prim.desc.ops import labels as label_checks
 from prim.desc.ops.softmax import checked_temperature
 from prim.functions.loss import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD
 from prim.interop.torch.activations import _softmax
 from prim.interop.torch.bridge import Run, check_tensor, loss_type
-from prim.interop.torch.operator import Arguments, Operator
+from prim.interop.torch.operator import Arguments, operator
 
-_CHECKS = {**CROSS_ENTROPY.options, "temperature": checked_temperature}
+LOSS_NUMBERS = "float? softcap=None, float temperature=1., float z_loss=0."
+"""How the losses' schemas end."""
 
 
 def cross_entropy(
@@ -42,21 +42,17 @@ def cross_entropy(
         warnings.warn("size_average and reduce are deprecated; pass reduction", stacklevel=2)
         reduction = "mean" if size_average is None or size_average else "sum"
         reduction = reduction if reduce is None or reduce else "none"
-    options = checked_options(
-        reduction=reduction,
-        ignore_index=ignore_index,
-        label_smoothing=label_smoothing,
-        softcap=softcap,
-        temperature=temperature,
-        z_loss=z_loss,
+    arguments = checked_options(
+        reduction, ignore_index, label_smoothing, softcap, temperature, z_loss
     )
     check_loss_tensors(input, target, weight, "weight")
     if target.is_floating_point() and not torch.compiler.is_compiling():
-        warn_if_nothing_to_ignore(options["ignore_index"], stacklevel=2)
+        label_checks.warn_if_nothing_to_ignore(arguments["ignore_index"], stacklevel=2)
     dim = 1 if input.dim() > 1 else 0
     if dim == 0 and target.numel() == 1 and not target.is_floating_point():
         target = target.reshape(())
-    loss, _ = _cross_entropy(input=input, target=target, weight=weight, dim=dim, **options)
+    arguments.update(logits=input, labels=target, weight=weight, axis=dim)
+    loss, _ = _cross_entropy(arguments)
     return loss
 
 
@@ -80,14 +76,7 @@ def causal_lm_loss(
     The keywords are `prim.cross_entropy`'s. Bad arguments raise InvalidArguments.
     """
     reduction = "mean" if num_items_in_batch is None else "sum"
-    options = checked_options(
-        reduction=reduction,
-        ignore_index=ignore_index,
-        label_smoothing=0.0,
-        softcap=softcap,
-        temperature=temperature,
-        z_loss=z_loss,
-    )
+    arguments = checked_options(reduction, ignore_index, 0.0, softcap, temperature, z_loss)
     if shift_labels is None:
         shift_labels = next_tokens(labels, ignore_index)
     check_loss_tensors(logits, shift_labels, None, "")
@@ -95,8 +84,8 @@ def causal_lm_loss(
         raise InvalidArguments(f"vocab_size: expected {logits.shape[-1]}, got {vocab_size}")
     if shift_labels.numel() == math.prod(logits.shape[:-1]):
         shift_labels = shift_labels.reshape(logits.shape[:-1])
-    dim = logits.dim() - 1
-    loss, _ = _cross_entropy(input=logits, target=shift_labels, weight=None, dim=dim, **options)
+    arguments.update(logits=logits, labels=shift_labels, weight=None, axis=logits.dim() - 1)
+    loss, _ = _cross_entropy(arguments)
     return per_item(loss, num_items_in_batch)
 
 
@@ -125,53 +114,54 @@ def check_loss_tensors(input: Tensor, target: Tensor, weight: Tensor | None, nam
             raise InvalidArguments(f"{name}: the class weights get no gradient; detach them")
 
 
-def checked_options(**options: Any) -> Arguments:
-    return {name: _CHECKS[name](value) for name, value in options.items()}
+def checked_options(
+    reduction: Any, ignore_index: Any, smoothing: Any, softcap: Any, temperature: Any, z_loss: Any
+) -> Arguments:
+    return {
+        "reduction": label_checks.checked_reduction(reduction),
+        "ignore_index": label_checks.checked_ignore_index(ignore_index),
+        "label_smoothing": label_checks.checked_label_smoothing(smoothing),
+        "softcap": label_checks.checked_softcap(softcap),
+        "temperature": checked_temperature(temperature),
+        "z_loss": label_checks.checked_z_loss(z_loss),
+    }
 
 
-@Operator
-def _cross_entropy(
-    run: Run,
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    dim: int,
-    reduction: str,
-    ignore_index: int,
-    label_smoothing: float,
-    softcap: float | None = None,
-    temperature: float = 1.0,
-    z_loss: float = 0.0,
-) -> tuple[Tensor, Tensor]:
-    return run(CROSS_ENTROPY, _renamed(locals()))
+@operator(
+    "Tensor input, Tensor target, Tensor? weight, SymInt dim, str reduction, "
+    f"SymInt ignore_index, float label_smoothing, {LOSS_NUMBERS}",
+    returns="(Tensor, Tensor)",
+    input="logits",
+    target="labels",
+    dim="axis",
+)
+def _cross_entropy(run: Run, arguments: Arguments) -> tuple[Tensor, Tensor]:
+    """The loss, and the workspace."""
+    arguments["loss_weight"] = 1.0
+    return run(CROSS_ENTROPY, arguments)
 
 
-@functools.partial(Operator, forward=_cross_entropy)
-def _cross_entropy_backward(run: Run, grad: Tensor, workspace: Tensor, **arguments: Any) -> Tensor:
-    arguments.update(workspace=workspace.contiguous(), grad=grad.contiguous())
-    return run(CROSS_ENTROPY_BACKWARD, _renamed(arguments), keeps_order=True)
-
-
-def _renamed(arguments: Arguments) -> Arguments:
-    """With the names of the loss's signatures beside PyTorch's."""
-    logits, labels, axis = arguments["input"], arguments["target"], arguments["dim"]
-    return dict(arguments, logits=logits, labels=labels, axis=axis, loss_weight=1.0)
+@operator(f"Tensor grad, Tensor workspace, {_cross_entropy.parameters}", **_cross_entropy.renames)
+def _cross_entropy_backward(run: Run, arguments: Arguments) -> Tensor:
+    arguments.update(workspace=arguments["workspace"].contiguous(), loss_weight=1.0)
+    return run(CROSS_ENTROPY_BACKWARD, arguments, keeps_order=True)
 
 
 def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Arguments:
     if "weight" in needed:
         raise Unimplemented("weight: the class weights get no gradient; detach them")
+    saved["grad"] = grad.contiguous()
     return {
-        "input": _cross_entropy_backward(grad=grad, **saved) if "input" in needed else None,
-        "target": _target_gradient(saved, grad) if "target" in needed else None,
+        "logits": _cross_entropy_backward(saved) if "logits" in needed else None,
+        "labels": _target_gradient(saved, grad) if "labels" in needed else None,
     }
 
 
 def _target_gradient(saved: Arguments, grad: Tensor) -> Tensor:
     """For probabilities as targets, such as a teacher's."""
-    input = saved["input"]
-    target = saved["target"]
-    dim = saved["dim"] % input.dim()
+    input = saved["logits"]
+    target = saved["labels"]
+    dim = saved["axis"] % input.dim()
     if saved["reduction"] == "none":
         grad = grad.unsqueeze(dim)
     elif saved["reduction"] == "mean":
@@ -184,15 +174,12 @@ def _target_gradient(saved: Arguments, grad: Tensor) -> Tensor:
         capped = torch.tanh(input.to(real) / saved["softcap"]) * saved["softcap"]
         input = capped.masked_fill(input.isneginf(), -torch.inf)
     unmasked = {"causal": False, "masked_rows": "nan", "mask": None}
-    temperature = saved["temperature"]
-    log_p = _softmax(
-        input=input, dim=dim, is_log=True, dtype=real, temperature=temperature, **unmasked
-    )
+    log_p = _softmax(saved | unmasked | {"x": input, "is_log": True, "dtype": real})
     # A class that adds nothing to the loss must not put an infinity into the gradient.
     adds_nothing = log_p.isneginf() & ((target == 0) | (factor == 0))
     return (log_p.masked_fill(adds_nothing, 0) * factor).to(target.dtype)
 
 
 _cross_entropy.differentiate(
-    _gradients, lambda arguments, _, workspace: arguments | {"workspace": workspace}
+    _gradients, lambda _arguments, _loss, workspace: {"workspace": workspace}
 )

@@ -1,9 +1,10 @@
-"""Derives an op's PyTorch wiring, eager and traced, from one function."""
+"""Derives an op's PyTorch wiring, eager and traced, from its schema and one function."""
 
+import ast
 import functools
-import inspect
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -11,64 +12,79 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from prim.desc.errors import InvalidArguments, Unimplemented
-from prim.functions.signature import Arguments
+from prim.functions.signature import Arguments, tuple_getter
 from prim.interop.torch import bridge, eager
 
+Compute = Callable[[bridge.Run, Arguments], Any]
+"""Gives the op's outputs. It may add to the arguments."""
 Save = Callable[..., Arguments]
-"""From the arguments and then each output, what the backward pass needs."""
+"""From the arguments and then each output, the outputs that the backward pass needs, by name.
+
+It also gets the arguments, as this function leaves them.
+"""
 Gradients = Callable[[Arguments, Collection[str], Tensor], Arguments]
 """From what was saved, the names that need a gradient, and the first output's: those gradients."""
 
-_NUMBERS = inspect.Parameter(
-    "numbers", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None, annotation=Tensor | None
-)
+_PARAMETER = re.compile(r"(?P<type>[^\s,]+) (?P<name>\w+)(=(?P<default>[^,]+))?")
+
+
+def operator(
+    parameters: str, returns: str = "Tensor", **renames: str
+) -> Callable[[Compute], "Operator"]:
+    """Makes a function the custom op `prim_dnn::<its name>(<parameters>) -> <returns>`.
+
+    `renames` has prim's name for each parameter that the schema calls something else.
+    """
+    return lambda compute: Operator(compute, parameters, returns, renames)
 
 
 class Operator:
-    """`compute(run, ...)` as a function of keywords, and as the custom op `prim_dnn::<its name>`.
+    """If some parameters are floats, the schema ends in `numbers`, a tensor that overrides them.
 
-    The parameters after `run` make the op's schema. If some are floats, the schema ends in
-    `numbers`, a tensor that overrides them: a compiled graph would fix the value of a float.
+    A compiled graph would fix the value of a float.
     """
 
-    def __init__(self, compute: Callable[..., Any], forward: "Operator | None" = None) -> None:
-        """A `compute` that ends in `**arguments` takes those of the `forward` op."""
-        self._name = compute.__name__.lstrip("_")
-        signature = inspect.signature(compute)
-        _, *parameters = signature.parameters.values()
-        if forward:
-            parameters[-1:] = forward._parameters
-        self._parameters: list[inspect.Parameter] = parameters.copy()
-        self._names = [each.name for each in parameters]
+    def __init__(
+        self, compute: Compute, parameters: str, returns: str, renames: dict[str, str]
+    ) -> None:
+        self.parameters = parameters
+        self.renames = renames
         self._compute = compute
-        self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        self._tensors = [p.name for p in parameters if p.annotation in (Tensor, Tensor | None)]
-        self._floats = [p.name for p in parameters if p.annotation in (float, float | None)]
-        if self._floats:
-            parameters.append(_NUMBERS)
-
-        def on_data(*values: Any) -> Any:
-            return compute(bridge.run, **self._by_name(values, Tensor.tolist))
-
-        on_data.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-        name = f"prim_dnn::{self._name}"
-        self._op = torch.library.custom_op(name, on_data, mutates_args=(), device_types="cpu")
-        self._op.register_fake(lambda *values: compute(bridge.allocate, **self._by_name(values)))
+        self._name = compute.__name__.lstrip("_")
+        parsed = {renames.get(p["name"], p["name"]): p for p in _PARAMETER.finditer(parameters)}
+        self._names = list(parsed)
+        self._defaults = {n: ast.literal_eval(p["default"] or "None") for n, p in parsed.items()}
+        self._tensors = {n: p["name"] for n, p in parsed.items() if "Tensor" in p["type"]}
+        """With what the schema calls them."""
+        self._tensors_of = tuple_getter(self._tensors)
+        self._floats = [name for name, p in parsed.items() if "float" in p["type"]]
+        numbers = ", Tensor? numbers=None" if self._floats else ""
+        self._op = torch.library.custom_op(
+            f"prim_dnn::{self._name}",
+            lambda *values: compute(bridge.run, self._by_name(values, Tensor.tolist)),
+            mutates_args=(),
+            device_types="cpu",
+            schema=f"({parameters}{numbers}) -> {returns}",
+        )
+        self._op.register_fake(lambda *values: compute(bridge.allocate, self._by_name(values)))
         self._apply_with_autograd: Callable[..., Any] = lambda given, *_: self._through_op(given)
 
-    def __call__(self, **arguments: Any) -> Any:
-        """It takes all the op's arguments, those with defaults too."""
-        tensors = [arguments[name] for name in self._tensors]
-        if torch.compiler.is_compiling() or not eager.is_eager(tensors):
+    def __call__(self, arguments: Arguments) -> Any:
+        """It needs every argument, ignores other names, and may change the dict."""
+        if torch.compiler.is_compiling():
             return self._through_op(arguments)
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
-                return self._apply_with_autograd(arguments, *tensors)
-        return self._compute(bridge.run, **arguments)
+        tensors = self._tensors_of(arguments)
+        if not eager.is_eager(tensors):
+            return self._through_op(arguments)
+        if torch.is_grad_enabled():
+            for tensor in tensors:
+                if tensor is not None and tensor.requires_grad:
+                    return self._apply_with_autograd(arguments, *tensors)
+        return self._compute(bridge.run, arguments)
 
     def _through_op(self, given: Arguments) -> Any:
         arguments = {name: given[name] for name in self._names}
-        check_traceable({name: given[name] for name in self._tensors if given[name] is not None})
+        check_traceable({own: given[name] for name, own in self._tensors.items()})
         floats = [name for name in self._floats if given[name] is not None]
         values = [given[name] for name in floats]
         if floats and (torch.compiler.is_dynamo_compiling() or isinstance(values[0], Tensor)):
@@ -86,15 +102,18 @@ class Operator:
             arguments.update(zip(floats, unpack(values[-1]), strict=True))
         return arguments
 
-    def backward(self, compute: Callable[..., Tensor]) -> "Operator":
-        """Decorates `compute(run, grad, **arguments)`, the gradient of the op's first tensor."""
-        op = Operator(compute, forward=self)
-        self.differentiate(lambda saved, _, grad: {self._names[0]: op(grad=grad, **saved)})
+    def backward(self, compute: Compute) -> "Operator":
+        """Decorates the gradient of the op's first tensor, from `grad` and the op's arguments."""
+        op = Operator(compute, f"Tensor grad, {self.parameters}", "Tensor", self.renames)
+
+        def gradients(saved: Arguments, _needed: Collection[str], grad: Tensor) -> Arguments:
+            saved["grad"] = grad.contiguous()  # a broadcast one would need a kernel of its own
+            return {self._names[0]: op(saved)}
+
+        self.differentiate(gradients)
         return op
 
-    def differentiate(
-        self, gradients: Gradients, save: Save = lambda arguments, *_: arguments
-    ) -> None:
+    def differentiate(self, gradients: Gradients, save: Save = lambda *_: {}) -> None:
         """Give the op autograd. Only its first output is differentiable."""
 
         def keep(ctx: Any, arguments: Arguments, output: Any) -> Any:
@@ -103,23 +122,25 @@ class Operator:
                 ctx.mark_non_differentiable(*outputs[1:])
                 ctx.set_materialize_grads(False)  # or each of those would get a tensor of zeros
             saved = save(arguments, *outputs)
-            names = [name for name, value in saved.items() if isinstance(value, Tensor)]
-            save_for_backward(ctx, map(saved.pop, names))
-            ctx.saved = saved, names
+            for name in self._tensors:
+                if arguments.get(name) is not None:
+                    saved[name] = savable(arguments.pop(name))
+            ctx.save_for_backward(*saved.values())
+            ctx.kept = arguments, tuple(saved)
             return output
 
         def backward(inputs: Sequence[str], ctx: Any, grad: Tensor | None, *_: Any) -> Any:
             needs = ctx.needs_input_grad
             if grad is None:
                 return (None,) * len(needs)
-            saved, names = ctx.saved
-            saved = saved.copy()
+            arguments, names = ctx.kept
+            saved = arguments.copy()
             saved.update(zip(names, ctx.saved_tensors))  # noqa: B905
             found = gradients(saved, [*itertools.compress(inputs, needs)], grad)
             return (*map(found.get, inputs[: len(needs)]),)
 
         def forward(ctx: Any, arguments: Arguments, *_tensors: Tensor | None) -> Any:
-            return keep(ctx, arguments, self._compute(bridge.run, **arguments))
+            return keep(ctx, arguments, self._compute(bridge.run, arguments))
 
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
             keep(ctx, self._by_name(inputs, Tensor.unbind), output)
@@ -134,11 +155,9 @@ class Operator:
         self._op.register_autograd(of_op, setup_context=setup_context)
 
 
-def save_for_backward(ctx: Any, tensors: Iterable[Any]) -> None:
-    """Autograd refuses to save a tensor that was made in inference mode, so that one is copied."""
-    ctx.save_for_backward(
-        *[t.clone() if t is not None and t.is_inference() else t for t in tensors]
-    )
+def savable(tensor: Tensor) -> Tensor:
+    """Autograd refuses to save a tensor that was made in inference mode."""
+    return tensor.clone() if tensor.is_inference() else tensor
 
 
 def as_tensor(numbers: Sequence[Any]) -> Tensor:
@@ -147,9 +166,11 @@ def as_tensor(numbers: Sequence[Any]) -> Tensor:
     return torch.stack([one * number for number in numbers]) if numbers else one.new_empty(0)
 
 
-def check_traceable(tensors: dict[str, Tensor]) -> None:
+def check_traceable(tensors: Arguments) -> None:
     first = next(iter(tensors.values()))
     for name, tensor in tensors.items():
+        if tensor is None:
+            continue
         if tensor.is_meta != first.is_meta:
             raise InvalidArguments(
                 f"{name}: expected a tensor on {first.device}, got {tensor.device}"

@@ -15,7 +15,7 @@ from prim.desc.errors import InvalidArguments
 from prim.desc.ops.rowwise.tracing import Symbol
 from prim.functions.rowwise import RowwiseFunction, pickled_by_name
 from prim.interop.torch import bridge, eager
-from prim.interop.torch.operator import as_tensor, check_traceable, save_for_backward
+from prim.interop.torch.operator import as_tensor, check_traceable, savable
 from prim.interop.torch.row_passes import RowCall, gradient_like
 
 _functions: "weakref.WeakValueDictionary[str, TorchRowwise]" = weakref.WeakValueDictionary()
@@ -135,7 +135,7 @@ _apply_with_autograd = eager.applier(_Rowwise)
 
 def _save(ctx: Any, tensors: Sequence[Any]) -> None:
     ctx.set_materialize_grads(False)  # so an unused result costs nothing
-    save_for_backward(ctx, tensors)
+    ctx.save_for_backward(*[None if each is None else savable(each) for each in tensors])
 
 
 class _Node(NamedTuple):
@@ -193,8 +193,7 @@ def _through_op(
 ) -> Any:
     """Dynamo does not look inside this, so the row function can be traced as usual."""
     op = _op_of(key)
-    named = zip(op.definition.tensors, tensors, strict=True)
-    check_traceable({name: tensor for name, tensor in named if tensor is not None})
+    check_traceable(dict(zip(op.definition.tensors, tensors, strict=True)))
     call = RowCall.of(op, tensors, flags, axis, dtype)
     results = _forward_op(_packed(tensors), numbers, json.dumps(_Node.of(key, call, tensors)))
     return tuple(results) if call.traced.program.returns_tuple else results[0]
