@@ -1,6 +1,5 @@
 """attention and its gradients."""
 
-import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -21,7 +20,6 @@ from prim.desc.ops.attention.options import (
     NUMBERS,
     Window,
     checked_dropout,
-    checked_return_logsumexp,
     key_capacity,
     most_few_queries,
 )
@@ -103,8 +101,9 @@ def _prepare(arguments: Arguments) -> None:
 def _prepare_backward(arguments: Arguments) -> None:
     _prepare(arguments)
     for name in ("mask", "sinks"):
-        if arguments[f"return_diff_{name}"] and name not in arguments:
-            raise InvalidArguments(f"return_diff_{name}: expected the argument {name}, got None")
+        flag = f"return_diff_{name}"
+        if checks.flag(flag, arguments[flag]) and name not in arguments:
+            raise InvalidArguments(f"{flag}: expected the argument {name}, got None")
 
 
 def _result_shape(shape: Dims, arguments: Arguments) -> Dims:
@@ -127,7 +126,7 @@ ATTENTION = _AttentionSignature(
             shape=lambda shape, _: shape[:-1], only_if="return_logsumexp"
         ),
     },
-    options={"return_logsumexp": checked_return_logsumexp},
+    options=("return_logsumexp",),
     numbers=NUMBERS,
     prepare=_prepare,
     varying="lengths",
@@ -140,10 +139,7 @@ ATTENTION_BACKWARD = _AttentionSignature(
         "diff_mask": Result(like="mask", only_if="return_diff_mask"),
         "diff_sinks": Result(like="sinks", only_if="return_diff_sinks"),
     },
-    options={
-        name: functools.partial(checks.flag, name)
-        for name in ("return_diff_mask", "return_diff_sinks")
-    },
+    options=("return_diff_mask", "return_diff_sinks"),
     numbers=NUMBERS,
     prepare=_prepare_backward,
     varying="lengths",

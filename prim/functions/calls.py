@@ -112,9 +112,12 @@ class _CheckedCall:
     def __init__(self, signature: Signature, given: Arguments) -> None:
         self._signature = signature
         self._given = given
-        self._arguments = {name: given[name] for name in signature.numbers}
-        for name, check in signature.options.items():
-            self._arguments[name] = check(given[name])
+        self._arguments = {name: given[name] for name in (*signature.options, *signature.numbers)}
+        for field in attrs.fields(signature.op):
+            if field.converter and field.name in signature.options:
+                self._arguments[field.name] = field.converter(given[field.name])
+        if self._arguments.get("dtype") is not None:
+            self._arguments["dtype"] = data_type_of(given["dtype"], "dtype")
         for name, role in signature.inputs.items():
             if given.get(name) is not None or not role.optional:
                 self._arguments[name] = role.convert(name, given[name])

@@ -6,20 +6,20 @@ import attrs
 import numpy as np
 
 from prim.desc import checks
-from prim.desc.ops.divergence import ALGORITHMS, Divergence, checked_beta
+from prim.desc.ops.divergence import ALGORITHMS, Divergence
 from prim.desc.ops.entropy import Entropy
-from prim.desc.ops.labels import checked_reduction, class_axis
+from prim.desc.ops.labels import class_axis
 from prim.functions.arguments import as_reals, check_shape
 from prim.functions.axes import Axis
 from prim.functions.calls import call
-from prim.functions.signature import LOSS, PER_ROW, Arguments, Input, Result, Signature, unchecked
+from prim.functions.signature import LOSS, PER_ROW, Arguments, Input, Result, Signature
 from prim.functions.softmax import TEMPERATURE_NUMBER
 
 ENTROPY = Signature(
     Entropy,
     inputs={"logits": Input("src"), "grad": Input("diff_dst", per_row=True, optional=True)},
     results={"dst": PER_ROW},
-    options={"axis": unchecked},
+    options=("axis",),
     numbers=TEMPERATURE_NUMBER,
     varying="last axis",
 )
@@ -33,7 +33,8 @@ def checked_kind(value: Any) -> str:
 def _prepare_divergence(arguments: Arguments) -> None:
     logits = arguments["logits"]
     check_shape("target_logits", arguments["target_logits"], logits.shape)
-    arguments.update(axis=class_axis(arguments["axis"], logits.ndim), algorithm=arguments["kind"])
+    arguments["axis"] = class_axis(arguments["axis"], logits.ndim)
+    arguments["algorithm"] = arguments["kind"] = checked_kind(arguments["kind"])
 
 
 DIVERGENCE = Signature(
@@ -45,12 +46,7 @@ DIVERGENCE = Signature(
         "grad": Input("diff_loss", per_row=True, optional=True),
     },
     results={"loss": LOSS},
-    options={
-        "axis": unchecked,
-        "kind": checked_kind,
-        "beta": checked_beta,
-        "reduction": checked_reduction,
-    },
+    options=("axis", "kind", "beta", "reduction"),
     numbers=TEMPERATURE_NUMBER,
     prepare=_prepare_divergence,
 )

@@ -13,13 +13,14 @@ from prim.desc.ops.reorder import Reorder
 from prim.desc.ops.sum import MAX_SOURCES, Sum, check_scale_count, checked_scales
 from prim.functions.arguments import as_floats, as_reals, check_shape
 from prim.functions.calls import call
-from prim.functions.signature import Input, Result, Signature, optional_type
+from prim.functions.signature import Input, Result, Signature
 
 CONVERT = Signature(
     Reorder,
     inputs={"x": Input("src", as_reals)},
     results={"out": Result("dst")},
-    options={"dtype": lambda value: data_type_of(value, "dtype")},
+    options=("dtype",),
+    prepare=lambda arguments: data_type_of(arguments["dtype"], "dtype"),  # it refuses None
     varying="size",
 )
 
@@ -32,7 +33,7 @@ def _sum_signature(sources: int) -> Signature:
         Sum,
         inputs=inputs,
         results={"out": Result("dst")},
-        options={"dtype": optional_type},
+        options=("dtype",),
         numbers={"scales": lambda scales: scales or ones},
         prepare=lambda arguments: check_same_shapes([arguments[name] for name in inputs]),
         varying="size",

@@ -16,7 +16,7 @@ from prim.engine.torch_data import is_torch_tensor, mark_written
 from prim.functions.arguments import as_floats, checked_out
 from prim.functions.axes import Axis, axes_of
 from prim.functions.calls import call
-from prim.functions.signature import Arguments, Input, Result, Signature, row_shape, unchecked
+from prim.functions.signature import Arguments, Input, Result, Signature, row_shape
 from prim.functions.softmax import MASK, TEMPERATURE_NUMBER
 
 
@@ -31,7 +31,7 @@ LOGSUMEXP = Signature(
     LogSumExp,
     inputs={"x": Input("src"), "mask": MASK, "b": Input("weight", optional=True)},
     results={"dst": _KEPT, "sign": _KEPT._replace(only_if="return_sign")},
-    options={"axis": unchecked, "return_sign": bool},
+    options=("axis", "return_sign"),
     numbers=TEMPERATURE_NUMBER,
     varying="last axis",
 )
@@ -39,7 +39,7 @@ LOGSUMEXP_GRADIENT = Signature(
     SoftmaxForward,
     inputs={"x": Input("src"), "grad": Input("post_op_src[0]")},
     results={"dst": Result()},
-    options={"axis": unchecked, "masked_rows": unchecked},
+    options=("axis", "masked_rows"),
     numbers=TEMPERATURE_NUMBER,
     attr=lambda arguments: Attr(post_ops=[Binary("mul", arguments["grad"])]),
     varying="last axis",

@@ -10,12 +10,7 @@ from prim.desc.errors import InvalidArguments
 from prim.desc.ops.labels import (
     DEFAULT_IGNORE_INDEX,
     check_labels,
-    checked_ignore_index,
-    checked_label_smoothing,
     checked_loss_weight,
-    checked_reduction,
-    checked_softcap,
-    checked_z_loss,
     class_axis,
     warn_if_nothing_to_ignore,
 )
@@ -32,7 +27,6 @@ from prim.functions.signature import (
     Signature,
     one_number,
     row_shape,
-    unchecked,
 )
 from prim.functions.softmax import TEMPERATURE_NUMBER
 
@@ -64,14 +58,7 @@ CROSS_ENTROPY = Signature(
     SoftmaxLossForward,
     inputs=_INPUTS,
     results={"loss": LOSS, "workspace": _WORKSPACE},
-    options={
-        "axis": unchecked,
-        "reduction": checked_reduction,
-        "ignore_index": checked_ignore_index,
-        "label_smoothing": checked_label_smoothing,
-        "softcap": checked_softcap,
-        "z_loss": checked_z_loss,
-    },
+    options=("axis", "reduction", "ignore_index", "label_smoothing", "softcap", "z_loss"),
     numbers=TEMPERATURE_NUMBER | {"loss_weight": one_number(checked_loss_weight)},
     prepare=_prepare,
 )

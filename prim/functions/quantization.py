@@ -13,7 +13,7 @@ from prim.desc.rounding import cast
 from prim.engine.arrays import real_array
 from prim.functions.arguments import as_floats, as_reals
 from prim.functions.calls import call
-from prim.functions.signature import Arguments, Input, Result, Signature, unchecked
+from prim.functions.signature import Arguments, Input, Result, Signature
 
 _ZERO_POINTS = {
     DataType.s8: range(-128, 128),
@@ -99,7 +99,7 @@ def _signature(side: str) -> Signature:
         Reorder,
         inputs={"x": Input("src", as_reals)} | inputs,
         results={"out": Result("dst")},
-        options={"along": unchecked, "dtype": unchecked},
+        options=("along", "dtype"),
         attr=attr,
     )
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from prim.desc import checks
-from prim.desc.data_type import FLOATS, DataType, arithmetic_type, data_type_of
+from prim.desc.data_type import FLOATS, arithmetic_type, data_type_of
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.layout.strides import Dims
@@ -19,16 +19,7 @@ from prim.desc.ops.rowwise.tracing import Symbol
 from prim.functions.arguments import as_floats, as_reals
 from prim.functions.axes import Axis, axes_of
 from prim.functions.calls import call
-from prim.functions.signature import (
-    PER_ROW,
-    Arguments,
-    Input,
-    Result,
-    Signature,
-    one_number,
-    optional_type,
-    unchecked,
-)
+from prim.functions.signature import PER_ROW, Arguments, Input, Result, Signature, one_number
 
 
 @functools.lru_cache(256)
@@ -43,12 +34,12 @@ def signature_of(op: Any, traced: Traced) -> Signature:
             result = result._replace(like=first if result.per_row else definition.like[number])
         index = f"[{number}]" if program.returns_tuple else ""
         results[f"out{index}"] = result._replace(field=f"dst{index}")
-    flags = {name: functools.partial(checks.flag, name) for name in definition.flags}
     return Signature(
         op,
         inputs={first: Input()} | dict.fromkeys(others, Input(convert=as_reals, optional=True)),
         results=results,
-        options={"axis": unchecked, "dtype": _checked_type, **flags},
+        options=("axis", "dtype", *definition.flags),
+        prepare=_check_type,
         numbers={
             name: one_number(functools.partial(checks.real, name)) for name in definition.numbers
         },
@@ -56,11 +47,9 @@ def signature_of(op: Any, traced: Traced) -> Signature:
     )
 
 
-def _checked_type(value: Any) -> DataType | None:
-    data_type = optional_type(value)
-    if data_type not in (None, *FLOATS):
+def _check_type(arguments: Arguments) -> None:
+    if (data_type := arguments["dtype"]) not in (None, *FLOATS):
         raise InvalidArguments(f"dtype: expected one of {', '.join(FLOATS)}; got {data_type!r}")
-    return data_type
 
 
 def _row_length(shape: Dims, axis: Axis) -> int:

@@ -1,12 +1,10 @@
 """sample and filter_logits."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from prim.desc import checks
 from prim.desc.data_type import DataType
 from prim.desc.errors import InvalidArguments
 from prim.desc.ops.row_options import UNIFORMS, RowOption
@@ -31,7 +29,7 @@ _SAMPLE = Signature(
         "tokens": PER_ROW._replace(data_type=lambda _: DataType.s64),
         "log_probs": PER_ROW._replace(only_if="return_log_probs"),
     },
-    options={"return_log_probs": functools.partial(checks.flag, "return_log_probs")},
+    options=("return_log_probs",),
     numbers=_NUMBERS,
 )
 

@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 from numpy import ndarray
 
-from prim.desc.data_type import DataType, arithmetic_type, data_type_of
+from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.layout.strides import Dims, without_axes
 from prim.desc.layout.tags import MAX_NDIMS
@@ -68,15 +68,6 @@ PER_ROW = Result(shape=row_shape, data_type=arithmetic_type, per_row=True)
 LOSS = PER_ROW._replace(shape=loss_shape)
 
 
-def optional_type(value: Any) -> DataType | None:
-    return None if value is None else data_type_of(value, "dtype")
-
-
-def unchecked(value: Any) -> Any:
-    """For an option that cannot be checked without the tensors, such as an axis."""
-    return value
-
-
 def one_number(check: Callable[[Any], float]) -> Callable[[Any], tuple[float, ...]]:
     """A float goes unchecked, so the launch must refuse one that is out of range."""
     return lambda value: (value if type(value) is float else check(value),)
@@ -95,11 +86,11 @@ class Signature:
     """The descriptor's class. It is given the arguments that have its fields' names."""
     inputs: Mapping[str, Input]
     results: Mapping[str, Result]
-    options: Mapping[str, Callable[[Any], Any]] = attrs.Factory(dict)
-    """What a plan depends on, each with the check that gives its canonical form."""
+    options: Collection[str] = ()
+    """What a plan depends on. The op's converters check them, or else `prepare` does."""
     numbers: Mapping[str, Callable[[Any], tuple[float, ...]]] = attrs.Factory(dict)
     """What a kernel reads at run time, each with the check that gives the floats to pass."""
-    prepare: Callable[[Arguments], None] = lambda arguments: None
+    prepare: Callable[[Arguments], object] = lambda arguments: None
     """Checks and conversions that involve several arguments. It changes them in place."""
     attr: Callable[[Arguments], Any] | None = None
     """The attributes, from the arguments with mds for their tensors."""

@@ -9,27 +9,11 @@ from prim.desc.errors import InvalidArguments
 from prim.desc.ops.row_options import TEMPERATURE
 from prim.desc.ops.rowwise import vocabulary
 from prim.desc.ops.rowwise.tracing import Symbol
-from prim.desc.ops.softmax import (
-    SoftmaxBackward,
-    SoftmaxForward,
-    checked_algorithm,
-    checked_causal,
-    checked_masked_rows,
-    checked_temperature,
-)
+from prim.desc.ops.softmax import SoftmaxBackward, SoftmaxForward, checked_temperature
 from prim.functions.arguments import as_reals, check_shape, is_per_row, per_row
 from prim.functions.axes import Axis, axes_of
 from prim.functions.calls import call
-from prim.functions.signature import (
-    Arguments,
-    Input,
-    Result,
-    Signature,
-    one_number,
-    optional_type,
-    row_shape,
-    unchecked,
-)
+from prim.functions.signature import Arguments, Input, Result, Signature, one_number, row_shape
 
 MASK = Input(convert=as_reals, optional=True)
 TEMPERATURE_NUMBER = {"temperature": one_number(checked_temperature)}
@@ -47,12 +31,6 @@ def _prepare(arguments: Arguments) -> None:
         check_shape("diff_dst", arguments["diff_dst"], data.shape)
 
 
-_OPTIONS = {
-    "axis": unchecked,
-    "algorithm": checked_algorithm,
-    "causal": checked_causal,
-    "dtype": optional_type,
-}
 SOFTMAX = Signature(
     SoftmaxForward,
     inputs={
@@ -61,7 +39,7 @@ SOFTMAX = Signature(
         "row_temperature": Input(convert=lambda _, given: given, per_row=True, optional=True),
     },
     results={"out": Result("dst")},
-    options=_OPTIONS | {"masked_rows": checked_masked_rows},
+    options=("axis", "algorithm", "causal", "masked_rows", "dtype"),
     numbers=TEMPERATURE_NUMBER,
     prepare=_prepare,
     varying="last axis",
@@ -70,7 +48,7 @@ SOFTMAX_BACKWARD = Signature(
     SoftmaxBackward,
     inputs={"dst": Input(), "diff_dst": Input(), "mask": MASK},
     results={"out": Result("diff_src")},
-    options=_OPTIONS,
+    options=("axis", "algorithm", "causal", "dtype"),
     numbers=TEMPERATURE_NUMBER,
     prepare=_prepare,
     varying="last axis",
