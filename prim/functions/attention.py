@@ -35,6 +35,17 @@ _WITH_ROWS = _PER_KEY | {"query", "out", "dst", "diff_dst", "diff_query"}
 class _AttentionSignature(Signature):
     """Its kernels read the two lengths and the strides on each run, so its key leaves them out."""
 
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        declared = self.option_values
+        # Kernels are compiled for whether these numbers are given.
+        self.option_values = lambda arguments: (
+            *declared(arguments),
+            arguments["softcap"] is None,
+            arguments["seed"] is None,
+            not checked_dropout(arguments["dropout"]),
+        )
+
     def key(self, arguments: Arguments, engine: Hashable) -> tuple[Hashable, int]:
         query, key = arguments["query"], arguments["key"]
         if not (type(query) is type(key) is ndarray and query.ndim > 1 < key.ndim):
@@ -44,13 +55,8 @@ class _AttentionSignature(Signature):
         if self.op is AttentionBackward:
             size = key_capacity(keys)
         else:
-            size = queries > most_few_queries(heads_of(query_dims) // (heads_of(key_dims) or 1))
+            size = queries > 1 and queries > most_few_queries(_group(query_dims, key_dims))
         parts = [self.token_of(*self.option_values(arguments)), engine, size, not queries, not keys]
-        parts += (
-            arguments["softcap"] is None,
-            arguments["seed"] is None,
-            not checked_dropout(arguments["dropout"]),
-        )
         for name in self.tensors:
             array = arguments.get(name)
             if array is None:
@@ -66,6 +72,10 @@ class _AttentionSignature(Signature):
             if not array.flags.c_contiguous:
                 parts += _irregularities(array, is_written=name in self.results)
         return tuple(parts), 0
+
+
+def _group(query: Dims, key: Dims) -> int:
+    return heads_of(query) // (heads_of(key) or 1)
 
 
 def _other_dims(name: str, shape: Dims, queries: int, keys: int) -> tuple[Any, ...]:

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import attrs
@@ -27,11 +27,16 @@ from prim.functions.signature import Arguments, Result, Signature, same_shape
 _IMMUTABLE = (str, int, float, type(None), np.generic)
 
 
-def call(signature: Signature, arguments: Arguments, choice: engines.Choice | None = None) -> Any:
+def call(
+    signature: Signature,
+    arguments: Arguments,
+    choice: engines.Choice | None = None,
+    only_if_planned: bool = False,
+) -> Any:
     """Execute the op. It gives the one result, or a tuple of them in the signature's order.
 
     A result that is among the arguments is written there. Without a `choice` of engine it takes the
-    functions' own.
+    functions' own. With `only_if_planned`, a call that would have to be checked just gives None.
     """
     try:
         key, length = signature.key(arguments, choice or engines.chosen())
@@ -43,11 +48,28 @@ def call(signature: Signature, arguments: Arguments, choice: engines.Choice | No
         and (plan.is_small or choice or plan.choice == engines.current())
         and (not plan.given_results or _can_write(signature, plan, arguments))
     ):
-        with_results = arguments.copy()
+        with_results, results_of = arguments.copy(), plan.results
         for name, allocate in plan.new_results:
             with_results[name] = allocate(arguments)
         if plan.run(with_results, length):
-            return plan.results(with_results)
+            return results_of(with_results)
+    if only_if_planned:
+        return None
+    return _check_and_call(signature, arguments, choice, key)
+
+
+def _check_and_call(
+    signature: Signature, arguments: Arguments, choice: engines.Choice | None, key: Hashable
+) -> Any:
+    converted = {}
+    for name, role in signature.inputs.items():
+        given = arguments.get(name)
+        if given is None and role.optional:
+            continue
+        if (array := role.convert(name, given)) is not given:
+            converted[name] = array
+    if converted:
+        return call(signature, arguments | converted, choice)
     generation = cache.generation
     checked = _CheckedCall(signature, arguments)
     plan = checked.run(choice or engines.current())
@@ -112,23 +134,19 @@ class _CheckedCall:
     def __init__(self, signature: Signature, given: Arguments) -> None:
         self._signature = signature
         self._given = given
-        self._arguments = {name: given[name] for name in (*signature.options, *signature.numbers)}
-        for field in attrs.fields(signature.op):
-            if field.converter and field.name in signature.options:
-                self._arguments[field.name] = field.converter(given[field.name])
-        if self._arguments.get("dtype") is not None:
-            self._arguments["dtype"] = data_type_of(given["dtype"], "dtype")
-        for name, role in signature.inputs.items():
-            if given.get(name) is not None or not role.optional:
-                self._arguments[name] = role.convert(name, given[name])
+        self._arguments = {name: given[name] for name in signature.numbers}
+        for name, check in signature.checks.items():
+            self._arguments[name] = given[name] if check is None else check(given[name])
+        self._arguments |= {n: given[n] for n in signature.inputs if given.get(n) is not None}
         signature.prepare(self._arguments)
         self._outs: Arguments = {}
         """The arrays behind the results that the caller gave."""
         wanted = signature.wanted_results(self._arguments)
         self._results = {name: self._room_for(name, result) for name, result in wanted.items()}
         self._arguments |= self._results
-        if any(itertools.starmap(overlap, itertools.combinations(self._outs.values(), 2))):
-            raise InvalidArguments("out: two of the results overlap in memory")
+        for first, second in itertools.combinations(self._outs.values(), 2):
+            if overlap(first, second):
+                raise InvalidArguments("out: two of the results overlap in memory")
 
     def _room_for(self, name: str, result: Result) -> np.ndarray:
         """The caller's array if a kernel can write to it, and else a new one."""
@@ -158,7 +176,8 @@ class _CheckedCall:
         folded = {}
         for name, array in signature.present(arguments).items():
             if not signature.tensors[name].per_row:
-                check_broadcast(name, MemoryDesc.of(array), leader.shape)
+                if name in signature.inputs and array.shape != leader.shape:
+                    check_broadcast(name, MemoryDesc.of(array), leader.shape)
                 folded[name] = folding.fold(array)
         plans.run(signature, arguments | folded | {"axis": -1}, choice)
         for name in self._results.keys() & folded:
@@ -168,12 +187,11 @@ class _CheckedCall:
     def for_calls_like_it(self, plan: Plan) -> Plan | None:
         """None unless the plan ran on the caller's very arrays, with immutable options."""
         signature = self._signature
+        for name, array in signature.present(self._given).items():
+            if array is not self._arguments[name]:
+                return None
         options = [self._given[name] for name in signature.options if name != "dtype"]
-        arrays = signature.present(self._given).items()
-        if not (
-            all(isinstance(option, _IMMUTABLE) for option in options)
-            and all(array is self._arguments[name] for name, array in arrays)
-        ):
+        if not all(isinstance(option, _IMMUTABLE) for option in options):
             return None
         new_results = tuple(
             (name, _allocator(signature, name, array))
@@ -184,10 +202,11 @@ class _CheckedCall:
 
     def finish(self) -> Any:
         """The results, as `call` gives them. The caller's own get their values."""
+        results = self._results
         for name, out in self._outs.items():
-            if out is not self._results[name]:
-                out[...] = self._results[name]
+            if out is not results[name]:
+                out[...] = results[name]
             if is_torch_tensor(self._given[name]):
                 mark_written(self._given[name])
-        results = self._results | {name: self._given[name] for name in self._outs}
+            results[name] = self._given[name]
         return operator.itemgetter(*results)(results)

@@ -5,7 +5,6 @@ and a range of lengths. Otherwise each problem is dispatched by itself, so that 
 verbose log see every one.
 """
 
-import itertools
 import operator
 import threading
 from collections.abc import Callable, Hashable
@@ -27,7 +26,7 @@ from prim.engine.runner import NativeRunner, capacity
 from prim.functions.engines import Choice
 from prim.functions.signature import Arguments, Signature, grouped
 
-_KEPT_SCRATCH_BYTES = 64 << 10
+_KEPT_SCRATCH_BYTES = 2 << 20
 
 
 class _PerThread(threading.local):
@@ -43,16 +42,18 @@ _per_thread = _PerThread()
 class Rival(NamedTuple):
     """A plugin that comes first, and can serve those of a plan's calls that it has support for."""
 
-    signature: Signature
     defaults: dict[str, Any]
     """The numbers that it cannot vary."""
-    takes_strides: bool
+    dense: list[str]
+    """The tensors that it cannot take with strides."""
 
-    def can_serve(self, arguments: Arguments) -> bool:
-        if any(arguments[name] != default for name, default in self.defaults.items()):
-            return False
-        arrays = self.signature.present(arguments).values()
-        return self.takes_strides or all(array.flags.c_contiguous for array in arrays)
+
+def _any_can_serve(rivals: list[Rival], arguments: Arguments) -> bool:
+    return any(
+        all(arguments[name] == default for name, default in rival.defaults.items())
+        and all(arguments[name].flags.c_contiguous for name in rival.dense)
+        for rival in rivals
+    )
 
 
 @attrs.define(eq=False)
@@ -77,17 +78,16 @@ class Plan:
 
     def run(self, arguments: Arguments, length: int) -> bool:
         """False, with nothing written, if the call needs a closer look."""
-        if self.rivals and any(map(Rival.can_serve, self.rivals, itertools.repeat(arguments))):
+        if self.rivals and _any_can_serve(self.rivals, arguments):
             return False
-        if self.scratch_bytes <= _KEPT_SCRATCH_BYTES:
-            scratch = _per_thread.scratch
-        else:
-            scratch = np.empty(self.scratch_bytes, np.uint8)
-        launch = self.in_launch_order(arguments)
+        native, in_launch_order = self.native, self.in_launch_order  # slower called as methods
+        is_kept = self.scratch_bytes <= _KEPT_SCRATCH_BYTES
+        scratch = _per_thread.scratch if is_kept else np.empty(self.scratch_bytes, np.uint8)
+        launch = in_launch_order(arguments)
         launch += scratch, self.length - length
         for name, as_floats in self.numbers:
             launch += as_floats(arguments[name])
-        if self.native(launch):
+        if native(launch):
             return False
         cache.counts.hits += 1
         return True
@@ -140,7 +140,9 @@ def _shared_plan(
             break
         # The key leaves out the numbers and some strides. All else that it lacks, it always lacks.
         if lacking <= {*signature.numbers, "strided"}:
-            rivals.append(_rival(signature, entry))
+            fields = attrs.fields_dict(signature.op)
+            defaults = {n: fields[n].default for n in signature.numbers.keys() - entry.supports}
+            rivals.append(Rival(defaults, [] if "strided" in entry.supports else list(mds)))
     else:
         return None
     if not issubclass(entry.cls, NativeImplementation):
@@ -174,9 +176,3 @@ def _shared_plan(
         results=operator.itemgetter(*results),
         given_results=results,
     )
-
-
-def _rival(signature: Signature, entry: registry.Entry) -> Rival:
-    fields = attrs.fields_dict(signature.op)
-    defaults = {name: fields[name].default for name in signature.numbers.keys() - entry.supports}
-    return Rival(signature, defaults, "strided" in entry.supports)

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from prim.desc import checks
 from prim.desc.data_type import FLOATS, arithmetic_type, data_type_of
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
-from prim.desc.layout.strides import Dims
+from prim.desc.ops.rowwise.captures import Captures
 from prim.desc.ops.rowwise.definition import Definition, Traced
 from prim.desc.ops.rowwise.descriptor import Rowwise, descriptor_class, per_result
 from prim.desc.ops.rowwise.tracing import Symbol
@@ -52,12 +53,6 @@ def _check_type(arguments: Arguments) -> None:
         raise InvalidArguments(f"dtype: expected one of {', '.join(FLOATS)}; got {data_type!r}")
 
 
-def _row_length(shape: Dims, axis: Axis) -> int:
-    if type(axis) is int and -len(shape) <= axis < len(shape):
-        return shape[axis]
-    return math.prod([shape[dim] for dim in axes_of(axis, len(shape))])
-
-
 def pickled_by_name(wrapper: Any, decorator: Callable[..., Any], function: Any) -> Any:
     """By name, as a function is. In a script or a closure, by the function's own means."""
     name = getattr(wrapper, "__qualname__", "")
@@ -72,6 +67,8 @@ class RowwiseFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._definition = Definition(function, owner=self)
+        self._last: tuple[Captures | None, Any] = None, None
+        """Of the last call with a single result: what its trace captured, and its signature."""
         self.op: Any = descriptor_class(self._definition)
         """The class of its descriptors: the `op` of an implementation of your own."""
 
@@ -86,26 +83,36 @@ class RowwiseFunction:
 
         `dtype` is the type of every result. `out` is an array, or a sequence for a tuple.
         """
-        definition = self._definition
-        given = definition.bind(arguments, named)
-        types: tuple[np.dtype | None, ...] = ()
-        for name in definition.tensors:
-            if type(given[name]) is not np.ndarray:
+        given = self._definition.bind(arguments, named)
+        for name in self._definition.tensors:
+            if type(given[name]) is not ndarray:
                 given[name] = self._as_array(name, given)
-            types += (None if given[name] is None else given[name].dtype,)
-        length = _row_length(given[definition.tensors[0]].shape, axis)
-        traced = definition.traced(types, definition.checked_flags(given), length)
-        signature = signature_of(self.op, traced)
         given["axis"] = axis
         given["dtype"] = dtype
-        if out is not None:
-            outs = per_result("out", out, traced.program)
-            given.update(zip(signature.results, outs, strict=True))
-        found = call(signature, given)
-        return (found,) if traced.program.returns_tuple and type(found) is not tuple else found
+        given["out"] = out
+        # A plan's key covers all else that a trace depends on, so the last one is tried first.
+        captures, signature = self._last
+        if captures and captures.are_current():
+            found = call(signature, given, only_if_planned=True)
+            if found is not None:
+                return found
+        return self._trace_and_call(given)
+
+    def _trace_and_call(self, given: Arguments) -> Any:
+        definition = self._definition
+        arrays = [given[name] for name in definition.tensors]
+        types = tuple([None if each is None else each.dtype for each in arrays])
+        length = math.prod([arrays[0].shape[dim] for dim in axes_of(given["axis"], arrays[0].ndim)])
+        traced = definition.traced(types, definition.checked_flags(given), length)
+        signature = signature_of(self.op, traced)
+        if not traced.program.returns_tuple:
+            self._last = traced.captures, signature
+            return call(signature, given)
+        outs = per_result("out", given["out"], traced.program)
+        found = call(signature, given | dict(zip(signature.results, outs, strict=True)))
+        return found if type(found) is tuple else (found,)
 
     def _as_array(self, name: str, given: Arguments) -> np.ndarray | None:
-        """The first tensor is an array by the time that the others come."""
         own = self._definition.name
         first = self._definition.tensors[0]
         value = given[name]

@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 from numpy import ndarray
 
-from prim.desc.data_type import DataType, arithmetic_type
+from prim.desc.data_type import DataType, arithmetic_type, data_type_of
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.layout.strides import Dims, without_axes
 from prim.desc.layout.tags import MAX_NDIMS
@@ -30,6 +30,7 @@ class Input(NamedTuple):
     field: str = ""
     """What the op calls it, if that is another name. A sequence has field[0], field[1]..."""
     convert: Callable[[str, Any], np.ndarray] = as_floats
+    """Gives an array that the op can take. Given such an array, it gives that very one."""
     per_row: bool = False
     """Whether it has a value for each row, rather than one for each element."""
     in_place: bool = True
@@ -103,6 +104,8 @@ class Signature:
     tensors: dict[str, Input | Result] = attrs.field(init=False)
     leader: str = attrs.field(init=False)
     _others: list[str] = attrs.field(init=False)
+    checks: dict[str, Any] = attrs.field(init=False)
+    """For each option, what gives its canonical form, or None."""
     option_values: Callable[[Arguments], tuple[Any, ...]] = attrs.field(init=False)
     token_of: Callable[..., object] = attrs.field(init=False)
     """From the options' values, an object that stands for them and the signature in a key."""
@@ -110,6 +113,9 @@ class Signature:
     def __attrs_post_init__(self) -> None:
         self.tensors = {**self.inputs, **self.results}
         self.leader, *self._others = self.tensors
+        checks = {field.name: field.converter for field in attrs.fields(self.op)}
+        checks["dtype"] = lambda value: value if value is None else data_type_of(value, "dtype")
+        self.checks = {name: checks.get(name) for name in self.options}
         self.option_values = tuple_getter(self.options)
         # Typed, since True equals 1 but is no axis.
         self.token_of = functools.lru_cache(1024, typed=True)(lambda *_: object())
@@ -135,7 +141,8 @@ class Signature:
         elif self.varying and len(shape) <= MAX_NDIMS:
             start = 0
             length = leader.size
-        token = self.token_of(*self.option_values(arguments))
+        token_of, option_values = self.token_of, self.option_values  # slower called as methods
+        token = token_of(*option_values(arguments))
         key: tuple[Any, ...] = token, engine, leader.dtype, shape[:start], strides, capacity(length)
         for name in self._others:
             array = arguments.get(name)

@@ -1,8 +1,11 @@
 """softmax, log_softmax and their gradient."""
 
+import functools
 from typing import Any
 
+import attrs
 import numpy as np
+from numpy import ndarray
 
 from prim.desc.data_type import data_type_of
 from prim.desc.errors import InvalidArguments
@@ -10,7 +13,7 @@ from prim.desc.ops.row_options import TEMPERATURE
 from prim.desc.ops.rowwise import vocabulary
 from prim.desc.ops.rowwise.tracing import Symbol
 from prim.desc.ops.softmax import SoftmaxBackward, SoftmaxForward, checked_temperature
-from prim.functions.arguments import as_reals, check_shape, is_per_row, per_row
+from prim.functions.arguments import as_floats, as_reals, check_shape, is_per_row, per_row
 from prim.functions.axes import Axis, axes_of
 from prim.functions.calls import call
 from prim.functions.signature import Arguments, Input, Result, Signature, one_number, row_shape
@@ -19,38 +22,39 @@ MASK = Input(convert=as_reals, optional=True)
 TEMPERATURE_NUMBER = {"temperature": one_number(checked_temperature)}
 
 
-def _prepare(arguments: Arguments) -> None:
-    data = arguments["x" if "x" in arguments else "dst"]
+def _check_causal(arguments: Arguments, ndims: int) -> None:
     axis = arguments["axis"]
-    if arguments["causal"] and axes_of(axis, data.ndim) != (data.ndim - 1,):
+    if arguments["causal"] and axes_of(axis, ndims) != (ndims - 1,):
         raise InvalidArguments(f"causal: expected the last axis alone, got axis {axis}")
-    if "row_temperature" in arguments:
-        row_dims = row_shape(data.shape, arguments)
-        arguments["row_temperature"] = per_row(TEMPERATURE, arguments["row_temperature"], row_dims)
-    if "diff_dst" in arguments:
-        check_shape("diff_dst", arguments["diff_dst"], data.shape)
+
+
+def _prepare(algorithm: str, arguments: Arguments) -> None:
+    arguments["algorithm"] = algorithm
+    _check_causal(arguments, arguments["x"].ndim)
+
+
+def _prepare_backward(arguments: Arguments) -> None:
+    _check_causal(arguments, arguments["dst"].ndim)
+    check_shape("diff_dst", arguments["diff_dst"], arguments["dst"].shape)
 
 
 SOFTMAX = Signature(
     SoftmaxForward,
-    inputs={
-        "x": Input("src"),
-        "mask": MASK,
-        "row_temperature": Input(convert=lambda _, given: given, per_row=True, optional=True),
-    },
+    inputs={"x": Input("src"), "mask": MASK, "row_temperature": Input(per_row=True, optional=True)},
     results={"out": Result("dst")},
-    options=("axis", "algorithm", "causal", "masked_rows", "dtype"),
+    options=("axis", "causal", "masked_rows", "dtype"),
     numbers=TEMPERATURE_NUMBER,
-    prepare=_prepare,
+    prepare=functools.partial(_prepare, "softmax"),
     varying="last axis",
 )
+LOG_SOFTMAX = attrs.evolve(SOFTMAX, prepare=functools.partial(_prepare, "log_softmax"))
 SOFTMAX_BACKWARD = Signature(
     SoftmaxBackward,
     inputs={"dst": Input(), "diff_dst": Input(), "mask": MASK},
     results={"out": Result("diff_src")},
     options=("axis", "algorithm", "causal", "dtype"),
     numbers=TEMPERATURE_NUMBER,
-    prepare=_prepare,
+    prepare=_prepare_backward,
     varying="last axis",
 )
 
@@ -74,7 +78,9 @@ def softmax(
     `masked_rows="zero"`. The result is a new array of x's type or of `dtype`, or else `out`,
     which may be x. Bad arguments raise InvalidArguments before anything is written.
     """
-    return _forward("softmax", locals())
+    if type(x) is ndarray and type(temperature) is float:
+        return call(SOFTMAX, locals())
+    return _forward(SOFTMAX, locals())
 
 
 def log_softmax(
@@ -92,17 +98,19 @@ def log_softmax(
 
     An entry that is dropped gives -inf. The result's type and the errors are softmax's too.
     """
-    return _forward("log_softmax", locals())
+    if type(x) is ndarray and type(temperature) is float:
+        return call(LOG_SOFTMAX, locals())
+    return _forward(LOG_SOFTMAX, locals())
 
 
-def _forward(algorithm: str, arguments: Arguments) -> np.ndarray:
+def _forward(signature: Signature, arguments: Arguments) -> np.ndarray:
     if isinstance(arguments["x"], Symbol):
-        return _in_row_function(algorithm == "log_softmax", **arguments)
-    temperature = arguments["temperature"]
-    if type(temperature) is not float and is_per_row(temperature):
-        arguments = arguments | {"row_temperature": temperature, "temperature": 1.0}
-    arguments["algorithm"] = algorithm
-    return call(SOFTMAX, arguments)
+        return _in_row_function(signature is LOG_SOFTMAX, **arguments)
+    if is_per_row(temperature := arguments["temperature"]):
+        x = as_floats("x", arguments["x"])
+        temperatures = per_row(TEMPERATURE, temperature, row_shape(x.shape, arguments))
+        arguments = arguments | {"x": x, "row_temperature": temperatures, "temperature": 1.0}
+    return call(signature, arguments)
 
 
 def _in_row_function(is_log: bool, masked_rows: str, dtype: Any, out: Any, **others: Any) -> Any:

@@ -4,6 +4,8 @@ import decimal
 import itertools
 import logging
 import random
+import sys
+import traceback
 import tracemalloc
 
 import numpy as np
@@ -102,6 +104,60 @@ def test_a_bad_temperature_after_a_good_one(bad):
     assert not out.any()
 
 
+@pytest.mark.parametrize("bad", [np.inf, -np.inf, np.nan])
+def test_a_bad_loss_weight_after_a_good_one(bad):
+    prim.cross_entropy_with_grad(X, LABELS, loss_weight=2.0)
+    with pytest.raises(InvalidArguments, match="loss_weight"):
+        prim.cross_entropy_with_grad(X, LABELS, loss_weight=bad)
+
+
+@prim.rowwise
+def scaled(x, factor):
+    return x * factor
+
+
+@pytest.mark.parametrize("length", [9, 12])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, other: prim.softmax(x, out=other),
+        lambda x, other: prim.softmax(x, mask=other),
+        lambda x, other: prim.softmax_backward(x, other),
+        lambda x, other: prim.logsumexp(x, mask=other),
+        lambda x, other: prim.scaled_sum([x, other]),
+        lambda x, other: prim.convert(x, "f32", out=other),
+        lambda x, other: scaled(x, other),
+    ],
+)
+def test_a_strided_array_of_the_last_calls_length(simd, call, length):
+    """These lengths share a plan only while every array is dense."""
+    memory = np.zeros((1, 40), np.float32)
+    strided = memory[:, :20:2]
+    for _ in range(2):
+        call(logits((1, 10)), strided)
+    memory[...] = 0
+    with pytest.raises(InvalidArguments, match=r"shape|dims"):
+        call(logits((1, length)), strided)
+    assert not memory.any()
+
+
+def test_a_debugger_that_reads_the_callers_variables():
+    """Before Python 3.13, that resets the dict that `locals()` gave."""
+
+    def trace(frame, event, argument):
+        for outer, _ in traceback.walk_stack(frame):
+            assert outer.f_locals is not None
+        return trace
+
+    expected = prim.softmax(X)
+    sys.settrace(trace)
+    try:
+        got = prim.softmax(X)
+    finally:
+        sys.settrace(None)
+    assert_array_equal(got, expected)
+
+
 @prim.rowwise
 def shifted_and_total(x, shift, *, gain=1.0):
     return (x + shift) * gain, x.sum()
@@ -127,6 +183,7 @@ def random_call(rng):
             lambda x: prim.convert(x, "f32", out=out(x)),
             lambda x: prim.cross_entropy_with_grad(x, labels, axis=-1, loss_weight=number),
             lambda x: shifted_and_total(x, other, gain=number, axis=axis),
+            lambda x: scaled(x, other, axis=axis, out=out(x)),
         ]
     )
     return lambda: function(x.copy())
@@ -245,7 +302,10 @@ REPEATED = {
     "convert": lambda: prim.convert(SMALL, np.float16, out=np.empty((4, 40), np.float16)),
     "sum": lambda: prim.scaled_sum([SMALL, SMALL]),
     "sample": lambda: prim.sample(SMALL, top_k=3, rng=0),
-    "row function": lambda: shifted_and_total(SMALL, SMALL[0])[0],
+    "row function": lambda: scaled(SMALL, 2),
+    "row function with two results": lambda: shifted_and_total(SMALL, SMALL[0])[0],
+    "list": lambda: prim.cross_entropy(SMALL, [0, 1, 2, 3]),
+    "attention": lambda: prim.attention(SMALL, SMALL, SMALL, causal=True),
 }
 
 

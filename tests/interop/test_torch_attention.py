@@ -175,3 +175,36 @@ def test_export_and_meta_tensors():
     )
     assert_alike(program.module(), lambda x: theirs(x, x, x, is_causal=True), [longer])
     assert Layer()(x.to("meta")).shape == x.shape
+
+
+def test_a_repeated_call_makes_no_numpy_views(monkeypatch):
+    def transposed(function):
+        return lambda *inputs: function(*(each.transpose(1, 2) for each in inputs), is_causal=True)
+
+    inputs = leaves(*[(2, 9, 3, 16)] * 3)
+    for _ in range(2):
+        result_and_gradients(transposed(attend), [2 * each for each in inputs])
+    monkeypatch.delattr("prim.interop.torch.bridge.from_torch")
+    assert_alike(transposed(attend), transposed(theirs), inputs)
+
+
+def test_a_repeated_call_checks_the_key_lengths():
+    query, key, value = (each.detach() for each in leaves(*[(2, 3, 9, 16)] * 3))
+    for _ in range(2):
+        attend(query, key, value, key_lengths=[9, 4])
+    with pytest.raises(prim.InvalidArguments, match="key_lengths"):
+        attend(query, key, value, key_lengths=[10, 4])
+
+
+def test_calls_on_the_same_layouts_keep_their_own_options():
+    inputs = leaves(*[(2, 3, 9, 16)] * 3)
+    choices = [{}, {"softcap": 0.5}, {"dropout_p": 0.5}, {"is_causal": True}, {"window": (1, 0)}]
+
+    def outcome(options):
+        torch.manual_seed(0)
+        return result_and_gradients(functools.partial(attend, **options), inputs)
+
+    in_sequence = [outcome(options) for options in choices * 3]
+    for options, got in zip(choices * 3, in_sequence, strict=True):
+        prim.clear_caches()
+        torch.testing.assert_close(got, outcome(options), rtol=0, atol=0)

@@ -9,7 +9,7 @@ from torch import Tensor
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
 from prim.desc.ops.softmax import checked_causal, checked_masked_rows, checked_temperature
-from prim.functions.softmax import SOFTMAX, SOFTMAX_BACKWARD
+from prim.functions.softmax import LOG_SOFTMAX, SOFTMAX, SOFTMAX_BACKWARD
 from prim.interop.torch.bridge import Run, check_tensor, loss_type
 from prim.interop.torch.operator import Arguments, operator
 
@@ -90,8 +90,7 @@ def _apply(
     dim="axis",
 )
 def _softmax(run: Run, arguments: Arguments) -> Tensor:
-    arguments["algorithm"] = "log_softmax" if arguments["is_log"] else "softmax"
-    return run(SOFTMAX, arguments)
+    return run(LOG_SOFTMAX if arguments["is_log"] else SOFTMAX, arguments)
 
 
 @operator(

@@ -89,18 +89,16 @@ def _window_numbers(value: Any) -> tuple[float, ...]:
 
 
 def _seed_numbers(value: Any) -> tuple[float, float]:
-    if value is None:
-        return 0.0, 0.0
     high, low = divmod(checked_seed(value) or 0, 2**32)
     return float(low), float(high)
 
 
 NUMBERS: dict[str, Callable[[Any], tuple[float, ...]]] = {
     "scale": _optional_number(checked_scale),
-    "causal": lambda value: (float(checks.flag("causal", value)),),
+    "causal": lambda value: (1.0,) if checks.flag("causal", value) else (0.0,),
     "window": _window_numbers,
     "query_offset": _optional_number(checked_query_offset),
-    "softcap": lambda value: (1.0 if value is None else checked_softcap(value) or 1.0,),
+    "softcap": lambda value: (checked_softcap(value) or 1.0,),
     "dropout": lambda value: (checked_dropout(value),),
     "seed": _seed_numbers,
 }

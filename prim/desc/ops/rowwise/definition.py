@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, SupportsInt
+from typing import Any, SupportsInt
 
+import attrs
 import numpy as np
 
 from prim.desc import checks
@@ -21,16 +22,13 @@ _RESERVED = (
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
+@attrs.define(eq=False)
 class Traced:
     """A program. Equal programs of one function are the same object, so it is a cheap key."""
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
-
-
-class _Trace(NamedTuple):
+    program: Program
     captures: Captures
-    traced: Traced
+    """What the function took from outside itself, when it last gave this program."""
 
 
 class Definition:
@@ -62,7 +60,7 @@ class Definition:
         parameters = self.signature.parameters.values()
         self.names = tuple(each.name for each in parameters)
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        self._traces: dict[Hashable, _Trace] = {}
+        self._traces: dict[Hashable, Traced] = {}
         self._reads_length = False
 
     def _add(self, parameter: inspect.Parameter) -> None:
@@ -95,9 +93,7 @@ class Definition:
         return arguments
 
     def checked_flags(self, arguments: dict[str, Any]) -> tuple[bool, ...]:
-        return (
-            tuple([checks.flag(name, arguments[name]) for name in self.flags]) if self.flags else ()
-        )
+        return tuple([checks.flag(name, arguments[name]) for name in self.flags])
 
     def traced(
         self, types: tuple[np.dtype | None, ...], flags: tuple[bool, ...], length: SupportsInt
@@ -107,16 +103,18 @@ class Definition:
         The function is traced again whenever something that it captures may have changed. `length`
         becomes an integer only if the function asks for it, so it may be symbolic.
         """
-        last = self._traces.get((types, flags, int(length) if self._reads_length else None))
+        last = self._traces.get(self._key(types, flags, length))
         if last is not None and last.captures.are_current():
-            return last.traced
+            return last
         captures = Captures(self.function)
         named_types = dict(zip(self.tensors, types, strict=True))
         named_flags = dict(zip(self.flags, flags, strict=True))
         program = trace(self.function, named_types, list(self.numbers), named_flags, length)
-        traced = last.traced if last and last.traced.program == program else Traced(program)
+        traced = last if last and last.program == program else Traced(program, captures)
+        traced.captures = captures
         self._reads_length |= program.reads_length
-        self._traces[types, flags, int(length) if self._reads_length else None] = _Trace(
-            captures, traced
-        )
+        self._traces[self._key(types, flags, length)] = traced
         return traced
+
+    def _key(self, types: Hashable, flags: Hashable, length: SupportsInt) -> Hashable:
+        return types, flags, int(length) if self._reads_length else None

@@ -32,6 +32,8 @@ _SUPPORTS = frozenset(
     | {*NUMBERS, "mask", "key_lengths", "sinks"}
 )
 _LARGEST_SCALE = 1e20
+_COMPILED_OUT = "softcap", "dropout", "seed"
+"""The numbers that the kernels read only if they are given."""
 _SCALARS = "key_lengths", "sinks", "logsumexp", "diff_sinks"
 """The tensors that are read or written an element at a time, whatever their strides."""
 
@@ -64,12 +66,14 @@ class _Stages:
     def _add_numbers(self) -> None:
         op = self._pd.op_desc
         for name, as_floats in NUMBERS.items():
-            self._launch.add_numbers(name, *as_floats(getattr(op, name)))
+            if name not in _COMPILED_OUT or name in op.options():
+                self._launch.add_numbers(name, *as_floats(getattr(op, name)))
         if abs(self._pd.scale) > _LARGEST_SCALE:
             raise Unimplemented(f"the scale is beyond {_LARGEST_SCALE:g}")
         self._launch.restrict("scale", -_LARGEST_SCALE, _LARGEST_SCALE)
-        require_moderate("the softcap", op.softcap or 1.0)
-        self._launch.restrict("softcap", *MODERATE)
+        if op.softcap:
+            require_moderate("the softcap", op.softcap)
+            self._launch.restrict("softcap", *MODERATE)
 
     def _tensor_type(self, name: str) -> TensorType:
         md = self._mds[name]
