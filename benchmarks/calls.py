@@ -1,4 +1,4 @@
-"""What a call costs when its length or its numbers change every time."""
+"""What a small call of each function costs, also when its length or its numbers keep changing."""
 
 import itertools
 import statistics
@@ -44,9 +44,67 @@ def _with_new_numbers(call: Callable[[float], Any]) -> str:
     return _beside(seconds["new"], seconds["same"])
 
 
+def _with_a_plugin(call: Callable[[float], Any]) -> str:
+    """It is called as `_with_new_numbers` calls it, beside a plugin that takes f16 alone."""
+
+    class ForF16(prim.Implementation):
+        name = "for_f16"
+        op = prim.SoftmaxForward
+        supports = ("f16",)
+
+        def build(self) -> Callable[[prim.ExecContext], None]:
+            raise AssertionError("it cannot serve f32")
+
+    prim.register(ForF16)
+    try:
+        return _with_new_numbers(call)
+    finally:
+        prim.unregister(ForF16)
+
+
+def _with_a_growing_cache() -> str:
+    """So few keys that the kernel's own time hardly counts."""
+    query = normal((1, 2, 1, 16), "f32")
+    cache = normal((1, 2, 8, 16), "f32")
+    growing = itertools.cycle([cache[:, :, :length] for length in range(1, 8)])
+    same = itertools.repeat(cache[:, :, :4])
+
+    def attend(keys: np.ndarray) -> np.ndarray:
+        return prim.attention(query, keys, keys, causal=True)
+
+    seconds = take_turns({"new": lambda: attend(next(growing)), "same": lambda: attend(next(same))})
+    return _beside(seconds["new"], seconds["same"])
+
+
+def _beside_softmax() -> Iterator[tuple[str, str]]:
+    x = normal((1, 10), "f32")
+    weight = normal((10,), "f32")
+    labels = np.array([3])
+    row_function = prim.rowwise(lambda x, weight: x / np.sqrt((x * x).mean() + 1e-6) * weight)
+    calls = {
+        "`softmax`": lambda: prim.softmax(x),
+        "`logsumexp`": lambda: prim.logsumexp(x),
+        "`entropy`": lambda: prim.entropy(x),
+        "`cross_entropy`": lambda: prim.cross_entropy(x, labels),
+        "`quantize`": lambda: prim.quantize(x, "s8", 0.1),
+        "`convert`": lambda: prim.convert(x, "bf16"),
+        "a row function": lambda: row_function(x, weight),
+    }
+    seconds = take_turns(calls)
+    softmax = seconds.pop("`softmax`")
+    for name, own in seconds.items():
+        yield f"{name}, 1x10", f"{microseconds(own)} us ({own / softmax:.2f} times softmax's)"
+
+
 def lines() -> Iterator[tuple[str, str]]:
+    yield from _beside_softmax()
     runs = np.array([_decoding_seconds() for _ in range(6)][1:])  # the first one compiles
     yield "`prim.softmax` on 12x1xN, N from 1 to 2048", _beside(*np.median(runs, 0))
     x = normal((1, 1000), "f32")
     yield "a new temperature, 1x1000", _with_new_numbers(lambda t: prim.softmax(x, temperature=t))
+    yield (
+        "the same, with a plugin for f16 registered",
+        _with_a_plugin(lambda t: prim.softmax(x, temperature=t)),
+    )
     yield "new scales, 2 of 1x1000", _with_new_numbers(lambda s: prim.scaled_sum([x, x], [s, 1.0]))
+    yield "`prim.attention` of one query, on 1 to 7 keys", _with_a_growing_cache()

@@ -9,6 +9,7 @@ import tempfile
 import time
 import tracemalloc
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -55,7 +56,8 @@ def _in_place_loss_bytes() -> tuple[int, int]:
     labels = np.arange(512)
     prim.cross_entropy_with_grad(logits, labels, out=logits)
     tracemalloc.start()
-    prim.cross_entropy_with_grad(logits, labels, out=logits)
+    with ThreadPoolExecutor() as pool:  # a new thread, so that the scratch that it keeps counts
+        pool.submit(prim.cross_entropy_with_grad, logits, labels, out=logits).result()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return peak, logits.nbytes

@@ -37,3 +37,9 @@ def lines() -> Iterator[tuple[str, str]]:
                     torch.manual_seed(0)
                     runs[who] = make(function, x, second)
                 yield f"`{name}`{how}, {rows}x{classes}", _compared(runs)
+    query, key, value = (torch.randn(1, 2, length, 16) for length in (1, 4, 4))
+    runs = {
+        who: functools.partial(module.scaled_dot_product_attention, query, key, value)
+        for who, module in (("prim", prim_torch), ("PyTorch", F))
+    }
+    yield "`scaled_dot_product_attention` of one query, on 4 keys", _compared(runs)

@@ -69,8 +69,8 @@ class _AttentionSignature(Signature):
                 parts += name, array.dtype, shape[:-2], shape[-2] == length, shape[-1]
             else:
                 parts += name, array.dtype, _other_dims(name, shape, queries, keys)
-            if not array.flags.c_contiguous:
-                parts += _irregularities(array, is_written=name in self.results)
+            if name in self.results or (shape and array.strides[-1] != array.itemsize):
+                parts.append(_stride_kind(array, is_written=name in self.results))
         return tuple(parts), 0
 
 
@@ -87,14 +87,14 @@ def _other_dims(name: str, shape: Dims, queries: int, keys: int) -> tuple[Any, .
     return shape[:-2], len(shape), rows in (1, queries), columns == keys or (columns == 1 and "one")
 
 
-def _irregularities(array: np.ndarray, is_written: bool) -> tuple[str, ...]:
+def _stride_kind(array: np.ndarray, is_written: bool) -> str:
     """Kernels take any steps between rows, but are compiled for the step along them."""
     if is_written and not has_distinct_elements(array):
-        return ("overlapping",)
+        return "overlapping"
+    if not array.ndim or array.strides[-1] == array.itemsize or array.shape[-1] == 1:
+        return "contiguous"
     step = array.strides[-1]
-    if step == array.itemsize or array.shape[-1] == 1:
-        return ()
-    return ("strided",) if step >= 0 and step % array.itemsize == 0 else ("irregular",)
+    return "strided" if step >= 0 and step % array.itemsize == 0 else "irregular"
 
 
 def _as_lengths(name: str, value: Any) -> np.ndarray:

@@ -48,7 +48,8 @@ def call(
         and (plan.is_small or choice or plan.choice == engines.current())
         and (not plan.given_results or _can_write(signature, plan, arguments))
     ):
-        with_results, results_of = arguments.copy(), plan.results
+        with_results = arguments.copy()  # a debugger would undo a change to `locals()`
+        results_of = plan.results
         for name, allocate in plan.new_results:
             with_results[name] = allocate(arguments)
         if plan.run(with_results, length):
@@ -61,6 +62,7 @@ def call(
 def _check_and_call(
     signature: Signature, arguments: Arguments, choice: engines.Choice | None, key: Hashable
 ) -> Any:
+    """Inputs that are not yet arrays of a usable kind are converted, and looked up again."""
     converted = {}
     for name, role in signature.inputs.items():
         given = arguments.get(name)

@@ -132,7 +132,11 @@ def _shared_plan(
     length: int,
     choice: Choice,
 ) -> Plan | None:
-    dispatch = Dispatch(choice.engine, *signature.problem(arguments, mds))
+    problem = signature.problem(arguments, mds)  # this also checks the arrays' own shapes
+    if stretched := signature.at_capacity(signature.present(arguments), length):
+        mds = mds | stretched
+        problem = signature.problem(arguments, mds)
+    dispatch = Dispatch(choice.engine, *problem)
     rivals = []
     for entry in registry.entries(signature.op):
         lacking = dispatch.lacking(entry)
@@ -145,13 +149,7 @@ def _shared_plan(
             rivals.append(Rival(defaults, [] if "strided" in entry.supports else list(mds)))
     else:
         return None
-    if not issubclass(entry.cls, NativeImplementation):
-        return None
-    stretched = signature.at_capacity(signature.present(arguments), length)
-    if stretched:
-        mds = mds | stretched
-        dispatch = Dispatch(choice.engine, *signature.problem(arguments, mds))
-    if (pd := dispatch.first([entry])) is None:
+    if not (issubclass(entry.cls, NativeImplementation) and (pd := dispatch.first([entry]))):
         return None
     names = signature.by_field({name: name for name in mds})
     order = []

@@ -161,7 +161,7 @@ class Signature:
 
     def at_capacity(self, arrays: Arguments, length: int) -> dict[str, MemoryDesc]:
         """The mds to plan for, of the arrays whose length varies."""
-        if not (length and all(array.flags.c_contiguous for array in arrays.values())):
+        if not (length > 1 and all(array.flags.c_contiguous for array in arrays.values())):
             return {}
         start = -1 if self.varying == "last axis" else 0
         varying_dims = arrays[self.leader].shape[start:]

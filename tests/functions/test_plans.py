@@ -149,6 +149,7 @@ def test_a_debugger_that_reads_the_callers_variables():
             assert outer.f_locals is not None
         return trace
 
+    prim.softmax(X)
     expected = prim.softmax(X)
     sys.settrace(trace)
     try:
@@ -295,6 +296,7 @@ REPEATED = {
     "strided": lambda: prim.softmax(SMALL.T),
     "row temperatures": lambda: prim.softmax(SMALL, temperature=np.arange(1.0, 5)),
     "logsumexp": lambda: prim.logsumexp(SMALL, 0),
+    "logsumexp of one element": lambda: prim.logsumexp(SMALL.reshape(-1, 1)),
     "entropy": lambda: prim.entropy(SMALL),
     "divergence": lambda: prim.divergence_with_grad(SMALL, SMALL / 2)[1],
     "loss": lambda: prim.cross_entropy(SMALL, np.arange(4)),

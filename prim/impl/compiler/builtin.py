@@ -1,4 +1,4 @@
-"""Makes native code a builtin function of Python. A ctypes call would cost half a microsecond."""
+"""Makes native code a builtin function of Python. A ctypes call costs three times as much."""
 
 import ctypes
 import functools
