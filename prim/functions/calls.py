@@ -24,8 +24,6 @@ from prim.functions.axes import Folding, is_single
 from prim.functions.plans import Plan
 from prim.functions.signature import Arguments, Result, Signature, same_shape
 
-_IMMUTABLE = (str, int, float, type(None), np.generic)
-
 
 def call(
     signature: Signature,
@@ -187,14 +185,11 @@ class _CheckedCall:
         return None
 
     def for_calls_like_it(self, plan: Plan) -> Plan | None:
-        """None unless the plan ran on the caller's very arrays, with immutable options."""
+        """None unless the plan ran on the caller's very arrays."""
         signature = self._signature
         for name, array in signature.present(self._given).items():
             if array is not self._arguments[name]:
                 return None
-        options = [self._given[name] for name in signature.options if name != "dtype"]
-        if not all(isinstance(option, _IMMUTABLE) for option in options):
-            return None
         new_results = tuple(
             (name, _allocator(signature, name, array))
             for name, array in self._results.items()

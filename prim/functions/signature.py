@@ -23,7 +23,7 @@ Arguments = dict[str, Any]
 
 A tensor that is absent is None, or left out. Names that the signature does not know are ignored.
 """
-_NO_AXIS = MAX_NDIMS + 1
+_IMMUTABLE = (str, int, float, type(None), np.generic)
 
 
 class Input(NamedTuple):
@@ -104,6 +104,7 @@ class Signature:
     tensors: dict[str, Input | Result] = attrs.field(init=False)
     leader: str = attrs.field(init=False)
     _others: list[str] = attrs.field(init=False)
+    _first_varying: int = attrs.field(init=False)
     checks: dict[str, Any] = attrs.field(init=False)
     """For each option, what gives its canonical form, or None."""
     option_values: Callable[[Arguments], tuple[Any, ...]] = attrs.field(init=False)
@@ -113,34 +114,39 @@ class Signature:
     def __attrs_post_init__(self) -> None:
         self.tensors = {**self.inputs, **self.results}
         self.leader, *self._others = self.tensors
+        self._first_varying = -1 if self.varying == "last axis" else 0
         checks = {field.name: field.converter for field in attrs.fields(self.op)}
         checks["dtype"] = lambda value: value if value is None else data_type_of(value, "dtype")
         self.checks = {name: checks.get(name) for name in self.options}
         self.option_values = tuple_getter(self.options)
         # Typed, since True equals 1 but is no axis.
-        self.token_of = functools.lru_cache(1024, typed=True)(lambda *_: object())
+        self.token_of = functools.lru_cache(1024, typed=True)(self._new_token)
+
+    def _new_token(self, *values: Any) -> object:
+        for name, value in zip(self.options, values, strict=False):
+            if name != "dtype" and not isinstance(value, _IMMUTABLE):
+                raise TypeError  # a 0-d tensor, say, can change in place
+        return object()
 
     def key(self, arguments: Arguments, engine: Hashable) -> tuple[Hashable, int]:
         """What calls that can share a plan have in common, and this call's varying length, or 0.
 
-        It raises TypeError unless the tensors are NumPy arrays and the options can be hashed.
+        It raises TypeError unless the tensors are NumPy arrays and the options are immutable.
         """
         leader = arguments[self.leader]
         if type(leader) is not ndarray:
             raise TypeError
         shape = leader.shape
         strides = None if leader.flags.c_contiguous else leader.strides
-        start = _NO_AXIS
         length = 0
         if strides or not shape:
             pass
         elif self.varying == "last axis":
             if type(axis := arguments["axis"]) is int and (axis == -1 or axis == len(shape) - 1):
-                start = -1
                 length = shape[-1]
         elif self.varying and len(shape) <= MAX_NDIMS:
-            start = 0
             length = leader.size
+        start = self._first_varying if length else len(shape)
         token_of, option_values = self.token_of, self.option_values  # slower called as methods
         token = token_of(*option_values(arguments))
         key: tuple[Any, ...] = token, engine, leader.dtype, shape[:start], strides, capacity(length)
@@ -163,7 +169,7 @@ class Signature:
         """The mds to plan for, of the arrays whose length varies."""
         if not (length > 1 and all(array.flags.c_contiguous for array in arrays.values())):
             return {}
-        start = -1 if self.varying == "last axis" else 0
+        start = self._first_varying
         varying_dims = arrays[self.leader].shape[start:]
         return {
             name: MemoryDesc((*array.shape[:start], capacity(length)), array.dtype)

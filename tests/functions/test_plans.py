@@ -7,6 +7,7 @@ import random
 import sys
 import traceback
 import tracemalloc
+import weakref
 
 import numpy as np
 import oracle
@@ -141,6 +142,26 @@ def test_a_strided_array_of_the_last_calls_length(simd, call, length):
     assert not memory.any()
 
 
+def test_an_empty_array_after_one_of_a_lower_rank(simd):
+    scalar = np.array(1.5, np.float32)
+    empty = np.ones(0, np.float32)
+    for _ in range(2):
+        prim.scaled_sum([scalar, scalar])
+        prim.convert(scalar, "f64", out=np.zeros(()))
+    with pytest.raises(InvalidArguments, match="shape"):
+        prim.scaled_sum([empty, scalar])
+    with pytest.raises(InvalidArguments, match="shape"):
+        prim.convert(empty, "f64", out=np.zeros(()))
+
+
+def test_an_option_that_can_change_is_not_kept():
+    option = Mutable(0.1)
+    prim.cross_entropy(X, LABELS, label_smoothing=option)
+    kept = weakref.ref(option)
+    del option
+    assert kept() is None
+
+
 def test_a_debugger_that_reads_the_callers_variables():
     """Before Python 3.13, that resets the dict that `locals()` gave."""
 
@@ -166,7 +187,7 @@ def shifted_and_total(x, shift, *, gain=1.0):
 
 def random_call(rng):
     """Few choices for each argument, so that calls often differ in only one."""
-    shape = (*rng.choice([(), (2,), (1, 2)]), rng.choice([1, 2, 3, 7, 8, 60, 63, 64]))
+    shape = (*rng.choice([(), (2,), (1, 2)]), rng.choice([0, 1, 2, 3, 7, 8, 60, 63, 64]))
     x = logits(shape, rng.choice(["f32", "f32", "f64"]), rng.randrange(3))
     other = rng.choice([x + 1, x[..., :1].copy(), np.ones(shape[-1], x.dtype), x > 0, x[..., ::-1]])
     axis = rng.choice([-1, -1, len(shape) - 1, 0])

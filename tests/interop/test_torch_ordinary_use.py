@@ -162,3 +162,22 @@ def test_a_released_schema_has_gained_only_the_optional_numbers(released):
     name = released.partition("(")[0].removeprefix("prim_dnn::")
     schema = str(getattr(torch.ops.prim_dnn, name).default._schema)
     assert schema.replace(", Tensor? numbers=None)", ")") == released
+
+
+def test_a_gradient_that_is_a_slice_of_a_zero_tensor(simd):
+    """PyTorch gives such a tensor no memory, so the slice's address is only its offset."""
+    x = torch.randn(2, 5, requires_grad=True)
+    for _ in range(2):
+        torch.autograd.grad(P.softmax(x, -1), x, torch.ones(2, 5))
+    torch.cat([torch.ones(2, 5), P.softmax(x, -1)]).sgn().sum().backward()
+    assert_close(x.grad, torch.zeros(2, 5))
+
+
+def test_an_eager_backward_pass_after_a_compiled_forward_one_finds_its_plan(simd, monkeypatch):
+    loss = torch.compile(lambda x: P.cross_entropy(x, LABELS, label_smoothing=0.1), backend="eager")
+    x = data(0).requires_grad_()
+    for _ in range(2):
+        torch.autograd.grad(loss(x), x)
+    monkeypatch.delattr("prim.functions.calls._CheckedCall")
+    expected = torch.autograd.grad(F.cross_entropy(x, LABELS, label_smoothing=0.1), x)
+    assert_close(torch.autograd.grad(loss(x), x), expected)

@@ -78,7 +78,9 @@ def run(signature: Signature, arguments: Arguments, keeps_order: bool = False) -
     views = arguments | {name: from_torch(name, tensor) for name, tensor in inputs.items()}
     views |= {name: from_torch(name, with_huge_pages(tensor)) for name, tensor in results.items()}
     call(signature, views, choice)
-    plan_key, length = signature.key(views, choice)
+    plan_key, length = None, 0
+    with contextlib.suppress(TypeError):  # as for several axes
+        plan_key, length = signature.key(views, choice)
     if (plan := cache.plans.get(plan_key)) and not plan.rivals:
         repeat = _Repeat(
             plan,
@@ -97,7 +99,7 @@ class _Repeat:
     plan: Plan
     length: int
     inputs: list[tuple[str, int, int, StandIn]]
-    """With each one's name, the number of elements from its first to its last, and their size."""
+    """Each one's name, elements from its first to its last, bytes in an element, and stand-in."""
     results: list[tuple[str, Callable[[], Tensor], StandIn]]
 
     def run(self, arguments: Arguments) -> Any:

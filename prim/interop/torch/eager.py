@@ -30,11 +30,11 @@ def is_eager(tensors: Iterable[Any]) -> bool:
         for tensor in tensors:
             if tensor is None:
                 continue
-            if not (type(tensor) in _PLAIN_TYPES and tensor.is_cpu):
+            if not (type(tensor) in _PLAIN_TYPES and tensor.is_cpu and _C._has_storage(tensor)):
                 return False
-            if not tensor.data_ptr() or tensor.is_neg():  # the dispatcher fills in their values
+            if tensor.is_neg() or tensor._is_zerotensor():  # the dispatcher fills in their values
                 return False
-    except (AttributeError, RuntimeError):  # a missing private name; a tensor without a storage
+    except AttributeError:
         return False
     return True
 

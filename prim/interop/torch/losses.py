@@ -173,8 +173,9 @@ def _target_gradient(saved: Arguments, grad: Tensor) -> Tensor:
     if saved["softcap"] is not None:
         capped = torch.tanh(input.to(real) / saved["softcap"]) * saved["softcap"]
         input = capped.masked_fill(input.isneginf(), -torch.inf)
-    unmasked = {"causal": False, "masked_rows": "nan", "mask": None}
-    log_p = _softmax(saved | unmasked | {"x": input, "is_log": True, "dtype": real})
+    arguments = {"x": input, "axis": dim, "dtype": real, "temperature": saved["temperature"]}
+    arguments.update(is_log=True, causal=False, masked_rows="nan", mask=None)
+    log_p = _softmax(arguments)
     # A class that adds nothing to the loss must not put an infinity into the gradient.
     adds_nothing = log_p.isneginf() & ((target == 0) | (factor == 0))
     return (log_p.masked_fill(adds_nothing, 0) * factor).to(target.dtype)

@@ -16,11 +16,11 @@ from prim.functions.signature import Arguments, tuple_getter
 from prim.interop.torch import bridge, eager
 
 Compute = Callable[[bridge.Run, Arguments], Any]
-"""Gives the op's outputs. It may add to the arguments."""
+"""Gives the op's outputs. It may change the dict of arguments."""
 Save = Callable[..., Arguments]
 """From the arguments and then each output, the outputs that the backward pass needs, by name.
 
-It also gets the arguments, as this function leaves them.
+The backward pass also gets the arguments, as this function leaves them.
 """
 Gradients = Callable[[Arguments, Collection[str], Tensor], Arguments]
 """From what was saved, the names that need a gradient, and the first output's: those gradients."""
@@ -39,9 +39,10 @@ def operator(
 
 
 class Operator:
-    """If some parameters are floats, the schema ends in `numbers`, a tensor that overrides them.
+    """An op that runs at once in eager mode, and otherwise through its custom op.
 
-    A compiled graph would fix the value of a float.
+    If some parameters are floats, the schema ends in `numbers`, a tensor that overrides them: a
+    compiled graph would fix the value of a float.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class Operator:
         self._names = list(parsed)
         self._defaults = {n: ast.literal_eval(p["default"] or "None") for n, p in parsed.items()}
         self._tensors = {n: p["name"] for n, p in parsed.items() if "Tensor" in p["type"]}
-        """With what the schema calls them."""
+        """From prim's name for each to the schema's."""
         self._tensors_of = tuple_getter(self._tensors)
         self._floats = [name for name, p in parsed.items() if "float" in p["type"]]
         numbers = ", Tensor? numbers=None" if self._floats else ""
@@ -70,7 +71,7 @@ class Operator:
         self._apply_with_autograd: Callable[..., Any] = lambda given, *_: self._through_op(given)
 
     def __call__(self, arguments: Arguments) -> Any:
-        """It needs every argument, ignores other names, and may change the dict."""
+        """It needs every argument and ignores other names. It may change the dict, and keep it."""
         if torch.compiler.is_compiling():
             return self._through_op(arguments)
         tensors = self._tensors_of(arguments)
@@ -143,7 +144,7 @@ class Operator:
             return keep(ctx, arguments, self._compute(bridge.run, arguments))
 
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-            keep(ctx, self._by_name(inputs, Tensor.unbind), output)
+            keep(ctx, self._by_name(inputs, _split), output)
 
         methods = {
             "forward": staticmethod(forward),
@@ -153,6 +154,10 @@ class Operator:
         self._apply_with_autograd = eager.applier(type(name, (torch.autograd.Function,), methods))
         of_op = functools.partial(backward, [*self._names, "numbers"])
         self._op.register_autograd(of_op, setup_context=setup_context)
+
+
+def _split(numbers: Tensor) -> Sequence[Any]:
+    return numbers.tolist() if eager.is_eager([numbers]) else numbers.unbind()
 
 
 def savable(tensor: Tensor) -> Tensor:
