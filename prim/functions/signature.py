@@ -158,7 +158,7 @@ class Signature:
                 raise TypeError
             own = array.shape
             if not array.flags.c_contiguous:  # then no array's length can vary
-                key += name, array.dtype, own, array.strides, length
+                key += name, array.dtype, own, array.strides, shape
             elif length and own[start:] == shape[start:] and not self.tensors[name].per_row:
                 key += name, array.dtype, own[:start], None
             else:

@@ -220,10 +220,37 @@ def outcome(call):
     return [(each.shape, each.dtype, each.tobytes()) for each in results]
 
 
+NEAR_SHAPES = (), (0,), (1,), (2,), (3,), (1, 2), (2, 0), (2, 1), (2, 3), (2, 2, 0)
+
+
+def call_on_near_shapes(rng):
+    """Its arrays often do not fit each other, in ways that a key might overlook."""
+
+    def array(shape):
+        values = np.array(logits(shape))
+        return np.repeat(values, 2, -1)[..., ::2] if shape and rng.random() < 0.3 else values
+
+    shape = rng.choice(NEAR_SHAPES)
+    x = array(shape)
+    other = array(rng.choice([shape, rng.choice(NEAR_SHAPES)]))
+    axis = rng.choice([-1, -1, 0, 1])
+    return rng.choice(
+        [
+            lambda: prim.softmax(x, axis, mask=other),
+            lambda: prim.logsumexp(x, axis, mask=other),
+            lambda: prim.softmax(x, axis, out=other),
+            lambda: prim.scaled_sum([x, other]),
+            lambda: prim.convert(x, "f32", out=other),
+            lambda: scaled(x, other, axis=axis),
+        ]
+    )
+
+
 @pytest.mark.thorough
-def test_any_sequence_of_calls_gives_what_each_gives_alone():
+@pytest.mark.parametrize("draw, count", [(random_call, 1500), (call_on_near_shapes, 8000)])
+def test_any_sequence_of_calls_gives_what_each_gives_alone(draw, count):
     rng = random.Random(0)
-    calls = [random_call(rng) for _ in range(1500)]
+    calls = [draw(rng) for _ in range(count)]
     prim.clear_caches()
     in_sequence = list(map(outcome, calls))
     assert prim.cache_info().hits > 300
