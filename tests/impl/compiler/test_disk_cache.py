@@ -137,8 +137,10 @@ def test_racing_cold_processes(tmp_path):
 @pytest.mark.thorough
 def test_an_edit_recompiles_only_the_kernels_that_it_can_change(tmp_path):
     shutil.copytree(os.path.dirname(prim.__file__), tmp_path / "prim")
-    run_code(COUNT, cwd=tmp_path)
-    assert run_code(COUNT, cwd=tmp_path).stdout == "False\n"
+    # A cache of its own: the shared one may hold these edits' kernels from an earlier run.
+    place = {"cwd": tmp_path, "PRIM_CACHE_DIR": tmp_path / "cache"}
+    run_code(COUNT, **place)
+    assert run_code(COUNT, **place).stdout == "False\n"
     for file, recompiles in {
         "functions/softmax.py": False,
         "impl/simd/loss/kernel.py": False,
@@ -148,7 +150,7 @@ def test_an_edit_recompiles_only_the_kernels_that_it_can_change(tmp_path):
     }.items():
         with (tmp_path / "prim" / file).open("a") as source:
             source.write("# changed\n")
-        assert run_code(COUNT, cwd=tmp_path).stdout == f"{recompiles}\n", file
+        assert run_code(COUNT, **place).stdout == f"{recompiles}\n", file
 
 
 def test_an_edit_to_any_file_of_a_plugin_recompiles(tmp_path):
