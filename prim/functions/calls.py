@@ -1,7 +1,6 @@
 """Runs a function's call: at once if one like it has run before, and else after checking it."""
 
 import itertools
-import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -22,7 +21,7 @@ from prim.functions import engines, plans
 from prim.functions.arguments import can_write_directly, checked_out, new_like
 from prim.functions.axes import Folding, is_single
 from prim.functions.plans import Plan
-from prim.functions.signature import Arguments, Result, Signature, same_shape
+from prim.functions.signature import Arguments, Result, Signature, as_returned, same_shape
 
 
 def call(
@@ -206,4 +205,4 @@ class _CheckedCall:
             if is_torch_tensor(self._given[name]):
                 mark_written(self._given[name])
             results[name] = self._given[name]
-        return operator.itemgetter(*results)(results)
+        return as_returned(results)

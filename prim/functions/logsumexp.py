@@ -20,13 +20,13 @@ from prim.functions.signature import Arguments, Input, Result, Signature, row_sh
 from prim.functions.softmax import MASK, TEMPERATURE_NUMBER
 
 
-def _kept_shape(shape: Dims, arguments: Arguments) -> Dims:
+def kept_shape(shape: Dims, arguments: Arguments) -> Dims:
     """The axes stay, with size 1."""
     axes = axes_of(arguments["axis"], len(shape))
     return tuple([1 if dim in axes else size for dim, size in enumerate(shape)])
 
 
-_KEPT = Result(shape=_kept_shape, data_type=arithmetic_type)
+_KEPT = Result(shape=kept_shape, data_type=arithmetic_type)
 LOGSUMEXP = Signature(
     LogSumExp,
     inputs={"x": Input("src"), "mask": MASK, "b": Input("weight", optional=True)},
@@ -76,7 +76,7 @@ def logsumexp(
         result = call(LOGSUMEXP, arguments)
         return result if keepdims else result.squeeze(axes_of(axis, result.ndim))
     x = as_floats("x", x)
-    shape = _kept_shape(x.shape, arguments)
+    shape = kept_shape(x.shape, arguments)
     target = checked_out(out, shape if keepdims else row_shape(x.shape, arguments), None)
     call(LOGSUMEXP, arguments | {"x": x, "dst": target.reshape(shape)})
     if is_torch_tensor(out):

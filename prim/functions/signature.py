@@ -74,6 +74,11 @@ def one_number(check: Callable[[Any], float]) -> Callable[[Any], tuple[float, ..
     return lambda value: (value if type(value) is float else check(value),)
 
 
+def as_returned(results: Arguments) -> Any:
+    """The one result, or a tuple of several."""
+    return operator.itemgetter(*results)(results)
+
+
 def tuple_getter(names: Collection[str]) -> Callable[[Arguments], tuple[Any, ...]]:
     """As `operator.itemgetter`, which is quicker but gives no tuple for fewer than two names."""
     if len(names) > 1:

@@ -9,7 +9,7 @@ from torch import Tensor
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
 from prim.desc.ops.attention import options
-from prim.desc.ops.attention.descriptors import check_dims, heads_of
+from prim.desc.ops.attention.descriptors import heads_of
 from prim.desc.ops.labels import checked_softcap
 from prim.functions.attention import ATTENTION, ATTENTION_BACKWARD
 from prim.functions.signature import Signature
@@ -133,9 +133,9 @@ def _attention(run: Run, arguments: Arguments) -> tuple[Tensor, Tensor]:
     "Tensor dst, Tensor logsumexp, Tensor diff_dst, bool of_mask, bool of_sinks, "
     + _attention.parameters,
     returns="Tensor[]",
-    seed="seed_tensor",
     of_mask="return_diff_mask",
     of_sinks="return_diff_sinks",
+    **_attention.renames,
 )
 def _attention_backward(run: Run, arguments: Arguments) -> list[Tensor]:
     return list(_run(run, ATTENTION_BACKWARD, arguments))
@@ -143,7 +143,7 @@ def _attention_backward(run: Run, arguments: Arguments) -> list[Tensor]:
 
 def _run(run: Run, signature: Signature, arguments: Arguments) -> Any:
     if run is bridge.allocate:
-        check_dims(*(arguments[name].shape for name in ("query", "key", "value")))
+        ATTENTION.prepare(arguments)  # it checks the shapes, which a real call does for itself
     else:
         seed, window = arguments["seed_tensor"], (arguments["left"], arguments["right"])
         arguments["seed"] = None if seed is None else seed.item()

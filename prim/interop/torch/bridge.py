@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import mmap
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +22,7 @@ from prim.engine.torch_data import TorchData, at_address, extent, from_torch, no
 from prim.functions import engines
 from prim.functions.calls import call
 from prim.functions.plans import Plan
-from prim.functions.signature import Arguments, Signature
+from prim.functions.signature import Arguments, Signature, as_returned
 
 Run = Callable[..., Any]
 """`run`; or `allocate`, while PyTorch only traces shapes."""
@@ -45,8 +44,7 @@ def check_tensor(name: str, value: Any, *, floating: bool = True) -> None:
 
 def allocate(signature: Signature, arguments: Arguments, keeps_order: bool = False) -> Any:
     """The call's results, unwritten. They are contiguous unless it `keeps_order` as NumPy does."""
-    results = _new_results(signature, arguments, keeps_order)
-    return operator.itemgetter(*results)(results)
+    return as_returned(_new_results(signature, arguments, keeps_order))
 
 
 def _new_results(signature: Signature, arguments: Arguments, keeps_order: bool) -> Arguments:
@@ -89,7 +87,7 @@ def run(signature: Signature, arguments: Arguments, keeps_order: bool = False) -
             [(n, _allocator(t), _stand_in(signature, views[n])) for n, t in results.items()],
         )
         cache.remember_plan(key, repeat, generation, len(signature.tensors))
-    return operator.itemgetter(*results)(results)
+    return as_returned(results)
 
 
 @attrs.frozen

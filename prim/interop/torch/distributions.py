@@ -19,7 +19,7 @@ from prim.functions.distributions import (
     ENTROPY_WITH_GRADIENT,
     checked_kind,
 )
-from prim.functions.logsumexp import LOGSUMEXP, LOGSUMEXP_GRADIENT
+from prim.functions.logsumexp import LOGSUMEXP, LOGSUMEXP_GRADIENT, kept_shape
 from prim.interop.torch.bridge import Run, check_tensor
 from prim.interop.torch.operator import Arguments, operator
 
@@ -48,10 +48,8 @@ def _logsumexp(run: Run, arguments: Arguments) -> Tensor:
 
 @_logsumexp.backward
 def _logsumexp_backward(run: Run, arguments: Arguments) -> Tensor:
-    dims = arguments["dims"]
-    kept = [1 if dim in dims else size for dim, size in enumerate(arguments["x"].shape)]
-    grad = arguments["grad"].reshape(kept)
-    arguments.update(grad=grad, axis=_axis(dims), masked_rows="zero", temperature=1.0)
+    arguments.update(axis=_axis(arguments["dims"]), masked_rows="zero", temperature=1.0)
+    arguments["grad"] = arguments["grad"].reshape(kept_shape(arguments["x"].shape, arguments))
     return run(LOGSUMEXP_GRADIENT, arguments)
 
 

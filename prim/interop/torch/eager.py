@@ -19,14 +19,6 @@ _C: Any = torch._C
 def is_eager(tensors: Iterable[Any]) -> bool:
     """Whether these are plain CPU tensors or None, and nothing watches the operations on them."""
     try:
-        if (
-            _C._len_torch_dispatch_stack()
-            or _C._is_torch_function_mode_enabled()
-            or _C._are_functorch_transforms_active()
-            or _C._is_tracing()
-            or forward_ad._current_level >= 0
-        ):
-            return False
         for tensor in tensors:
             if tensor is None:
                 continue
@@ -34,9 +26,15 @@ def is_eager(tensors: Iterable[Any]) -> bool:
                 return False
             if tensor.is_neg() or tensor._is_zerotensor():  # the dispatcher fills in their values
                 return False
+        return not (
+            _C._len_torch_dispatch_stack()
+            or _C._is_torch_function_mode_enabled()
+            or _C._are_functorch_transforms_active()
+            or _C._is_tracing()
+            or forward_ad._current_level >= 0
+        )
     except AttributeError:
         return False
-    return True
 
 
 def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
