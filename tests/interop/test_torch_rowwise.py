@@ -268,6 +268,30 @@ def test_a_compiled_tuple_sees_what_the_function_captures(simd):
         check(compiled, lambda x, y: (x * y * settings.gain, (x * x).mean(1)), tensors)
 
 
+@P.rowwise
+def shifted_and_scaled(x, shift=None, gain=None):
+    y = x if shift is None else x + shift
+    return y.sum(), y * y * gain
+
+
+@pytest.mark.parametrize(
+    "compiler", [None, thorough("aot_eager"), pytest.param("inductor", marks=pytest.mark.slow)]
+)
+def test_a_call_with_an_absent_tensor_a_constant_one_and_an_unused_result(simd, compiler):
+    def loss(x, gain):
+        _, scaled = shifted_and_scaled(x, gain=gain, dtype=torch.float64)
+        return scaled.sum()
+
+    x, gain = leaves((3, 21), 21)
+    x = x.detach()
+    run = torch.compile(loss, fullgraph=True, backend=compiler) if compiler else loss
+    total = run(x, gain)
+    assert total.dtype == torch.float64
+    # Making a graph sends the eager backward pass through the custom op too.
+    (of_gain,) = torch.autograd.grad(total, gain, create_graph=not compiler)
+    assert_close(of_gain, (x.double() ** 2).sum(0).float())
+
+
 def test_ordinary_use():
     x, weight, bias = leaves((3, 23, 77), 77, 77)
     expected = layer_norm(x, weight, bias)

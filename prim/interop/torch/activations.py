@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from prim.desc import checks
-from prim.desc.errors import InvalidArguments
 from prim.desc.ops.softmax import checked_causal, checked_masked_rows, checked_temperature
 from prim.functions.softmax import LOG_SOFTMAX, SOFTMAX, SOFTMAX_BACKWARD
-from prim.interop.torch.bridge import Run, check_tensor, loss_type
+from prim.interop.torch.bridge import Run, check_tensor, checked_dtype, loss_type
 from prim.interop.torch.operator import Arguments, operator
 
 
@@ -66,8 +65,7 @@ def _apply(
         warnings.warn("the implicit dimension is deprecated; pass dim", stacklevel=stacklevel)
         dim = 0 if input.dim() in (0, 1, 3) else 1
     if dtype is not None:
-        if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-            raise InvalidArguments(f"dtype: expected a floating-point torch.dtype, got {dtype!r}")
+        checked_dtype(dtype)
         if not (input.is_floating_point() and dtype.itemsize > input.dtype.itemsize):
             input = input.to(dtype)  # widening needs no copy: the kernel does it
     arguments = {

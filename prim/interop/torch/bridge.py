@@ -42,6 +42,12 @@ def check_tensor(name: str, value: Any, *, floating: bool = True) -> None:
         raise InvalidArguments(f"{name}: expected a floating-point tensor, got {value.dtype}")
 
 
+def checked_dtype(dtype: Any) -> torch.dtype | None:
+    if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
+        raise InvalidArguments(f"dtype: expected a floating-point torch.dtype, got {dtype!r}")
+    return dtype
+
+
 def allocate(signature: Signature, arguments: Arguments, keeps_order: bool = False) -> Any:
     """The call's results, unwritten. They are contiguous unless it `keeps_order` as NumPy does."""
     return as_returned(_new_results(signature, arguments, keeps_order))

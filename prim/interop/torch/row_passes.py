@@ -1,7 +1,8 @@
 """Runs a row function's forward and backward passes on tensors."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,70 +20,66 @@ from prim.interop.torch import bridge
 
 
 class RowCall(NamedTuple):
-    """All of a call but its data. Its methods take the function's tensors, with None for absent."""
+    """All of a call but its data."""
 
     op: Any
     traced: Traced
-    flags: tuple[bool, ...]
-    axis: int
-    """Counted from the front."""
-    dtype: torch.dtype | None
+    names: list[str]
+    """Of the tensors that are present, in the order in which the methods take them."""
+    options: Arguments
+    """The function's flags, "dtype", and "axis", which is counted from the front."""
 
     @classmethod
-    def of(
-        cls, op: Any, tensors: Sequence[Any], flags: tuple[bool, ...], axis: int, dtype: Any
-    ) -> "RowCall":
-        types = tuple(map(_numpy_type, op.definition.tensors, tensors))
-        traced = op.definition.traced(types, flags, tensors[0].shape[axis])
-        return cls(op, traced, flags, axis, dtype)
+    def of(cls, op: Any, tensors: Arguments, options: Arguments) -> "RowCall":
+        definition = op.definition
+        types = tuple([_numpy_type(name, tensors.get(name)) for name in definition.tensors])
+        length = tensors[definition.tensors[0]].shape[options["axis"]]
+        traced = definition.traced(types, definition.checked_flags(options), length)
+        return cls(op, traced, list(tensors), options)
 
     def forward(
-        self, run: bridge.Run, tensors: Sequence[Any], numbers: Sequence[float]
+        self, run: bridge.Run, tensors: Iterable[Tensor], numbers: Sequence[float]
     ) -> tuple[Tensor, ...]:
         """`bridge.allocate` needs no numbers."""
-        definition = self.op.definition
-        arguments: Arguments = {"axis": self.axis, "dtype": self.dtype}
-        arguments.update(zip(definition.tensors, tensors, strict=True))
-        arguments.update(zip(definition.numbers, numbers, strict=False))
-        arguments.update(zip(definition.flags, self.flags, strict=True))
+        arguments = dict(zip(self.names, tensors, strict=True), **self.options)
+        arguments.update(zip(self.op.definition.numbers, numbers, strict=False))
         results = run(signature_of(self.op, self.traced), arguments)
         return results if type(results) is tuple else (results,)
 
     def backward(
         self,
-        tensors: Sequence[Any],
+        tensors: Sequence[Tensor],
         numbers: Sequence[float],
         grads: Sequence[Tensor | None],
         needs: Sequence[bool],
-    ) -> list[Tensor | None]:
+    ) -> list[Tensor]:
         """The gradient of each tensor that needs one, from those of the results that have one."""
-        definition = self.op.definition
         leader = tensors[0]
-        given = dict(zip(definition.tensors, tensors, strict=True))
-        needed = [name for name, is_needed in zip(given, needs, strict=True) if is_needed]
+        axis = self.options["axis"]
+        given = dict(zip(self.names, tensors, strict=True))
+        needed = [*itertools.compress(given, needs)]
         results = tuple([number for number, grad in enumerate(grads) if grad is not None])
         if not (leader.numel() and results):
-            return [gradient_like(given[n]).zero_() if n in needed else None for n in given]
+            return [gradient_like(given[name]).zero_() for name in needed]
 
         inputs = {input_name(name): _with_rank(given[name], leader.dim()) for name in given}
         for number in results:
             grad: Any = grads[number]
             is_per_row = grad.dim() < leader.dim()
-            inputs[grad_name(number)] = grad.unsqueeze(self.axis) if is_per_row else grad
+            inputs[grad_name(number)] = grad.unsqueeze(axis) if is_per_row else grad
 
         found = {}
         shapes = tuple([(name, inputs[input_name(name)].shape) for name in needed])
-        for wanted in _kernels(leader.shape, self.axis, shapes):
+        for wanted in _kernels(leader.shape, axis, shapes):
             op = _backward_op(self.op, self.traced, results, wanted)
-            in_order = [inputs[name] for name in op.definition.tensors]
-            call = RowCall.of(op, in_order, (), self.axis, None)
-            gradients = call.forward(bridge.run, in_order, numbers)
+            call = RowCall.of(op, inputs, {"axis": axis, "dtype": None})
+            gradients = call.forward(bridge.run, inputs.values(), numbers)
             for (name, per_row), gradient in zip(wanted, gradients, strict=True):
                 if per_row:
-                    gradient = _summed(gradient.unsqueeze(self.axis), inputs[input_name(name)])
+                    gradient = _summed(gradient.unsqueeze(axis), inputs[input_name(name)])
                 shape = given[name].shape
                 found[name] = gradient if gradient.shape == shape else gradient.view(shape)
-        return [found.get(name) for name in given]
+        return [found[name] for name in needed]
 
 
 def gradient_like(tensor: Tensor) -> Tensor:
@@ -97,10 +94,8 @@ def _numpy_type(name: str, tensor: Tensor | None) -> np.dtype | None:
         raise InvalidArguments(f"{name}: its data type is not supported: {error}") from error
 
 
-def _with_rank(tensor: Tensor | None, rank: int) -> Any:
-    if tensor is None or tensor.dim() == rank:
-        return tensor
-    return tensor[(None,) * (rank - tensor.dim())]
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+    return tensor if tensor.dim() == rank else tensor[(None,) * (rank - tensor.dim())]
 
 
 @functools.lru_cache(256)

@@ -2,10 +2,11 @@
 
 import collections
 import functools
+import itertools
 import json
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from prim.desc import checks
 from prim.desc.errors import InvalidArguments
 from prim.desc.ops.rowwise.tracing import Symbol
 from prim.functions.rowwise import RowwiseFunction, pickled_by_name
+from prim.functions.signature import Arguments
 from prim.interop.torch import bridge, eager
 from prim.interop.torch.operator import as_tensor, check_traceable, savable
 from prim.interop.torch.row_passes import RowCall, gradient_like
@@ -49,36 +51,37 @@ class TorchRowwise:
             axis = named.pop("dim")
         given = self._definition.bind(arguments, named)
         tensors = self._as_tensors(given)
-        axis = checks.axis(axis, tensors[0].dim())
-        if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
-            raise InvalidArguments(f"dtype: expected a floating-point torch.dtype, got {dtype!r}")
-        flags = self._definition.checked_flags(given)
+        options: Arguments = {"dtype": bridge.checked_dtype(dtype)}
+        options["axis"] = checks.axis(axis, tensors[self._definition.tensors[0]].dim())
+        for name in self._definition.flags:
+            options[name] = checks.flag(name, given[name])
         numbers = [checks.real(name, given[name]) for name in self._definition.numbers]
-        if torch.compiler.is_compiling() or not eager.is_eager(tensors):
-            return _through_op(self._key, flags, axis, dtype, as_tensor(numbers), *tensors)
-        call = RowCall.of(self.on_arrays.op, tensors, flags, axis, dtype)
-        if torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors]):
-            results = _apply_with_autograd(self, call, numbers, *tensors)
+        if torch.compiler.is_compiling() or not eager.is_eager(tensors.values()):
+            return _through_op(self._key, tensors, options, as_tensor(numbers))
+        call = RowCall.of(self.on_arrays.op, tensors, options)
+        if torch.is_grad_enabled() and any([each.requires_grad for each in tensors.values()]):
+            results = _apply_with_autograd(self, call, numbers, *tensors.values())
         else:
-            results = call.forward(bridge.run, tensors, numbers)
+            results = call.forward(bridge.run, tensors.values(), numbers)
         return results if call.traced.program.returns_tuple else results[0]
 
-    def _as_tensors(self, given: dict[str, Any]) -> list[Any]:
-        names = self._definition.tensors
-        first = given[names[0]]
+    def _as_tensors(self, given: Arguments) -> Arguments:
+        """Those that are present."""
+        leader, *others = self._definition.tensors
+        first = given[leader]
         if isinstance(first, Symbol):
             name = self.on_arrays.op.kind
             raise InvalidArguments(f"rowwise: in another row function, call {name}.__wrapped__")
-        bridge.check_tensor(names[0], first)
-        tensors = [first]
-        for name in names[1:]:
+        bridge.check_tensor(leader, first)
+        tensors = {leader: first}
+        for name in others:
             value = given[name]
             if isinstance(value, int | float):
                 real = torch.bool if isinstance(value, bool) else bridge.loss_type(first)
                 value = first.new_full((), value, dtype=real)
             if value is not None:
                 bridge.check_tensor(name, value, floating=False)
-            tensors.append(value)
+                tensors[name] = value
         return tensors
 
     def __reduce__(self) -> Any:
@@ -111,7 +114,7 @@ class _Rowwise(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, function: TorchRowwise, call: RowCall, numbers: list[float], *tensors: Any
+        ctx: Any, function: TorchRowwise, call: RowCall, numbers: list[float], *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.function, ctx.call, ctx.numbers = function, call, numbers
         _save(ctx, tensors)
@@ -120,56 +123,50 @@ class _Rowwise(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
-        needs = ctx.needs_input_grad[3:]
+        needs = ctx.needs_input_grad[-len(tensors) :]
         # Only the custom op refuses a second derivative.
         if torch.is_grad_enabled() or not eager.is_eager((*grads, *tensors)):
-            node = _Node.of(ctx.function._key, ctx.call, tensors)
-            found = _backward_through_op(node, as_tensor(ctx.numbers), tensors, grads, needs)
+            node = _node(ctx.function._key, ctx.call)
+            found = _backward_op(list(tensors), as_tensor(ctx.numbers), node, list(grads), needs)
         else:
             found = ctx.call.backward(tensors, ctx.numbers, grads, needs)
-        return None, None, None, *found
+        return None, None, None, *_in_places(found, needs)
 
 
 _apply_with_autograd = eager.applier(_Rowwise)
 
 
-def _save(ctx: Any, tensors: Sequence[Any]) -> None:
+def _save(ctx: Any, tensors: Sequence[Tensor]) -> None:
     ctx.set_materialize_grads(False)  # so an unused result costs nothing
-    ctx.save_for_backward(*[None if each is None else savable(each) for each in tensors])
+    ctx.save_for_backward(*map(savable, tensors))
 
 
-class _Node(NamedTuple):
-    """A call as a graph holds it, in JSON. The function is looked up, and traced, when it runs."""
+def _in_places(gradients: list[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
+    remaining = iter(gradients)
+    return [next(remaining) if is_needed else None for is_needed in needs]
 
-    key: str
-    present: list[bool]
-    """For each of the function's tensors."""
-    flags: tuple[bool, ...]
-    axis: int
-    dtype: str
-    per_element: list[bool]
-    """For each result. It keeps the compiler's disk cache from serving an edited function."""
 
-    @classmethod
-    def of(cls, key: str, call: RowCall, tensors: Sequence[Any]) -> "_Node":
-        program = call.traced.program
-        return cls(
-            key,
-            present=[tensor is not None for tensor in tensors],
-            flags=call.flags,
-            axis=call.axis,
-            dtype=str(call.dtype or "").removeprefix("torch."),
-            per_element=[program.is_per_element(number) for number in range(len(program.results))],
-        )
-
-    def call(self, tensors: Sequence[Any]) -> RowCall:
-        dtype = getattr(torch, self.dtype) if self.dtype else None
-        return RowCall.of(_op_of(self.key), tensors, tuple(self.flags), self.axis, dtype)
+def _node(key: str, call: RowCall) -> str:
+    """A call as a graph holds it. The function is looked up, and traced, when the graph runs."""
+    program = call.traced.program
+    # This keeps the compiler's disk cache from serving an edited function.
+    per_element = [program.is_per_element(number) for number in range(len(program.results))]
+    node = {"key": key, "names": call.names, "options": call.options, "per_element": per_element}
+    return json.dumps(node, default=lambda dtype: str(dtype).removeprefix("torch."))
 
 
 @functools.lru_cache(256)
-def _parsed(node: str) -> _Node:
-    return _Node(*json.loads(node))
+def _parsed(node: str) -> dict[str, Any]:
+    fields = json.loads(node)
+    if dtype := fields["options"]["dtype"]:
+        fields["options"]["dtype"] = getattr(torch, dtype)
+    return fields
+
+
+def _call_of(node: str, tensors: list[Tensor]) -> RowCall:
+    fields = _parsed(node)
+    by_name = dict(zip(fields["names"], tensors, strict=True))
+    return RowCall.of(_op_of(fields["key"]), by_name, fields["options"])
 
 
 def _op_of(key: str) -> Any:
@@ -178,92 +175,47 @@ def _op_of(key: str) -> Any:
     return _functions[key].on_arrays.op
 
 
-def _packed(values: Sequence[Any]) -> list[Any]:
-    """A custom op's lists have no room for None."""
-    return [value for value in values if value is not None]
-
-
-def _unpacked(values: Sequence[Any], present: Sequence[bool]) -> list[Any]:
-    remaining = iter(values)
-    return [next(remaining) if is_present else None for is_present in present]
-
-
-def _through_op(
-    key: str, flags: tuple[bool, ...], axis: int, dtype: Any, numbers: Tensor, *tensors: Any
-) -> Any:
+def _through_op(key: str, tensors: Arguments, options: Arguments, numbers: Tensor) -> Any:
     """Dynamo does not look inside this, so the row function can be traced as usual."""
-    op = _op_of(key)
-    check_traceable(dict(zip(op.definition.tensors, tensors, strict=True)))
-    call = RowCall.of(op, tensors, flags, axis, dtype)
-    results = _forward_op(_packed(tensors), numbers, json.dumps(_Node.of(key, call, tensors)))
+    check_traceable(tensors)
+    call = RowCall.of(_op_of(key), tensors, options)
+    results = _forward_op(list(tensors.values()), numbers, _node(key, call))
     return tuple(results) if call.traced.program.returns_tuple else results[0]
-
-
-def _backward_through_op(
-    node: _Node,
-    numbers: Tensor,
-    tensors: Sequence[Any],
-    grads: Sequence[Any],
-    needs: Sequence[bool],
-) -> list[Any]:
-    has_grad = [grad is not None for grad in grads]
-    found = _backward_op(
-        _packed(tensors), numbers, json.dumps(node), _packed(grads), has_grad, list(needs)
-    )
-    return _unpacked(found, needs)
 
 
 @torch.library.custom_op("prim_dnn::rowwise", mutates_args=(), device_types="cpu")
 def _forward_op(tensors: list[Tensor], numbers: Tensor, node: str) -> list[Tensor]:
-    tensors = _unpacked(tensors, _parsed(node).present)
-    return list(_parsed(node).call(tensors).forward(bridge.run, tensors, numbers.tolist()))
+    return list(_call_of(node, tensors).forward(bridge.run, tensors, numbers.tolist()))
 
 
 @_forward_op.register_fake
-def _forward_shapes(tensors: list[Tensor], numbers: Tensor, node: str) -> list[Tensor]:
-    tensors = _unpacked(tensors, _parsed(node).present)
-    return list(_parsed(node).call(tensors).forward(bridge.allocate, tensors, ()))
+def _forward_shapes(tensors: list[Tensor], _numbers: Tensor, node: str) -> list[Tensor]:
+    return list(_call_of(node, tensors).forward(bridge.allocate, tensors, ()))
 
 
 @torch.library.custom_op("prim_dnn::rowwise_backward", mutates_args=(), device_types="cpu")
 def _backward_op(
-    tensors: list[Tensor],
-    numbers: Tensor,
-    node: str,
-    grads: list[Tensor],
-    has_grad: list[bool],
-    needs: list[bool],
+    tensors: list[Tensor], numbers: Tensor, node: str, grads: list[Tensor | None], needs: list[bool]
 ) -> list[Tensor]:
-    tensors = _unpacked(tensors, _parsed(node).present)
-    call = _parsed(node).call(tensors)
-    return _packed(call.backward(tensors, numbers.tolist(), _unpacked(grads, has_grad), needs))
+    return _call_of(node, tensors).backward(tensors, numbers.tolist(), grads, needs)
 
 
 @_backward_op.register_fake
 def _backward_shapes(
-    tensors: list[Tensor],
-    numbers: Tensor,
-    node: str,
-    grads: list[Tensor],
-    has_grad: list[bool],
-    needs: list[bool],
+    tensors: list[Tensor], _numbers: Tensor, _node: str, _grads: Any, needs: list[bool]
 ) -> list[Tensor]:
-    pairs = zip(_unpacked(tensors, _parsed(node).present), needs, strict=True)
-    return [gradient_like(tensor) for tensor, is_needed in pairs if is_needed]
+    return [gradient_like(tensor) for tensor in itertools.compress(tensors, needs)]
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    tensors, numbers, node = inputs
-    ctx.node = _parsed(node)
+    tensors, numbers, ctx.node = inputs
     _save(ctx, [numbers, *tensors])
 
 
 def _gradients(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
-    numbers, *saved = ctx.saved_tensors
-    present = ctx.node.present
-    needs = [bool(each) for each in _unpacked(ctx.needs_input_grad[0], present)]
-    found = _backward_through_op(ctx.node, numbers, _unpacked(saved, present), grads, needs)
-    return [each for each, is_present in zip(found, present, strict=True) if is_present], None, None
+    numbers, *tensors = ctx.saved_tensors
+    needs, *_ = ctx.needs_input_grad
+    return _in_places(_backward_op(tensors, numbers, ctx.node, grads, needs), needs), None, None
 
 
 _forward_op.register_autograd(_gradients, setup_context=_setup_context)
