@@ -71,7 +71,8 @@ def positive(name: str, value: Any) -> float:
 def flag(name: str, value: Any) -> bool:
     if type(value) is bool:
         return value
-    if isinstance(value, int | np.bool_ | np.integer) and value in (0, 1):
+    # A tuple, because PyTorch 2.7 cannot trace a union.
+    if isinstance(value, (int, np.bool_, np.integer)) and value in (0, 1):
         return bool(value)
     raise InvalidArguments(f"{name}: expected True or False, got {value!r}")
 

@@ -101,7 +101,7 @@ def test_changing_numbers_share_a_graph(ours, theirs):
 
 def exported(function, *arguments, **options):
     module = type("Module", (torch.nn.Module,), {"forward": lambda _, x, y: function(x, y)})()
-    return torch.export.export(module, arguments, **options).module()
+    return torch.export.export(module, arguments, strict=False, **options).module()
 
 
 @pytest.mark.thorough

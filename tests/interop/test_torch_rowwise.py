@@ -255,7 +255,7 @@ def test_it_compiles_as_one_graph(simd, compiler):
     compiled = torch.compile(layer_norm, fullgraph=True, backend=compiler)
     for rows in range(3, 15):  # more than the compiler would recompile for
         check(compiled, exact_layer_norm, leaves((rows, 77), 77, 77), eps=rows / 10)
-    check(compiled, exact_layer_norm, leaves((3, 77), 77), centre=False)
+    check(compiled, exact_layer_norm, leaves((3, 77), 77), centre=0)
 
 
 @pytest.mark.thorough

@@ -76,7 +76,7 @@ class TorchRowwise:
         tensors = {leader: first}
         for name in others:
             value = given[name]
-            if isinstance(value, int | float):
+            if isinstance(value, (int, float)):  # PyTorch 2.7 cannot trace a union
                 real = torch.bool if isinstance(value, bool) else bridge.loss_type(first)
                 value = first.new_full((), value, dtype=real)
             if value is not None:
