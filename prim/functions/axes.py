@@ -13,6 +13,10 @@ from prim.desc.layout.strides import stride_order
 Axis = int | Sequence[int] | None
 
 
+class Axes(tuple[int, ...]):
+    """Axes that are known to be ints. A plain tuple is no key, since (1.0, 2) equals (1, 2)."""
+
+
 def is_single(axis: Any, ndims: int) -> bool:
     return ndims > 0 and not isinstance(axis, tuple | list | None)
 
@@ -34,10 +38,10 @@ class Folding:
     """Moves some axes to the end and merges them, in the order that avoids a copy if any does."""
 
     def __init__(self, like: np.ndarray, axis: Any) -> None:
-        self.axes = axes_of(axis, like.ndim)
+        axes = axes_of(axis, like.ndim)
         self._shape = like.shape
-        self._others = [dim for dim in range(like.ndim) if dim not in self.axes]
-        self._merged = [dim for dim in stride_order(like.shape, like.strides) if dim in self.axes]
+        self._others = [dim for dim in range(like.ndim) if dim not in axes]
+        self._merged = [dim for dim in stride_order(like.shape, like.strides) if dim in axes]
 
     def fold(self, array: np.ndarray) -> np.ndarray:
         """`array` may broadcast to the shape; it is expanded only along the merged axes."""
@@ -51,7 +55,5 @@ class Folding:
         return moved.reshape(*moved.shape[:kept], math.prod(moved.shape[kept:]))
 
     def unfold_into(self, array: np.ndarray, folded: np.ndarray) -> None:
-        """Put the values back, unless `folded` is a view of `array` already."""
-        if not np.may_share_memory(array, folded):
-            moved = array.transpose(self._others + self._merged)
-            moved[...] = folded.reshape(moved.shape)
+        moved = array.transpose(self._others + self._merged)
+        moved[...] = folded.reshape(moved.shape)

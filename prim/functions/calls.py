@@ -19,7 +19,7 @@ from prim.engine.binding import overlap
 from prim.engine.torch_data import is_torch_tensor, mark_written
 from prim.functions import engines, plans
 from prim.functions.arguments import can_write_directly, checked_out, new_like
-from prim.functions.axes import Folding, is_single
+from prim.functions.axes import Axes, Folding, is_single
 from prim.functions.plans import Plan
 from prim.functions.signature import Arguments, Result, Signature, as_returned, same_shape
 
@@ -59,8 +59,10 @@ def call(
 def _check_and_call(
     signature: Signature, arguments: Arguments, choice: engines.Choice | None, key: Hashable
 ) -> Any:
-    """Inputs that are not yet arrays of a usable kind are converted, and looked up again."""
-    converted = {}
+    """Inputs and axes that are not yet of a usable kind are converted, and looked up again."""
+    converted: Arguments = {}
+    if type(axis := arguments.get("axis")) in (tuple, list):
+        converted["axis"] = Axes(checks.integers("axis", axis))
     for name, role in signature.inputs.items():
         given = arguments.get(name)
         if given is None and role.optional:
@@ -171,6 +173,11 @@ class _CheckedCall:
         if is_single(arguments["axis"], leader.ndim):
             arguments["axis"] = checks.axis(arguments["axis"], leader.ndim)
             return plans.run(signature, arguments, choice)
+        return self._run_folded(leader, choice)
+
+    def _run_folded(self, leader: np.ndarray, choice: engines.Choice) -> Plan | None:
+        signature = self._signature
+        arguments = self._arguments
         folding = Folding(leader, arguments["axis"])
         folded = {}
         for name, array in signature.present(arguments).items():
@@ -178,10 +185,16 @@ class _CheckedCall:
                 if name in signature.inputs and array.shape != leader.shape:
                     check_broadcast(name, MemoryDesc.of(array), leader.shape)
                 folded[name] = folding.fold(array)
-        plans.run(signature, arguments | folded | {"axis": -1}, choice)
-        for name in self._results.keys() & folded:
+        along_last = arguments | folded | {"axis": -1}
+        plan = plans.run(signature, along_last, choice)
+        copied = {name for name in folded if not may_share_memory(arguments[name], folded[name])}
+        for name in self._results.keys() & copied:
             folding.unfold_into(arguments[name], folded[name])
-        return None
+        if plan is None or plan.rivals or copied:
+            return None
+        # A view starts where its array does, and the kernel reads nothing else of either.
+        _, length = signature.key(along_last, choice)
+        return attrs.evolve(plan, length=plan.length - length)
 
     def for_calls_like_it(self, plan: Plan) -> Plan | None:
         """None unless the plan ran on the caller's very arrays."""

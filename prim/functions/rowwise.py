@@ -68,7 +68,7 @@ class RowwiseFunction:
         functools.update_wrapper(self, function, updated=())
         self._definition = Definition(function, owner=self)
         self._last: tuple[Captures | None, Any] = None, None
-        """Of the last call with a single result: what its trace captured, and its signature."""
+        """Of the last call: what its trace captured, and its signature."""
         self.op: Any = descriptor_class(self._definition)
         """The class of its descriptors: the `op` of an implementation of your own."""
 
@@ -92,7 +92,7 @@ class RowwiseFunction:
         given["out"] = out
         # A plan's key covers all else that a trace depends on, so the last one is tried first.
         captures, signature = self._last
-        if captures and captures.are_current():
+        if captures and (out is None or "out" in signature.results) and captures.are_current():
             found = call(signature, given, only_if_planned=True)
             if found is not None:
                 return found
@@ -105,8 +105,9 @@ class RowwiseFunction:
         length = math.prod([arrays[0].shape[dim] for dim in axes_of(given["axis"], arrays[0].ndim)])
         traced = definition.traced(types, definition.checked_flags(given), length)
         signature = signature_of(self.op, traced)
-        if not traced.program.returns_tuple:
+        if len(signature.results) > 1 or not traced.program.returns_tuple:  # as `call` returns them
             self._last = traced.captures, signature
+        if not traced.program.returns_tuple:
             return call(signature, given)
         outs = per_result("out", given["out"], traced.program)
         found = call(signature, given | dict(zip(signature.results, outs, strict=True)))

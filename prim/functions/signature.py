@@ -16,14 +16,14 @@ from prim.desc.layout.tags import MAX_NDIMS
 from prim.desc.primitive_desc import Problem
 from prim.engine.runner import capacity
 from prim.functions.arguments import as_floats
-from prim.functions.axes import axes_of
+from prim.functions.axes import Axes, axes_of
 
 Arguments = dict[str, Any]
 """A call's tensors, options and numbers by name, such as a function's `locals()`.
 
 A tensor that is absent is None, or left out. Names that the signature does not know are ignored.
 """
-_IMMUTABLE = (str, int, float, type(None), np.generic)
+_IMMUTABLE = (str, int, float, type(None), np.generic, Axes)
 
 
 class Input(NamedTuple):

@@ -88,6 +88,7 @@ def test_a_value_that_only_equals_a_valid_one(twin):
         lambda v: prim.softmax(X, v),
         lambda v: prim.scaled_sum([X], [v]),
         lambda v: prim.logsumexp(X, v),
+        lambda v: prim.softmax(X, (0, v)),
         lambda v: prim.cross_entropy(X, LABELS, ignore_index=v),
     ):
         call(1)
@@ -190,7 +191,7 @@ def random_call(rng):
     shape = (*rng.choice([(), (2,), (1, 2)]), rng.choice([0, 1, 2, 3, 7, 8, 60, 63, 64]))
     x = logits(shape, rng.choice(["f32", "f32", "f64"]), rng.randrange(3))
     other = rng.choice([x + 1, x[..., :1].copy(), np.ones(shape[-1], x.dtype), x > 0, x[..., ::-1]])
-    axis = rng.choice([-1, -1, len(shape) - 1, 0])
+    axis = rng.choice([-1, -1, len(shape) - 1, 0, None, (0, -1)])
     number = rng.choice([1.0, 1, 0.5, 0.0, -0.0, True])
     labels = np.full(shape[:-1], rng.choice([0, 0, 5, -100]))
     out = rng.choice([lambda x: None, lambda x: None, lambda x: x, np.zeros_like, lambda x: x.T])
@@ -233,7 +234,7 @@ def call_on_near_shapes(rng):
     shape = rng.choice(NEAR_SHAPES)
     x = array(shape)
     other = array(rng.choice([shape, rng.choice(NEAR_SHAPES)]))
-    axis = rng.choice([-1, -1, 0, 1])
+    axis = rng.choice([-1, -1, 0, 1, None, (0, 1)])
     return rng.choice(
         [
             lambda: prim.softmax(x, axis, mask=other),
@@ -301,6 +302,26 @@ def test_new_lengths_and_numbers_plan_nothing(simd):
     assert prim.cache_info().misses == before
 
 
+@pytest.mark.parametrize("axis", [None, (0, 1), [2, 1], (0, 2), (1,)])
+@pytest.mark.parametrize(
+    "layout",
+    [np.asarray, np.asfortranarray, lambda x: x[::2], lambda x: x[..., 1:], lambda x: x[:, ::-1]],
+    ids=["dense", "fortran", "every other", "padded", "reversed"],
+)
+def test_several_axes_again_on_other_data(simd, axis, layout):
+    """Some layouts fold as views, and share a plan; the others need copies in every call."""
+    axes = axis and tuple(axis)
+    for seed in range(3):
+        x = layout(logits((4, 3, 7), seed=seed))
+        mask = logits(x.shape[1:], seed=seed + 3)
+        powers = np.exp(wide(x) / (seed + 1))
+        assert_close(prim.logsumexp(x, axis, temperature=seed + 1), np.log(powers.sum(axes)))
+        masked = np.exp(wide(x) + mask)
+        assert_close(prim.softmax(x, axis, mask=mask), masked / masked.sum(axes, keepdims=True))
+        prim.softmax(x, axis, temperature=seed + 1, out=x)
+        assert_close(x, powers / powers.sum(axes, keepdims=True))
+
+
 def test_a_plugin_sees_every_problem(register):
     seen = []
 
@@ -344,6 +365,8 @@ REPEATED = {
     "strided": lambda: prim.softmax(SMALL.T),
     "row temperatures": lambda: prim.softmax(SMALL, temperature=np.arange(1.0, 5)),
     "logsumexp": lambda: prim.logsumexp(SMALL, 0),
+    "all axes": lambda: prim.softmax(SMALL.T, None),
+    "two axes": lambda: prim.logsumexp(SMALL.reshape(4, 5, 8), (1, 2)),
     "logsumexp of one element": lambda: prim.logsumexp(SMALL.reshape(-1, 1)),
     "entropy": lambda: prim.entropy(SMALL),
     "divergence": lambda: prim.divergence_with_grad(SMALL, SMALL / 2)[1],

@@ -83,7 +83,7 @@ def run(signature: Signature, arguments: Arguments, keeps_order: bool = False) -
     views |= {name: from_torch(name, with_huge_pages(tensor)) for name, tensor in results.items()}
     call(signature, views, choice)
     plan_key, length = None, 0
-    with contextlib.suppress(TypeError):  # as for several axes
+    with contextlib.suppress(TypeError):  # an option may be a 0-d tensor
         plan_key, length = signature.key(views, choice)
     if (plan := cache.plans.get(plan_key)) and not plan.rivals:
         repeat = _Repeat(

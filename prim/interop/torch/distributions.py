@@ -11,7 +11,7 @@ from prim.desc.errors import InvalidArguments
 from prim.desc.ops.divergence import checked_beta
 from prim.desc.ops.labels import checked_reduction, class_axis
 from prim.desc.ops.softmax import checked_temperature
-from prim.functions.axes import axes_of
+from prim.functions.axes import Axes, axes_of
 from prim.functions.distributions import (
     DIVERGENCE,
     DIVERGENCE_WITH_GRADIENT,
@@ -55,7 +55,7 @@ def _logsumexp_backward(run: Run, arguments: Arguments) -> Tensor:
 
 def _axis(dims: list[int]) -> Any:
     """One axis alone needs no folding."""
-    return dims[0] if len(dims) == 1 else tuple(dims)
+    return dims[0] if len(dims) == 1 else Axes(dims)
 
 
 def entropy(input: Tensor, dim: int = -1, *, temperature: float = 1.0) -> Tensor:
