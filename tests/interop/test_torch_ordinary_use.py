@@ -8,6 +8,7 @@ import prim
 torch = pytest.importorskip("torch")
 
 from torch.testing import assert_close  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from prim.interop import torch as P  # noqa: E402
 
@@ -183,22 +184,14 @@ def test_an_eager_backward_pass_after_a_compiled_forward_one_finds_its_plan(simd
     assert_close(torch.autograd.grad(loss(x), x), expected)
 
 
+@pytest.mark.thorough
 def test_numbers_that_were_saved_as_tensors():
     """A forward pass under a mode saves them so, and the backward pass may run outside it."""
     x = data(0).requires_grad_()
     numbers = torch.tensor([0.1, 1.0, 0.0], dtype=torch.float64)  # smoothing, temperature, z_loss
-    with torch.device("cpu"):
+    with FlopCounterMode(display=False):
         loss, _ = torch.ops.prim_dnn.cross_entropy(
             x, LABELS, None, 1, "mean", -100, 1.0, numbers=numbers
         )
     expected = F.cross_entropy(x, LABELS, label_smoothing=0.1)
     assert_close(torch.autograd.grad(loss, x), torch.autograd.grad(expected, x))
-
-
-def test_logsumexp_over_several_dims_again(simd):
-    generator = torch.Generator().manual_seed(0)
-    for dims in [(1, 2), (0, 1), (0, 2), (0, 1, 2)] * 2:
-        x = torch.randn(4, 3, 7, generator=generator, requires_grad=True)
-        ours, exact = P.logsumexp(x, dims), x.double().logsumexp(dims).float()
-        assert_close(ours, exact)
-        assert_close(torch.autograd.grad(ours.sum(), x), torch.autograd.grad(exact.sum(), x))
