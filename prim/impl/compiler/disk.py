@@ -11,6 +11,7 @@ from pathlib import Path
 from prim.engine import environment
 
 MAX_BYTES = 64 << 20
+_TRIMS_PER_FILL = 64
 _OURS = re.compile(r"[0-9a-f]{32}\.(kernel|draft)")
 _READ = os.O_RDONLY | sum(getattr(os, f, 0) for f in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
 
@@ -62,7 +63,10 @@ def save(key: str, payload: bytes) -> None:
         draft.replace(folder / f"{key}.kernel")
     except OSError:
         _remove(draft)
-    else:
+        return
+    # Listing a full folder takes longer than compiling. The key is as good as a random number, so
+    # on average this trims once for each 64th of the limit that is written, by whichever process.
+    if int(key, 16) % (MAX_BYTES // _TRIMS_PER_FILL) < len(payload):
         trim(MAX_BYTES)
 
 

@@ -1,6 +1,7 @@
 import concurrent.futures
 import errno
 import os
+import random
 import re
 import shutil
 
@@ -122,6 +123,15 @@ def test_the_size_is_bounded(folder, monkeypatch):
             os.utime(file, (0, file.stat().st_mtime - 10))
         assert (fetch(0), fetch(number)) == ("disk", "compiler")
     assert len(os.listdir(folder)) == 3
+
+
+def test_most_saves_do_not_list_the_folder(folder, monkeypatch):
+    trims = []
+    monkeypatch.setattr(disk, "trim", trims.append)
+    rng = random.Random(0)
+    for _ in range(1000):  # 10 MB
+        disk.save(rng.randbytes(16).hex(), bytes(10_000))
+    assert 3 <= len(trims) <= 30
 
 
 COUNT = "check(); print(prim.cache_info().kernels_compiled > 0)"
