@@ -43,7 +43,12 @@ def cross_entropy(
         reduction = "mean" if size_average is None or size_average else "sum"
         reduction = reduction if reduce is None or reduce else "none"
     arguments = checked_options(
-        reduction, ignore_index, label_smoothing, softcap, temperature, z_loss
+        reduction=reduction,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        softcap=softcap,
+        temperature=temperature,
+        z_loss=z_loss,
     )
     check_loss_tensors(input, target, weight, "weight")
     if target.is_floating_point() and not torch.compiler.is_compiling():
@@ -75,8 +80,14 @@ def causal_lm_loss(
     With `num_items_in_batch` the sum is divided by that count instead of by the labels'.
     The keywords are `prim.cross_entropy`'s. Bad arguments raise InvalidArguments.
     """
-    reduction = "mean" if num_items_in_batch is None else "sum"
-    arguments = checked_options(reduction, ignore_index, 0.0, softcap, temperature, z_loss)
+    arguments = checked_options(
+        reduction="mean" if num_items_in_batch is None else "sum",
+        ignore_index=ignore_index,
+        label_smoothing=0.0,
+        softcap=softcap,
+        temperature=temperature,
+        z_loss=z_loss,
+    )
     if shift_labels is None:
         shift_labels = next_tokens(labels, ignore_index)
     check_loss_tensors(logits, shift_labels, None, "")
@@ -115,12 +126,18 @@ def check_loss_tensors(input: Tensor, target: Tensor, weight: Tensor | None, nam
 
 
 def checked_options(
-    reduction: Any, ignore_index: Any, smoothing: Any, softcap: Any, temperature: Any, z_loss: Any
+    *,
+    reduction: Any,
+    ignore_index: Any,
+    label_smoothing: Any,
+    softcap: Any,
+    temperature: Any,
+    z_loss: Any,
 ) -> Arguments:
     return {
         "reduction": label_checks.checked_reduction(reduction),
         "ignore_index": label_checks.checked_ignore_index(ignore_index),
-        "label_smoothing": label_checks.checked_label_smoothing(smoothing),
+        "label_smoothing": label_checks.checked_label_smoothing(label_smoothing),
         "softcap": label_checks.checked_softcap(softcap),
         "temperature": checked_temperature(temperature),
         "z_loss": label_checks.checked_z_loss(z_loss),
