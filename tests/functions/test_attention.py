@@ -248,6 +248,13 @@ def test_pieces_of_the_keys_merge_by_their_logsumexps(best):
     assert_allclose(merged, prim.attention(query, key, value), atol=1e-6)
 
 
+@pytest.mark.parametrize("keys", [2**31, 2**50])
+def test_a_window_costs_only_the_keys_in_it(keys):
+    query, key, value = qkv(3, 1, heads=(1, 1), leading=())
+    key, value = (np.broadcast_to(each, (1, keys, each.shape[-1])) for each in (key, value))
+    assert_allclose(prim.attention(query, key, value, window=(4, 0)), value[:, :3], 1e-6)
+
+
 def test_a_scale_beyond_f32_is_exact():
     query, key, value = qkv(3, 20, heads=(1, 1), leading=())
     prim.attention(query, key, value, scale=1.0)

@@ -85,6 +85,36 @@ def test_a_row_that_its_mask_absorbs(best):
     assert_right(query, key, value, mask=mask)
 
 
+@pytest.mark.parametrize("data_type", ["f32", thorough("bf16")])
+def test_what_an_earlier_call_left_in_scratch_has_no_effect(simd, data_type):
+    query, key, value = qkv(64, 100, data_type=data_type)
+    one_row = normal(100)
+    for special in (NAN, INF):
+        gradients(query * special, key, value, mask=np.full((64, 100), special, f32))
+        assert_right(query[:, :, :23], key, value, mask=one_row)
+
+
+@pytest.mark.parametrize("data_type", ["f32", thorough("bf16")])
+@pytest.mark.parametrize("size", [1e1, 1e2, 1e4])
+def test_probabilities_sum_to_one_at_any_size_of_score(best, data_type, size):
+    for queries, keys in [(1, 1), (4, 1), (16, 70), (40, 70)]:
+        query, key, value = qkv(queries, keys, (2, 2), (64, 64), data_type=data_type)
+        query, key = ((wide(each) * size).astype(each.dtype) for each in (query, key))
+        key[:, :, -1] = key[:, :, 0]  # a tie, whose log 2 a large logsumexp has no room for
+        (_, _, of_value), diff_dst = gradients(query, key, value)
+        tolerance = 1e-4 if data_type == "f32" else 0.2
+        assert_allclose(wide(of_value).sum(-2), wide(diff_dst).sum(-2), atol=tolerance)
+
+
+@pytest.mark.thorough
+def test_a_window_over_millions_of_tokens(simd):
+    """If each block of queries visited each block of keys, that would be 2^34 steps."""
+    zeros = np.broadcast_to(f32(0), (2**23, 1))
+    with prim.using(prim.Engine(threads=1)):
+        (_, _, of_value), diff_dst = gradients(zeros, zeros, zeros, window=(1, 0))
+    assert_allclose(of_value[1:-1], (diff_dst[1:-1] + diff_dst[2:]) / 2, atol=1e-6)
+
+
 @pytest.mark.thorough
 def test_unused_keys_and_empty_rows(best):
     query, key, value = qkv(70, 200)

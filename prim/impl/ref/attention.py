@@ -15,7 +15,7 @@ from prim.desc.ops.attention.descriptors import (
     AttentionForwardPrimitiveDesc,
     AttentionPrimitiveDesc,
 )
-from prim.desc.ops.attention.options import ABSORBING_LOGSUMEXP
+from prim.desc.ops.attention.options import COARSE_LOGSUMEXP, window_sides
 from prim.engine.context import ExecContext
 from prim.engine.memory import storage_of
 from prim.engine.registry import register
@@ -30,8 +30,8 @@ _SUPPORTS = TYPES_AND_LAYOUTS | {
 }
 
 
-def _cut(length: int, size: int) -> list[range]:
-    return [range(start, min(start + size, length)) for start in range(0, length, size)]
+def _cut(indices: range, size: int) -> Iterator[range]:
+    return (indices[start : start + size] for start in range(0, len(indices), size))
 
 
 class _Scores(NamedTuple):
@@ -76,10 +76,9 @@ class _Queries:
         return chunk.read(self._ctx[name]).reshape(chunk.shape[-2:])
 
     def blocks(self) -> Iterator[_Scores]:
-        for keys in _cut(self._length, _KEYS_AT_ONCE):
-            is_visible = self._is_in_reach(keys)
-            if not is_visible.any():
-                continue
+        first, end = self._reach()
+        for keys in _cut(range(first.min(), end.max()), _KEYS_AT_ONCE):
+            is_visible = (first <= np.array(keys)) & (np.array(keys) < end)
             capped = self._pd.scale * (self.query @ self.read("key", keys).T)
             if softcap := self._op.softcap:
                 capped = softcap * np.tanh(capped / softcap)
@@ -96,18 +95,16 @@ class _Queries:
                 is_visible = is_visible & mask
             yield _Scores(keys, capped, np.where(is_visible, masked, -np.inf))
 
-    def _is_in_reach(self, keys: range) -> np.ndarray:
+    def _reach(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each query's first key, and the key after its last, by the position rules."""
         op = self._op
         offset = self._length - self._pd.queries if op.query_offset is None else op.query_offset
-        ahead = np.array(keys) - (np.array(self._queries)[:, None] + offset)
-        left, right = op.window or (None, None)
+        positions = np.array(self._queries)[:, None] + offset
+        left, right = window_sides(op.window)
         right = 0 if op.causal else right
-        in_reach = np.ones(ahead.shape, bool)
-        if left is not None:
-            in_reach &= ahead >= -left
-        if right is not None:
-            in_reach &= ahead <= right
-        return in_reach
+        return (positions - left).clip(0, self._length), (positions + right + 1).clip(
+            0, self._length
+        )
 
     def dropout_factors(self, keys: range) -> np.ndarray | float:
         """0 where an entry is dropped, and else 1 / (1 - dropout)."""
@@ -123,9 +120,27 @@ class _Queries:
         return (bits.view(np.int32) >= int(chance * 2**32) - 2**31) / (1 - chance)
 
 
+class _RunningSoftmax:
+    """Each row's largest score so far, and its sum of exp(score - largest). The sink is a score."""
+
+    def __init__(self, queries: _Queries) -> None:
+        start = np.maximum(queries.sink, np.finfo(np.float64).min)
+        self.row_max = np.full((len(queries.query), 1), start)
+        self.row_sum = np.exp(queries.sink - self.row_max)
+
+    def add(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The scores' weights, and the factor that brings earlier weights to their scale."""
+        new_max = np.maximum(self.row_max, scores.max(1, keepdims=True))
+        weights = np.exp(scores - new_max)
+        rescale = np.exp(self.row_max - new_max)
+        self.row_max = new_max
+        self.row_sum = self.row_sum * rescale + weights.sum(1, keepdims=True)
+        return weights, rescale
+
+
 def _all_queries(ctx: ExecContext, pd: AttentionPrimitiveDesc[Any]) -> Iterator[_Queries]:
     heads = np.ndindex(pd.op_desc.query.dims[:-2])
-    for head, queries in itertools.product(heads, _cut(pd.queries, _QUERIES_AT_ONCE)):
+    for head, queries in itertools.product(heads, _cut(range(pd.queries), _QUERIES_AT_ONCE)):
         yield _Queries(ctx, head, queries)
 
 
@@ -136,20 +151,16 @@ class RefAttentionForward(Reference[AttentionForwardPrimitiveDesc]):
 
     def compute(self, ctx: ExecContext) -> None:
         for queries in _all_queries(ctx, self.pd):
-            count = len(queries.query)
-            top = np.full((count, 1), np.maximum(queries.sink, np.finfo(np.float64).min))
-            total = np.exp(queries.sink - top)
-            sums = np.zeros((count, self.pd.value_size))
+            softmax = _RunningSoftmax(queries)
+            sums = np.zeros((len(queries.query), self.pd.value_size))
             for block in queries.blocks():
-                new_top = np.maximum(top, block.masked.max(1, keepdims=True))
-                weights = np.exp(block.masked - new_top)
+                weights, rescale = softmax.add(block.masked)
                 kept = weights * queries.dropout_factors(block.keys)
-                total = total * np.exp(top - new_top) + weights.sum(1, keepdims=True)
-                sums = sums * np.exp(top - new_top) + kept @ queries.read("value", block.keys)
-                top = new_top
+                sums = sums * rescale + kept @ queries.read("value", block.keys)
+            total = softmax.row_sum
             Chunk(queries.window("dst")).write(ctx["dst"], np.where(total == 0, 0, sums / total))
             if "logsumexp" in ctx:
-                Chunk(queries.rows).write(ctx["logsumexp"], (top + np.log(total))[:, 0])
+                Chunk(queries.rows).write(ctx["logsumexp"], (softmax.row_max + np.log(total))[:, 0])
 
 
 class _Gradient:
@@ -189,12 +200,12 @@ class RefAttentionBackward(Reference[AttentionBackwardPrimitiveDesc]):
         mean = (diff_dst * queries.read("dst")).sum(1, keepdims=True)
         logsumexp = Chunk(queries.rows).read(ctx["logsumexp"]).reshape(-1, 1)
         logsumexp[logsumexp == -np.inf] = np.inf  # an empty row's probabilities are then 0
-        total = self._total(queries, logsumexp)
+        offset, total = _normaliser(queries, logsumexp)
         if "diff_sinks" in gradients:
-            of_sink = -np.sum(np.exp(queries.sink - logsumexp) * mean)
+            of_sink = -np.sum(np.exp(queries.sink - offset) / total * mean)
             gradients["diff_sinks"].add(queries.rows[-2:-1] or (range(1),), np.array(of_sink))
         for keys, capped, masked in queries.blocks():
-            probabilities = np.exp(masked - logsumexp) / total
+            probabilities = np.exp(masked - offset) / total
             factors = queries.dropout_factors(keys)
             of_probabilities = factors * (diff_dst @ queries.read("value", keys).T)
             of_scores = np.where(probabilities == 0, 0, probabilities * (of_probabilities - mean))
@@ -208,13 +219,14 @@ class RefAttentionBackward(Reference[AttentionBackwardPrimitiveDesc]):
             if "diff_mask" in gradients:
                 gradients["diff_mask"].add((*queries.rows, keys), of_scores)
 
-    def _total(self, queries: _Queries, logsumexp: np.ndarray) -> np.ndarray | float:
-        """The sum of exp(score - logsumexp), which is 1 unless a mask has absorbed the scores."""
-        mask = self.pd.op_desc.mask
-        is_absorbed = logsumexp < ABSORBING_LOGSUMEXP
-        if not (mask and mask.data_type.is_float and is_absorbed.any()):
-            return 1.0
-        total = np.exp(queries.sink - logsumexp)
-        for block in queries.blocks():
-            total += np.exp(block.masked - logsumexp).sum(1, keepdims=True)
-        return np.where(is_absorbed & (total > 0), total, 1)
+
+def _normaliser(queries: _Queries, logsumexp: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
+    """The offset and the sum with which a probability is exp(score - offset) / sum."""
+    is_coarse = np.isfinite(logsumexp) & (abs(logsumexp) > COARSE_LOGSUMEXP)
+    if not is_coarse.any():
+        return logsumexp, 1.0
+    softmax = _RunningSoftmax(queries)
+    for block in queries.blocks():
+        softmax.add(block.masked)
+    is_coarse &= softmax.row_sum > 0
+    return np.where(is_coarse, softmax.row_max, logsumexp), np.where(is_coarse, softmax.row_sum, 1)

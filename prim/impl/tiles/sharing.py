@@ -1,5 +1,6 @@
 """Divides uneven tasks between threads, through counters in scratch that start at 0."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 
 import attrs
@@ -36,9 +37,47 @@ class Counter:
             yield number.value
             number.value = self.take()
 
-    def wait_for(self, value: Value) -> None:
-        for _ in loop_while(lambda: self.read() != value):
+    def wait_for(self, least: Value) -> None:
+        for _ in loop_while(lambda: self.read() < least):
             pause()
+
+
+class Turns:
+    """Lets numbered tasks visit some rising places each, and each place in the tasks' order.
+
+    A task publishes how far it has come, and never overtakes the one before it. So a place that it
+    skips costs nothing. Tasks must start in order, and no more than `workers` run at once.
+    """
+
+    _PLACE_BITS = 30
+    _ALL_PLACES = 2**_PLACE_BITS - 1
+
+    def __init__(self, words: Pointer, workers: Value) -> None:
+        """`words` has room for `workers` + 1 counters, which the tasks reuse in a ring."""
+        self._words = words
+        self._size = workers + 1
+
+    def reset(self) -> None:
+        for index in loop(0, self._size):
+            self._words[index] = self._ALL_PLACES  # as if a task before the first had finished
+
+    @contextlib.contextmanager
+    def at(self, task: Value, place: ValueLike) -> Iterator[None]:
+        """The block runs once every earlier task has passed the place."""
+        self._progress(task).wait_for(task << self._PLACE_BITS | place + 1)
+        yield
+        self._progress(task + 1).set((task + 1) << self._PLACE_BITS | place + 1)
+
+    def finish(self, task: Value) -> None:
+        with self.at(task, self._ALL_PLACES - 1):
+            pass
+
+    def wait_for_tasks(self, count: Value) -> None:
+        self._progress(count).wait_for(count << self._PLACE_BITS | self._ALL_PLACES)
+
+    def _progress(self, count: Value) -> Counter:
+        """`count`, and in the low bits how many places the first `count` tasks have all passed."""
+        return Counter(self._words + count % self._size)
 
 
 def pause() -> None:

@@ -9,10 +9,10 @@ from prim.desc.ops.labels import checked_softcap
 
 Window = tuple[int | None, int | None]
 FARTHEST_OFFSET = 2**40
-ABSORBING_LOGSUMEXP = -1000.0
-"""Below this, a float mask's huge value may have rounded log(sum) away from a row's logsumexp.
+COARSE_LOGSUMEXP = 64.0
+"""Beyond this size, the rounding of a row's logsumexp and scores would show in its probabilities.
 
-The backward pass then adds up the row's probabilities again.
+The backward pass then finds the row's maximum and sum again, from its own scores.
 """
 
 
@@ -74,18 +74,24 @@ def key_capacity(keys: int) -> int:
     return max(1 << (keys - 1).bit_length(), 256)
 
 
-_OPEN_SIDE = 2.0**50
+_OPEN_SIDE = 2**50
 
 
 def _optional_number(check: Callable[[Any], Any]) -> Callable[[Any], tuple[float, float]]:
     return lambda value: (0.0, 0.0) if value is None else (float(check(value)), 1.0)
 
 
+def window_sides(window: Window | None) -> tuple[int, ...]:
+    """Left and right. An open side becomes a distance that no tensor reaches."""
+    sides = window or (None, None)
+    return tuple([_OPEN_SIDE if side is None else min(side, _OPEN_SIDE) for side in sides])
+
+
+_NO_WINDOW = float(_OPEN_SIDE), float(_OPEN_SIDE)
+
+
 def _window_numbers(value: Any) -> tuple[float, ...]:
-    if value is None:
-        return _OPEN_SIDE, _OPEN_SIDE
-    sides = checked_window(value) or (None, None)
-    return tuple([_OPEN_SIDE if side is None else float(min(side, _OPEN_SIDE)) for side in sides])
+    return _NO_WINDOW if value is None else (*map(float, window_sides(checked_window(value))),)
 
 
 def _seed_numbers(value: Any) -> tuple[float, float]:

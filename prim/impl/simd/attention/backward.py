@@ -5,23 +5,22 @@ that use it. Once no head is left, it helps the others with their blocks. The bl
 block of keys in turn, so the order of the sums does not depend on who computes them.
 """
 
-import contextlib
 from collections.abc import Iterator
 
 from prim.desc.data_type import DataType
 from prim.impl.compiler.frame import WORD, Frame
 from prim.impl.compiler.kernel import Kernel
-from prim.impl.simd.attention.call import BLOCK, Call, Options
+from prim.impl.simd.attention.call import Call, Options
 from prim.impl.simd.attention.queries import Place, Queries
 from prim.impl.simd.attention.score_gradients import ScoreGradients
 from prim.impl.simd.attention.scores import key_columns, rows_at_once
-from prim.impl.tiles.matrix import Matrix, pieces
+from prim.impl.tiles.matrix import Matrix
 from prim.impl.tiles.packing import read_down, store_rows, transpose
 from prim.impl.tiles.product import Size, add_to, multiply
-from prim.impl.tiles.sharing import Counter, pause
+from prim.impl.tiles.sharing import Turns, pause
 from prim.impl.tiles.tensor import Index
-from prim.impl.vector.control import Var, loop, loop_while, when
-from prim.impl.vector.value import Value, ValueLike, minimum, where
+from prim.impl.vector.control import Var, loop_while, when
+from prim.impl.vector.value import Value, minimum, where
 
 TILES = 17
 NEXT_HEAD, FINISHED_HEADS, FIRST_TICKETS = range(3)
@@ -35,11 +34,7 @@ class _Slot:
         self.tickets = call.counter(number + FIRST_TICKETS)
         self.of_keys = call.tile_at(call.scratch("key_sums", number), call.head_size)
         self.of_values = call.tile_at(call.scratch("value_sums", number), call.value_size)
-        self._turns = call.scratch("turns", number).cast(DataType.s64, WORD)
-
-    def turn(self, block: ValueLike) -> Counter:
-        """The task that may add to this block of keys now."""
-        return Counter(self._turns + block)
+        self.turns = Turns(call.scratch("turns", number).cast(DataType.s64, WORD), call.workers)
 
 
 class _Heads:
@@ -51,8 +46,7 @@ class _Heads:
         self._sharing = call.sequences.broadcast(call.tensors["key"])
         self.count = self._own.volume() * call.kv_heads
         self.tasks = self._sharing.volume() * call.query_blocks
-        """Those of each."""
-        self.key_blocks = pieces(call.keys, BLOCK)
+        """How many blocks of queries use each head."""
 
     def sequence(self, head: Value) -> Index:
         return self._call.first_sequence().advance(self._own, head // self._call.kv_heads)
@@ -72,8 +66,7 @@ class _Heads:
         call = self._call
         slot.of_keys.fill(0.0, call.keys, call.head_size)
         slot.of_values.fill(0.0, call.keys, call.value_size)
-        for block in loop(0, self.key_blocks):
-            slot.turn(block).place[0] = 0
+        slot.turns.reset()
         slot.tickets.set((head + 1) << 32)
 
     def close(self, slot: _Slot, head: Value) -> None:
@@ -105,9 +98,9 @@ def differentiate(frame: Frame, options: Options) -> None:
             heads.open(slot, own_head.value)
         for head, task in _tasks(heads, slot):
             places = heads.place(head, task), heads.place_after(head, task)
-            _differentiate_block(call, *places, _Turns(heads, slot, task))
+            _differentiate_block(call, *places, slot, task)
         with when(is_owner):
-            slot.turn(heads.key_blocks - 1).wait_for(heads.tasks)
+            slot.turns.wait_for_tasks(heads.tasks)
             heads.close(slot, own_head.value)
             finished.take()
         pause()
@@ -124,33 +117,9 @@ def _tasks(heads: _Heads, slot: _Slot) -> Iterator[tuple[Value, Value]]:
             yield (ticket >> 32) - 1, ticket & 0xFFFFFFFF
 
 
-class _Turns:
-    """One task's way through the blocks of keys. It passes each on, even those that it skips."""
-
-    def __init__(self, heads: _Heads, slot: _Slot, task: Value) -> None:
-        self.slot = slot
-        self._task = task
-        self._blocks = heads.key_blocks
-        self._next = Var(0)
-
-    @contextlib.contextmanager
-    def at(self, block: Value) -> Iterator[None]:
-        self._pass_on_until(block)
-        self.slot.turn(block).wait_for(self._task)
-        yield
-        self._pass_on_until(block + 1)
-
-    def finish(self) -> None:
-        self._pass_on_until(self._blocks)
-
-    def _pass_on_until(self, end: Value) -> None:
-        for block in loop(self._next.value, end):
-            self.slot.turn(block).wait_for(self._task)
-            self.slot.turn(block).set(self._task + 1)
-        self._next.value = end
-
-
-def _differentiate_block(call: Call, place: Place, next_place: Place, turns: _Turns) -> None:
+def _differentiate_block(
+    call: Call, place: Place, next_place: Place, slot: _Slot, task: Value
+) -> None:
     queries = Queries(call, place)
     packing = call.packing
     gradients = ScoreGradients(call, queries)
@@ -189,22 +158,22 @@ def _differentiate_block(call: Call, place: Place, next_place: Place, turns: _Tu
             scores.wishes,
         )
         depth = packing.depth(queries.count)
-        with turns.at(keys.block):
+        with slot.turns.at(task, keys.block):
             multiply(
                 packing.words(weights),
                 diff_dst_rows,
                 Size(keys.count, call.value_size, depth),
-                add_to(turns.slot.of_values.starting_at(keys.start)),
+                add_to(slot.of_values.starting_at(keys.start)),
                 scores.wishes,
             )
             multiply(
                 packing.words(of_products),
                 query_rows,
                 Size(keys.count, call.head_size, depth),
-                add_to(turns.slot.of_keys.starting_at(keys.start)),
+                add_to(slot.of_keys.starting_at(keys.start)),
                 scores.wishes,
             )
-    turns.finish()
+    slot.turns.finish(task)
     transpose(of_queries, head_tile, call.head_size, queries.count)
     diff_query = queries.rows_of("diff_query")
     store_rows(head_tile, diff_query, queries.count, call.head_size, lambda _: call.scale)

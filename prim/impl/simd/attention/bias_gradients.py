@@ -35,7 +35,7 @@ def differentiate_mask(frame: Frame, options: Options, tiles: int) -> None:
         block = task % own_blocks
         head = task // own_blocks % own_heads
         number = task // own_blocks // own_heads
-        sums.fill(0.0, call.keys + KEYS_AT_ONCE, minimum(call.queries, BLOCK))
+        sums.fill(0.0, mask.extent(COLUMNS) + KEYS_AT_ONCE, minimum(call.queries, BLOCK))
         for sharer in loop(0, sharers):
             sequence = call.first_sequence().advance(own_sequences, number)
             sequence.advance(sharing_sequences, sharer // sharing_blocks // sharing_heads)
@@ -44,7 +44,7 @@ def differentiate_mask(frame: Frame, options: Options, tiles: int) -> None:
                 call, Place(sequence, sharing_head, as_value(1), block + sharer % sharing_blocks)
             )
             _add_score_gradients(call, queries, sums)
-        _fold_broadcast_sides(call, sums)
+        _fold_queries(call, sums)
         target = call.matrix(
             "diff_mask", call.first_sequence().advance(own_sequences, number), head
         )
@@ -58,21 +58,19 @@ def differentiate_mask(frame: Frame, options: Options, tiles: int) -> None:
 
 def _add_score_gradients(call: Call, queries: Queries, sums: Matrix) -> None:
     gradients = ScoreGradients(call, queries)
+    # If the mask has one column, all keys add to it.
+    key_step = where(call.tensors["mask"].extent(COLUMNS) == 1, 0, 1)
     for keys in queries.key_blocks():
         for step in gradients.steps(keys):
             for line, terms in enumerate(step.of_scores.split()):
-                place = sums.at(keys.start + step.key + line, step.query)
+                place = sums.at((keys.start + step.key + line) * key_step, step.query)
                 place.store(0, place.load() + terms)
 
 
-def _fold_broadcast_sides(call: Call, sums: Matrix) -> None:
-    """If the mask has one row for all queries, or one column for all keys, add those up."""
+def _fold_queries(call: Call, sums: Matrix) -> None:
+    """If the mask has one row for all queries, add those up."""
     mask = call.tensors["mask"]
     queries = minimum(call.queries, BLOCK)
-    with when(mask.extent(COLUMNS) == 1):
-        for key in loop(1, call.keys):
-            for query in loop(0, queries, call.vector.lanes):
-                sums.at(0).store(query, sums.at(0).load(query) + sums.at(key).load(query))
     with when(mask.extent(ROWS) == 1):
         for key in loop(0, mask.extent(COLUMNS)):
             total = Var(call.vector.full(0.0))

@@ -3,6 +3,8 @@
 import itertools
 from typing import NamedTuple
 
+import numpy as np
+
 from prim.desc.data_type import DataType
 from prim.engine.tiers import LINE_BYTES
 from prim.impl.compiler.frame import WORD, Frame, number
@@ -60,6 +62,8 @@ class Call:
         self.scale = self._optional("scale", 1.0 / sqrt(self.head_size.to(self.vector.element)))
         self.left = self.number("window").to(I64)
         self.right = where(self.number("causal") != 0.0, 0, self.number("window", 1).to(I64))
+        self.lowest = float(np.finfo(options.real.numpy).min)
+        """Where a row's maximum starts. Unlike -inf, it makes a hidden score's exponential 0."""
         self._tiles = tiles
         self._tile_numbers = itertools.count()
 

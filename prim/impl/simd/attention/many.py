@@ -15,7 +15,7 @@ from prim.impl.tiles.tensor import ROWS
 from prim.impl.vector.control import Var, loop
 from prim.impl.vector.lanes import pairwise
 from prim.impl.vector.maths import exp_nonpositive
-from prim.impl.vector.value import Value, minimum, muladd, quick_maximum, where
+from prim.impl.vector.value import Value, minimum, muladd, where
 
 TILES = 9
 
@@ -73,10 +73,7 @@ def _exponentiate(scores: QueriesAcross, softmax: RunningSoftmax, keys: Keys) ->
     call = scores.call
     for query in loop(0, scores.queries.count, call.vector.lanes):
         old_top = softmax.top.load(query)
-        tops = Var(Value.join([old_top] * KEYS_AT_ONCE))
-        for key in loop(0, keys.count, KEYS_AT_ONCE):
-            tops.value = quick_maximum(tops.value, rows_at_once(scores.tile, key, query))
-        top = pairwise(quick_maximum, tops.value.split())
+        top = scores.maximum(keys, query, old_top)
         total = Var(top.zeros())
         for key in loop(0, keys.count, KEYS_AT_ONCE):
             weights = exp_nonpositive(rows_at_once(scores.tile, key, query) - top)

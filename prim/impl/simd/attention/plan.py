@@ -24,7 +24,7 @@ from prim.impl.simd.attention import backward, bias_gradients, few, many
 from prim.impl.simd.attention.call import BLOCK, Options
 from prim.impl.simd.attention.prepare import LONGEST, prepare
 from prim.impl.simd.base import FLOAT_TYPES, MODERATE, WIDE_INTEGER_TYPES, Simd, require_moderate
-from prim.impl.tiles.matrix import pieces, rounded_up
+from prim.impl.tiles.matrix import rounded_up
 from prim.impl.tiles.tensor import TensorType
 
 _SUPPORTS = frozenset(
@@ -158,7 +158,7 @@ class SimdAttentionBackward(Simd[AttentionBackwardPrimitiveDesc]):
         regions = {
             "key_sums": Region(slots, keys * stages.row_bytes(pd.head_size)),
             "value_sums": Region(slots, keys * stages.row_bytes(pd.value_size)),
-            "turns": Region(slots, pieces(keys, BLOCK) * 8),
+            "turns": Region(slots, (stages.workers + 1) * 8),
         }
         if op.diff_mask:
             regions["mask_sums"] = Region(stages.workers, (keys + BLOCK) * stages.row_bytes(BLOCK))

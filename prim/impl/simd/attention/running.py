@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from prim.impl.simd.attention.dropout import Dropout
 from prim.impl.simd.attention.scores import Scores
 from prim.impl.tiles.matrix import Matrix
@@ -43,10 +41,8 @@ class RunningSoftmax:
         return loop(0, self._queries.count, self._call.vector.lanes)
 
     def reset(self) -> None:
-        # Unlike -inf, a finite start makes exp(score - top) 0 for a hidden score.
-        lowest = float(np.finfo(self._call.options.real.numpy).min)
         for query in self._vectors_of_queries():
-            self.top.store(query, lowest)
+            self.top.store(query, self._call.lowest)
             self.total.store(query, 0.0)
         for cell in self._scores.cells(self._call.value_size):
             cell.of(self.sums).store(0, 0.0)

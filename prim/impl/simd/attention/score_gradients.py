@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from prim.desc.ops.attention.options import ABSORBING_LOGSUMEXP
+from prim.desc.ops.attention.options import COARSE_LOGSUMEXP
 from prim.impl.simd.attention.call import Call
 from prim.impl.simd.attention.dropout import Dropout
 from prim.impl.simd.attention.queries import Keys, Queries
@@ -21,7 +21,7 @@ from prim.impl.vector.lanes import sum_lanes
 from prim.impl.vector.maths import exp_nonpositive
 from prim.impl.vector.pointer import Pointer
 from prim.impl.vector.sweep import sweep
-from prim.impl.vector.value import Value, minimum, muladd, where
+from prim.impl.vector.value import Value, maximum, minimum, muladd, where
 
 
 class Step(NamedTuple):
@@ -48,6 +48,10 @@ def probability(score: Value, logsumexp: Value) -> Value:
     return exp_nonpositive(minimum(0.0, score - logsumexp))
 
 
+def _is_coarse(logsumexp: Value) -> Value:
+    return (abs(logsumexp) > COARSE_LOGSUMEXP) & (logsumexp != math.inf)
+
+
 class ScoreGradients:
     """For one block of queries, which lie across the lanes."""
 
@@ -66,36 +70,43 @@ class ScoreGradients:
         )
         self._diff_dst_columns = as_columns(call, self.diff_dst_rows, queries, call.value_size)
         self._means = call.new_table()
-        self._logsumexps = queries.gather("logsumexp")
+        self._offsets = queries.gather("logsumexp")
+        self._factors = call.new_table()
+        """A row's probabilities are exp(score - offset) * factor."""
+        has_coarse_row = Var(queries.count < 0)
         for row in loop(0, queries.padded):
             self._means[row] = mean_gradient(call, dst(row), diff_dst(row))
-            with when((self._logsumexps[row] == -math.inf) | (row >= queries.count)):
-                self._logsumexps[row] = math.inf  # all its probabilities are then 0
-        mask = call.tensors.get("mask")
-        self._corrections = self._renormalise() if mask and mask.type.data_type.is_float else None
+            self._factors[row] = 1.0
+            with when((self._offsets[row] == -math.inf) | (row >= queries.count)):
+                self._offsets[row] = math.inf  # all its probabilities are then 0
+            has_coarse_row.value |= _is_coarse(self._offsets[row])
+        with when(has_coarse_row.value, likely=False):
+            self._renormalise()
 
-    def _renormalise(self) -> Pointer:
-        """Each row's factor: 1, unless the mask may have absorbed a part of its logsumexp."""
+    def _renormalise(self) -> None:
+        """Replace each coarse logsumexp by the row's maximum, and a factor of 1 / its sum."""
         call, queries = self._call, self._queries
-        totals = call.new_table()
+        row_max, row_sum = call.new_table(), call.new_table()
         sinks = queries.gather("sinks") if "sinks" in call.tensors else None
-        lowest = Var(self._logsumexps[0].like(0.0))
-        for row in loop(0, queries.padded):
-            totals[row] = probability(sinks[row], self._logsumexps[row]) if sinks else 0.0
-            lowest.value = minimum(self._logsumexps[row], lowest.value)
-        with when(lowest.value < ABSORBING_LOGSUMEXP, likely=False):
-            for keys in queries.key_blocks():
-                self.scores.compute(keys)
-                for cell in self.scores.cells(keys.count):
-                    term = probability(
-                        cell.of(self.scores.tile).load(), cell.of_query(self._logsumexps)
-                    )
-                    totals.store(cell.column, cell.of_query(totals) + term)
         for query in loop(0, queries.count, call.vector.lanes):
-            total = totals.load(query)
-            is_absorbed = (self._logsumexps.load(query) < ABSORBING_LOGSUMEXP) & (total > 0.0)
-            totals.store(query, where(is_absorbed, 1.0 / total, 1.0))
-        return totals
+            sink = sinks.load(query) if sinks else call.vector.full(-math.inf)
+            row_max.store(query, maximum(sink, call.lowest))
+            row_sum.store(query, exp_nonpositive(sink - row_max.load(query)))
+        for keys in queries.key_blocks():
+            self.scores.compute(keys)
+            for query in loop(0, queries.count, call.vector.lanes):
+                old_max = row_max.load(query)
+                new_max = self.scores.maximum(keys, query, old_max)
+                total = Var(row_sum.load(query) * exp_nonpositive(old_max - new_max))
+                for key in loop(0, keys.count):
+                    total.value += exp_nonpositive(self.scores.tile.at(key).load(query) - new_max)
+                row_max.store(query, new_max)
+                row_sum.store(query, total.value)
+        for query in loop(0, queries.count, call.vector.lanes):
+            logsumexp, total = self._offsets.load(query), row_sum.load(query)
+            is_replaced = _is_coarse(logsumexp) & (total > 0.0)
+            self._offsets.store(query, where(is_replaced, row_max.load(query), logsumexp))
+            self._factors.store(query, where(is_replaced, 1.0 / total, 1.0))
 
     def steps(self, keys: Keys) -> Iterator[Step]:
         """Loop over the tile. Both values are 0 beyond the last key and the last query."""
@@ -109,11 +120,10 @@ class ScoreGradients:
             self.scores.wishes,
         )
         for query in loop(0, queries.count, call.vector.lanes):
-            logsumexp, mean = self._logsumexps.load(query), self._means.load(query)
+            offset, factor = self._offsets.load(query), self._factors.load(query)
+            mean = self._means.load(query)
             for key in loop(0, keys.count, KEYS_AT_ONCE):
-                plain = probability(rows_at_once(self.scores.tile, key, query), logsumexp)
-                if self._corrections:
-                    plain *= self._corrections.load(query)
+                plain = probability(rows_at_once(self.scores.tile, key, query), offset) * factor
                 weights = plain
                 of_weights = rows_at_once(self.tile, key, query)
                 if self._dropout:

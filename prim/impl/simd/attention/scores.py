@@ -18,12 +18,12 @@ from prim.impl.tiles.product import (
     passes_of_few_rows,
     store_to,
 )
-from prim.impl.vector.control import loop, when
+from prim.impl.vector.control import Var, loop, when
 from prim.impl.vector.emitter import I32
-from prim.impl.vector.lanes import constants
+from prim.impl.vector.lanes import constants, pairwise
 from prim.impl.vector.maths import tanh
 from prim.impl.vector.pointer import Pointer
-from prim.impl.vector.value import Value, minimum, muladd, where
+from prim.impl.vector.value import Value, minimum, muladd, quick_maximum, where
 
 KEYS_AT_ONCE = 4
 """With the queries across the lanes, a step takes so many keys."""
@@ -73,8 +73,11 @@ class Scores:
         raise NotImplementedError
 
     def _bias(self, keys: Keys) -> Matrix:
-        rows = self.queries.rows_of("mask", keys.start)
-        load_bias(rows, self._bias_tile, self.queries.count, keys.count)
+        """The mask's terms, laid out as the scores are."""
+        raise NotImplementedError
+
+    def _bias_rows(self, keys: Keys, rows: Value) -> Matrix:
+        load_bias(self.queries.rows_of("mask", keys.start), self._bias_tile, rows, keys.count)
         return self._bias_tile
 
     def _is_cut(self, keys: Keys) -> Value:
@@ -154,6 +157,13 @@ class QueriesAcross(Scores):
             for other in loop(0, others):
                 yield Cell(other, query, other, operator.methodcaller("load", query))
 
+    def maximum(self, keys: Keys, query: Value, earlier: Value) -> Value:
+        """For a vector of queries: the largest of their scores here, and of the `earlier` ones."""
+        maxima = Var(Value.join([earlier] * KEYS_AT_ONCE))
+        for key in loop(0, keys.count, KEYS_AT_ONCE):
+            maxima.value = quick_maximum(maxima.value, rows_at_once(self.tile, key, query))
+        return pairwise(quick_maximum, maxima.value.split())
+
     def _multiply(self, keys: Keys) -> None:
         call = self.call
         self.key_rows = key_rows(call, self._key_matrix, keys, call.head_size, self._key_tile)
@@ -167,7 +177,8 @@ class QueriesAcross(Scores):
         self.tile.starting_at(keys.count).fill(-math.inf, spare_rows, self.queries.count)
 
     def _bias(self, keys: Keys) -> Matrix:
-        transpose(super()._bias(keys), self._bias_columns, self.queries.count, keys.count)
+        padded = self.queries.padded  # the backward pass sums over the padding lanes too
+        transpose(self._bias_rows(keys, padded), self._bias_columns, padded, keys.count)
         return self._bias_columns
 
 
@@ -198,6 +209,9 @@ class KeysAcross(Scores):
         following = Streaming(block.starting_at(keys.count), call.head_size, passes)
         finish = store_to(self.tile, self._factor)
         multiply_by_transpose(self.query_rows, key_rows, size, finish, following)
+
+    def _bias(self, keys: Keys) -> Matrix:
+        return self._bias_rows(keys, self.queries.count)
 
     def _is_cut(self, keys: Keys) -> Value:
         return keys.is_cut | (keys.count % self.call.vector.lanes != 0)
