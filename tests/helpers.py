@@ -1,3 +1,5 @@
+import ctypes
+import mmap
 import os
 import subprocess
 import sys
@@ -97,3 +99,14 @@ def stages_of(pd):
 def thorough(*values):
     """A test's parameters that wait for `-m thorough`."""
     return pytest.param(*values, marks=pytest.mark.thorough)
+
+
+def against_guard_page(nbytes, at_end):
+    """Memory with an inaccessible page directly after it, or directly before it."""
+    page = mmap.PAGESIZE
+    size = -(-max(nbytes, 1) // page) * page
+    pages = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for start in (0, page + size):
+        address = ctypes.c_void_p(pages.ctypes.data + start)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+    return pages[page : page + size], size - nbytes if at_end else 0

@@ -1,15 +1,22 @@
 """Which tiers this process may use."""
 
+import ctypes
+import errno
 import functools
 import os
+import sys
 from typing import Any
 
 from prim.desc import checks
 from prim.desc.locks import import_late, setup_lock
 from prim.engine import environment
-from prim.engine.tiers import TIERS, Family
+from prim.engine.tiers import TIERS, Can, Family
 
 _FAMILIES = {"x86_64": Family.X86, "aarch64": Family.ARM, "arm64": Family.ARM}
+# Linux's numbers for the system call, its request, and the state that it is for.
+_ARCH_PRCTL = 158
+_REQUEST_PERMISSION = 0x1023
+_TILE_DATA = 18
 
 _NO_CAP = ("default", "all")
 # oneDNN's names for its own levels, each with the highest tier at or below it.
@@ -18,12 +25,14 @@ _ONEDNN_LEVELS = {
     **dict.fromkeys(("avx2_vnni", "avx2_vnni_2"), "avx2"),
     "avx512_core_vnni": "avx512_core",
     **dict.fromkeys(
+        ("avx512_core_fp16", "avx10_1_512", "avx10_2", "avx10_2_512"), "avx512_core_bf16"
+    ),
+    **dict.fromkeys(
         (
-            *("avx512_core_fp16", "avx512_core_amx", "avx512_core_amx_fp16"),
-            *("avx10_1_512", "avx10_1_512_amx", "avx10_1_512_amx_fp16"),
-            *("avx10_2", "avx10_2_512", "avx10_2_amx_2", "avx10_2_512_amx_2", "avx10_2_ace"),
+            *("avx512_core_amx_fp16", "avx10_1_512_amx", "avx10_1_512_amx_fp16"),
+            *("avx10_2_amx_2", "avx10_2_512_amx_2", "avx10_2_ace"),
         ),
-        "avx512_core_bf16",
+        "avx512_core_amx",
     ),
     **dict.fromkeys(
         ("advanced_simd", "asimd", "sve", "sve_128", "sve_256", "sve_512", "sme"), "neon"
@@ -69,10 +78,42 @@ def _target_features() -> frozenset[str]:
     return frozenset(feature for feature in features if enabled.get(feature))
 
 
-def available_tiers() -> tuple[str, ...]:
-    """The tiers that both the CPU and Numba's target have, lowest first."""
+def has_fast_bf16_pairs() -> bool:
+    """AMD's bf16 dot product beats widening, and Intel's loses to it. Only AMD has SSE4a."""
+    return "sse4a" in host()[1]
+
+
+@functools.cache
+def request_tiles() -> str | None:
+    """Ask the system to let this process and its forks use AMX. It gives the reason if not."""
+    if sys.platform != "linux":  # some Windows guests claim to have it, and crash
+        return "prim uses AMX only on Linux"
+    arguments = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
+    if ctypes.CDLL(None, use_errno=True).syscall(*arguments) == 0:
+        return None
+    code = ctypes.get_errno()
+    cause = "a thread's signal stack is too small" if code == errno.ENOSPC else os.strerror(code)
+    return f"Linux refused the tile registers: {cause}"
+
+
+def _refusals() -> dict[str, str | None]:
+    """The tiers that both the CPU and Numba's target have, each with any reason not to use it."""
     features = _target_features()
-    return tuple(name for name, tier in TIERS.items() if features.issuperset(tier.features))
+    return {
+        name: request_tiles() if Can.MULTIPLY_BF16_TILES in tier.can else None
+        for name, tier in TIERS.items()
+        if features.issuperset(tier.features)
+    }
+
+
+def refused_tiers() -> dict[str, str]:
+    """Those that the CPU has and the system withholds, each with the reason."""
+    return {name: reason for name, reason in _refusals().items() if reason}
+
+
+def available_tiers() -> tuple[str, ...]:
+    """The tiers that this process may use, lowest first."""
+    return tuple(name for name, reason in _refusals().items() if not reason)
 
 
 def best_tier(cap: Any = None) -> str:

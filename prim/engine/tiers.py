@@ -22,6 +22,8 @@ class Can(enum.Flag):
     CONVERT_BF16 = enum.auto()
     MULTIPLY_BF16_PAIRS = enum.auto()
     """It adds two products of bf16 numbers to each f32 lane."""
+    MULTIPLY_BF16_TILES = enum.auto()
+    """It multiplies matrices of bf16 numbers in tile registers, which the system must grant."""
     PROPAGATE_NAN = enum.auto()
     """Its maximum and minimum give NaN if either operand is."""
     FLUSH_RESULTS = enum.auto()
@@ -50,13 +52,17 @@ class Tier(NamedTuple):
     registers: int
     """How many vectors it holds."""
     can: Can
+    without_tiles: str | None = None
+    """If it adds only tile registers: the tier whose kernels serve wherever those are not used."""
 
 
 _AVX2 = ("avx", "avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_AVX512_BF16 = (*_AVX512, "avx512bf16")
 _ARITHMETIC = Can.FUSE_MULTIPLY_ADD | Can.ROUND_TO_INTEGER | Can.CONVERT_F16
 _AS_AVX2 = _ARITHMETIC | Can.FLUSH_RESULTS | Can.MASK_MEMORY | Can.PERMUTE_WORDS | Can.PACK_BYTES
 _AS_AVX512 = _AS_AVX2 | Can.PERMUTE_PAIRS | Can.COMPRESS | Can.SCALE_BY_POWER
+_AS_AVX512_BF16 = _AS_AVX512 | Can.CONVERT_BF16 | Can.MULTIPLY_BF16_PAIRS
 
 TIERS = {
     tier.name: tier
@@ -64,13 +70,15 @@ TIERS = {
         Tier("portable", None, (), 16, 16, Can.NOTHING_MORE),
         Tier("avx2", Family.X86, _AVX2, 32, 16, _AS_AVX2),
         Tier("avx512_core", Family.X86, _AVX512, 64, 32, _AS_AVX512),
+        Tier("avx512_core_bf16", Family.X86, _AVX512_BF16, 64, 32, _AS_AVX512_BF16),
         Tier(
-            "avx512_core_bf16",
+            "avx512_core_amx",
             Family.X86,
-            (*_AVX512, "avx512bf16"),
+            (*_AVX512_BF16, "amx-tile", "amx-bf16"),
             64,
             32,
-            _AS_AVX512 | Can.CONVERT_BF16 | Can.MULTIPLY_BF16_PAIRS,
+            _AS_AVX512_BF16 | Can.MULTIPLY_BF16_TILES,
+            without_tiles="avx512_core_bf16",
         ),
         Tier(
             "neon",

@@ -21,7 +21,7 @@ from prim.desc.ops.attention.options import (
     Window,
     checked_dropout,
     key_capacity,
-    most_few_queries,
+    most_decode_queries,
 )
 from prim.functions.arguments import as_reals, has_distinct_elements
 from prim.functions.calls import call
@@ -55,7 +55,7 @@ class _AttentionSignature(Signature):
         if self.op is AttentionBackward:
             size = key_capacity(keys)
         else:
-            size = queries > 1 and queries > most_few_queries(_group(query_dims, key_dims))
+            size = queries > 1 and queries > most_decode_queries(_group(query_dims, key_dims))
         parts = [self.token_of(*self.option_values(arguments)), engine, size, not queries, not keys]
         for name in self.tensors:
             array = arguments.get(name)

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import prim
 from prim import MemoryDesc
-from prim.impl.simd.attention import few, many
+from prim.impl.simd.attention import decode, prefill
 
 f32 = np.float32
 # Of values of about 1. For 16-bit data the probabilities and the result are rounded.
@@ -339,8 +339,8 @@ def test_the_pd():
 
 def test_the_planner_chooses_the_walk_and_its_scratch_ignores_the_lengths():
     for lengths, kernel in [
-        ([(1, 9), (4, 10**6)], few.attend),
-        ([(5, 9), (10**5, 10**6)], many.attend),
+        ([(1, 9), (4, 10**6)], decode.attend),
+        ([(5, 9), (10**5, 10**6)], prefill.attend),
     ]:
         small, large = (forward_pd(*each) for each in lengths)
         assert stages_of(small)[-1].kernel is stages_of(large)[-1].kernel is kernel
@@ -378,13 +378,3 @@ def test_a_plugin_replaces_it(register):
     for _ in range(2):
         assert_array_equal(prim.attention(*tensors, causal=True), built_in)
         assert (prim.attention(*tensors) == 7).all()
-
-
-@pytest.mark.thorough
-def test_the_bf16_tier_multiplies_pairs():
-    for queries in (1, 100):
-        md = MemoryDesc((2, queries, 64), "bf16")
-        pd = prim.Engine().primitive_desc(prim.AttentionForward(md, md, md))
-        kernel, (options,), *_ = stages_of(pd)[-1]
-        assert options.in_pairs == (pd.engine.isa == "avx512_core_bf16")
-    assert "vdpbf16ps" in kernel.assembly("avx512_core_bf16", options._replace(in_pairs=True))

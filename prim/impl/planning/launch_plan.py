@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from prim.desc.pd_state import members
 from prim.desc.primitive_desc import PrimitiveDesc, state_of
+from prim.engine.tiers import TIERS
 from prim.impl.compiler.kernel import Kernel
 from prim.impl.compiler.parallel import CompiledStage, Range
 
@@ -23,11 +24,13 @@ class Stage(NamedTuple):
     tasks: int = 1
     workers: int = 1
     work: float = 0
+    tier: str | None = None
+    """If it is not the plan's."""
 
 
 class LaunchPlan:
     def __init__(self, pd: PrimitiveDesc[Any]) -> None:
-        self.tier = pd.engine.isa
+        self.tier = TIERS[pd.engine.isa].without_tiles or pd.engine.isa
         self.threads = pd.engine.threads
         self.reserve = state_of(pd).reserve
         """Sets so many bytes of scratch aside, and gives their offset."""
@@ -62,7 +65,7 @@ class LaunchPlan:
     def compiled_stages(self) -> list[CompiledStage]:
         return [
             CompiledStage(
-                stage.kernel.compile(self.tier, *stage.options),
+                stage.kernel.compile(stage.tier or self.tier, *stage.options),
                 self.values | stage.values,
                 stage.tasks,
                 stage.workers,

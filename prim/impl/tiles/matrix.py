@@ -69,7 +69,7 @@ class Matrix:
         return Matrix(self.first.cast(data_type, vector), self.row_step, data_type.itemsize)
 
     def fill(self, number: float, rows: ValueLike, columns: ValueLike) -> None:
-        """Of a tile, whose rows have room for whole vectors."""
+        """It stores whole vectors, so the rows need room for those."""
         for row in loop(0, rows):
             for column in loop(0, columns, self.first.vector.lanes):
                 self.at(row, column).store(0, number)

@@ -51,7 +51,7 @@ class Streaming(Prefetcher):
             self._fetch()
 
 
-class Wishes(Prefetcher):
+class PrefetchQueue(Prefetcher):
     """For products of tiles: it fetches the matrices that it is given, the latest first.
 
     An inner loop takes one run, which has one line from each row.

@@ -43,6 +43,9 @@ _SHORT_POLYNOMIALS = {
     DataType.bf16: (1.0001962, 0.50413454, 0.1651783),  # 1e-4: 3% of its last place
     DataType.f16: (0.9999668, 0.5000302, 0.16787592, 0.041513685),  # 3e-6: 0.6%
 }
+# The same for 2^r on 0 <= r < 1.
+_EXP2_POLYNOMIAL = 0.6931513, 0.24016444, 0.055799916, 0.009017027, 0.0018671316  # 8e-8
+_SHORT_EXP2_POLYNOMIAL = 0.6951168, 0.22764482, 0.0770672  # 9e-5
 _TAYLOR = tuple(1 / math.factorial(power) for power in range(1, 14))  # 4e-18
 _F64_POLYNOMIALS = {1: _TAYLOR, 16: _TAYLOR[:7], 256: _TAYLOR[:4]}
 
@@ -112,6 +115,14 @@ def exp_nonpositive(
         lookup = lookup_in_memory if size > 2 * x.lanes else x86.lookup
         power_of_two += lookup(table, rounded.bits)
     return polynomial(remainder, scaled) * power_of_two.view(x.element)
+
+
+def exp2(x: Value, *, is_for_bf16: bool) -> Value:
+    """2^x in f32, for x up to about 0. A result that `is_for_bf16` gets a shorter polynomial."""
+    if not (can(Can.SCALE_BY_POWER) and is_whole_vector(x)):
+        return exp_nonpositive(x, LN2, DataType.bf16 if is_for_bf16 else None)
+    coefficients = _SHORT_EXP2_POLYNOMIAL if is_for_bf16 else _EXP2_POLYNOMIAL
+    return x86.scale_by_power(polynomial(x86.fraction(x), [1.0, *coefficients]), x)
 
 
 def _exp_recipe(x: Value, stored_as: DataType | None) -> tuple[int, Sequence[float]]:

@@ -1,4 +1,4 @@
-"""Every x86 intrinsic that prim uses. Callers check the tier's capabilities first."""
+"""prim's x86 intrinsics, apart from AMX's. Callers check the tier's capabilities first."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,7 @@ from prim.impl.vector.value import Value, lanewise, opaque
 DEFAULT_FLOAT_MODE = 0x1F80
 FLUSH_TO_ZERO = 0x8000
 _CURRENT_ROUNDING = I32(4)
+_QUIETLY_DOWN = I32(9)
 
 
 class _BFloat(ir.Type):
@@ -41,6 +42,14 @@ def scale_by_power(x: Value, exponent: Value) -> Value:
         lambda a, b: current().call(name, a.type, a, b, a, all_lanes, _CURRENT_ROUNDING),
         x,
         exponent,
+    )
+
+
+def fraction(x: Value) -> Value:
+    """x - floor(x), in 512-bit vectors of f32. An infinity gives 0."""
+    name = "llvm.x86.avx512.mask.reduce.ps.512"
+    return lanewise(
+        lambda a: current().call(name, a.type, a, _QUIETLY_DOWN, a, I16(-1), _CURRENT_ROUNDING), x
     )
 
 

@@ -1,15 +1,13 @@
 """The SIMD implementations, proved with the same kit as a plugin."""
 
-import ctypes
 import functools
-import mmap
 import re
 import sys
 import weakref
 
 import numpy as np
 import pytest
-from helpers import stages_of, thorough
+from helpers import against_guard_page, stages_of, thorough
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -79,17 +77,6 @@ def test_random_problems(cls, shape, variant, tier):
     checker = Checker(cls, prim.Engine(max_isa=tier, threads=3))
     checker.check_generated(variant, *shape)
     assert checker.accepted or re.search(DOCUMENTED_REFUSALS, checker.declined[0].reason)
-
-
-def against_guard_page(nbytes, at_end):
-    """Memory with an inaccessible page directly after it, or directly before it."""
-    page = mmap.PAGESIZE
-    size = -(-max(nbytes, 1) // page) * page
-    pages = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
-    for start in (0, page + size):
-        address = ctypes.c_void_p(pages.ctypes.data + start)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
-    return pages[page : page + size], size - nbytes if at_end else 0
 
 
 def unaligned(nbytes):

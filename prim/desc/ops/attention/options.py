@@ -64,7 +64,7 @@ def checked_return_logsumexp(value: Any) -> bool:
     return checks.flag("return_logsumexp", value)
 
 
-def most_few_queries(group: int) -> int:
+def most_decode_queries(group: int) -> int:
     """Up to so many queries are planned as decoding, if `group` heads share a key head."""
     return 16 // group if 0 < group <= 8 else 2
 

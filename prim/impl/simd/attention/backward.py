@@ -5,18 +5,20 @@ that use it. Once no head is left, it helps the others with their blocks. The bl
 block of keys in turn, so the order of the sums does not depend on who computes them.
 """
 
+import functools
 from collections.abc import Iterator
 
 from prim.desc.data_type import DataType
 from prim.impl.compiler.frame import WORD, Frame
 from prim.impl.compiler.kernel import Kernel
-from prim.impl.simd.attention.call import Call, Options
+from prim.impl.simd.attention.call import BLOCK, Call, Options
+from prim.impl.simd.attention.factors import KeyFactors
 from prim.impl.simd.attention.queries import Place, Queries
 from prim.impl.simd.attention.score_gradients import ScoreGradients
-from prim.impl.simd.attention.scores import key_columns, rows_at_once
+from prim.impl.simd.attention.scores import rows_at_once
+from prim.impl.tiles.copies import store_rows, transpose
 from prim.impl.tiles.matrix import Matrix
-from prim.impl.tiles.packing import read_down, store_rows, transpose
-from prim.impl.tiles.product import Size, add_to, multiply
+from prim.impl.tiles.product import Add, Size
 from prim.impl.tiles.sharing import Turns, pause
 from prim.impl.tiles.tensor import Index
 from prim.impl.vector.control import Var, loop_while, when
@@ -32,8 +34,8 @@ class _Slot:
 
     def __init__(self, call: Call, number: Value) -> None:
         self.tickets = call.counter(number + FIRST_TICKETS)
-        self.of_keys = call.tile_at(call.scratch("key_sums", number), call.head_size)
-        self.of_values = call.tile_at(call.scratch("value_sums", number), call.value_size)
+        self.diff_keys = call.tile_at(call.scratch("key_sums", number), call.head_size)
+        self.diff_values = call.tile_at(call.scratch("value_sums", number), call.value_size)
         self.turns = Turns(call.scratch("turns", number).cast(DataType.s64, WORD), call.workers)
 
 
@@ -64,8 +66,8 @@ class _Heads:
 
     def open(self, slot: _Slot, head: Value) -> None:
         call = self._call
-        slot.of_keys.fill(0.0, call.keys, call.head_size)
-        slot.of_values.fill(0.0, call.keys, call.value_size)
+        slot.diff_keys.fill(0.0, call.keys, call.head_size)
+        slot.diff_values.fill(0.0, call.keys, call.value_size)
         slot.turns.reset()
         slot.tickets.set((head + 1) << 32)
 
@@ -75,22 +77,27 @@ class _Heads:
         diff_key, diff_value = (
             call.matrix(name, sequence, head % call.kv_heads) for name in ("diff_key", "diff_value")
         )
-        store_rows(slot.of_keys, diff_key.at, call.keys, call.head_size, lambda _: call.scale)
-        store_rows(slot.of_values, diff_value.at, call.keys, call.value_size)
+        store_rows(slot.diff_keys, diff_key.at, call.keys, call.head_size, lambda _: call.scale)
+        store_rows(slot.diff_values, diff_value.at, call.keys, call.value_size)
 
 
 @Kernel
 def differentiate(frame: Frame, options: Options) -> None:
     call = Call(frame, options, TILES)
+    with call.multiplier.session():
+        _work_on_heads(call)
+
+
+def _work_on_heads(call: Call) -> None:
     heads = _Heads(call)
     finished = call.counter(FINISHED_HEADS)
     own_head = Var(-1)
-    place = Var(frame.worker)
+    place = Var(call.frame.worker)
     for _ in loop_while(lambda: finished.read() < heads.count):
         with when(own_head.value < heads.count):
             own_head.value = call.counter(NEXT_HEAD).take()
         is_owner = own_head.value < heads.count
-        own_place = where(heads.count <= call.workers, own_head.value, frame.worker)
+        own_place = where(heads.count <= call.workers, own_head.value, call.frame.worker)
         next_place = (place.value + 1) % minimum(heads.count, call.workers)
         place.value = where(is_owner, own_place, next_place)
         slot = _Slot(call, place.value)
@@ -124,60 +131,58 @@ def _differentiate_block(
     packing = call.packing
     gradients = ScoreGradients(call, queries)
     scores = gradients.scores
-    next_place.wish_for_first_keys(call, scores.wishes)
-    next_place.wish_for_rows(call, scores.wishes, "query", "dst", "diff_dst")
-    place.wish_for_rows(call, scores.wishes, "diff_query")
+    next_place.prefetch_first_keys(call, scores.prefetches)
+    next_place.prefetch_rows(call, scores.prefetches, "query", "dst", "diff_dst")
+    place.prefetch_rows(call, scores.prefetches, "diff_query")
+    multiply = functools.partial(call.multiplier.multiply, prefetcher=scores.prefetches)
     query_rows, diff_dst_rows = scores.query_rows, gradients.diff_dst_rows
     # Each product's second factor has the depth down its columns, and the first along its rows.
-    weights, of_products, of_products_down = scores.tile, gradients.tile, gradients.tile
-    if packing.in_pairs:
-        query_rows = _pairs_of_rows(call, queries, "query", call.head_size)
-        diff_dst_rows = _pairs_of_rows(call, queries, "diff_dst", call.value_size)
-        weights, of_products = call.new_tile(), call.new_tile()
-    key_matrix = queries.matrix_of("key")
+    weights, diff_products, diff_products_down = scores.tile, gradients.tile, gradients.tile
+    if not packing.has_one_layout:
+        query_rows = _packed_down(call, queries, "query", call.head_size)
+        diff_dst_rows = _packed_down(call, queries, "diff_dst", call.value_size)
+        weights, diff_products = call.new_tile(), call.new_tile()
+    for tile in (weights, diff_products):
+        packing.pad_along(tile, BLOCK, queries.count)
     head_tile = call.new_tile(call.head_size)
-    of_queries = call.new_tile()
-    of_queries.fill(0.0, call.head_size, queries.count)
+    key_factors = KeyFactors(call, queries, "key", head_tile)
+    diff_queries = call.new_tile()
+    diff_queries.fill(0.0, call.head_size, queries.count)
     for keys in queries.key_blocks():
         for step in gradients.steps(keys):
-            terms = step.of_scores
+            terms = step.diff_scores
             if scores.slopes:
                 slopes = rows_at_once(scores.slopes, step.key, step.query)
                 terms = where(terms == 0.0, 0.0, terms * slopes)
             packing.store_along(weights, step.key, step.query, step.weights)
-            packing.store_along(of_products, step.key, step.query, terms)
-            if packing.in_pairs:
-                packing.store_down(of_products_down, step.key, step.query, terms)
+            packing.store_along(diff_products, step.key, step.query, terms)
+            if not packing.has_one_layout:
+                packing.store_down(diff_products_down, step.key, step.query, terms)
+        packing.pad_down(diff_products_down, keys.count, queries.count)
         multiply(
-            key_columns(call, key_matrix, keys, call.head_size, head_tile)
-            if packing.in_pairs
-            else read_down(scores.key_rows, head_tile, keys.count, call.head_size),
-            packing.words(of_products_down),
-            Size(call.head_size, queries.count, packing.depth(keys.count)),
-            add_to(of_queries),
-            scores.wishes,
+            key_factors.columns(keys, scores.key_rows),
+            packing.words(diff_products_down),
+            Size(call.head_size, queries.count, keys.count),
+            Add(diff_queries),
         )
-        depth = packing.depth(queries.count)
         with slot.turns.at(task, keys.block):
             multiply(
                 packing.words(weights),
                 diff_dst_rows,
-                Size(keys.count, call.value_size, depth),
-                add_to(slot.of_values.starting_at(keys.start)),
-                scores.wishes,
+                Size(keys.count, call.value_size, queries.count),
+                Add(slot.diff_values.starting_at(keys.start)),
             )
             multiply(
-                packing.words(of_products),
+                packing.words(diff_products),
                 query_rows,
-                Size(keys.count, call.head_size, depth),
-                add_to(slot.of_keys.starting_at(keys.start)),
-                scores.wishes,
+                Size(keys.count, call.head_size, queries.count),
+                Add(slot.diff_keys.starting_at(keys.start)),
             )
     slot.turns.finish(task)
-    transpose(of_queries, head_tile, call.head_size, queries.count)
+    transpose(diff_queries, head_tile, call.head_size, queries.count)
     diff_query = queries.rows_of("diff_query")
     store_rows(head_tile, diff_query, queries.count, call.head_size, lambda _: call.scale)
 
 
-def _pairs_of_rows(call: Call, queries: Queries, name: str, size: Value) -> Matrix:
+def _packed_down(call: Call, queries: Queries, name: str, size: Value) -> Matrix:
     return call.packing.pack_down(queries.rows_of(name), call.new_tile(size), queries.count, size)

@@ -6,14 +6,15 @@ from prim.impl.compiler.frame import Frame
 from prim.impl.compiler.kernel import Kernel
 from prim.impl.simd.attention.call import BLOCK, HEADS, Call, Options
 from prim.impl.simd.attention.queries import Place, Queries
-from prim.impl.simd.attention.score_gradients import ScoreGradients, mean_gradient, probability
+from prim.impl.simd.attention.score_gradients import ScoreGradients, mean_gradient
 from prim.impl.simd.attention.scores import KEYS_AT_ONCE
+from prim.impl.tiles.copies import store_rows, transpose
 from prim.impl.tiles.matrix import Matrix, pieces
-from prim.impl.tiles.packing import store_rows, transpose
 from prim.impl.tiles.tensor import COLUMNS, ROWS
 from prim.impl.vector.control import Var, loop, when
 from prim.impl.vector.emitter import F64
 from prim.impl.vector.lanes import sum_lanes
+from prim.impl.vector.maths import exp_nonpositive
 from prim.impl.vector.value import as_value, minimum, where
 
 
@@ -21,6 +22,12 @@ from prim.impl.vector.value import as_value, minimum, where
 def differentiate_mask(frame: Frame, options: Options, tiles: int) -> None:
     """A task is a block of the mask's rows. It computes the scores of all who share them again."""
     call = Call(frame, options, tiles)
+    with call.multiplier.session():
+        _differentiate_mask(call)
+
+
+def _differentiate_mask(call: Call) -> None:
+    frame = call.frame
     mask = call.tensors["mask"]
     own_sequences = call.sequences.own(mask)
     sharing_sequences = call.sequences.broadcast(mask)
@@ -62,7 +69,7 @@ def _add_score_gradients(call: Call, queries: Queries, sums: Matrix) -> None:
     key_step = where(call.tensors["mask"].extent(COLUMNS) == 1, 0, 1)
     for keys in queries.key_blocks():
         for step in gradients.steps(keys):
-            for line, terms in enumerate(step.of_scores.split()):
+            for line, terms in enumerate(step.diff_scores.split()):
                 place = sums.at((keys.start + step.key + line) * key_step, step.query)
                 place.store(0, place.load() + terms)
 
@@ -92,8 +99,7 @@ def differentiate_sinks(frame: Frame, options: Options) -> None:
                 call.matrix(name, sequence, head) for name in ("dst", "diff_dst", "logsumexp")
             )
             for query in loop(0, call.queries):
-                share = where(sink == -math.inf, 0.0, probability(sink, logsumexps.at(query)[0]))
-                total.value -= (share * mean_gradient(call, dst.at(query), diff_dst.at(query))).to(
-                    F64
-                )
+                share = exp_nonpositive(minimum(0.0, sink - logsumexps.at(query)[0]))
+                mean = mean_gradient(call, dst.at(query), diff_dst.at(query))
+                total.value -= (where(sink == -math.inf, 0.0, share) * mean).to(F64)
         call.matrix("diff_sinks", call.first_sequence(), head).first[0] = total.value

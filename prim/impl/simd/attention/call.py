@@ -10,7 +10,7 @@ from prim.engine.tiers import LINE_BYTES
 from prim.impl.compiler.frame import WORD, Frame, number
 from prim.impl.planning.records import scratch_slot
 from prim.impl.tiles.matrix import Matrix, pieces, rounded_up
-from prim.impl.tiles.packing import Packing
+from prim.impl.tiles.multipliers import MULTIPLIERS, MULTIPLY_ADD
 from prim.impl.tiles.sharing import Counter
 from prim.impl.tiles.tensor import COLUMNS, ROWS, Axes, Index, Tensor, TensorType
 from prim.impl.vector.emitter import I64
@@ -22,6 +22,7 @@ BLOCK = 64
 HEADS, SEQUENCES = ROWS + 1, ROWS + 2
 """The axis of the heads, and the first of the leading axes."""
 _MISSING_AXES = {"logsumexp": 1, "sinks": HEADS, "diff_sinks": HEADS, "key_lengths": SEQUENCES}
+_GRADIENTS = "diff_query", "diff_key", "diff_value", "diff_mask"
 
 
 class Options(NamedTuple):
@@ -29,10 +30,16 @@ class Options(NamedTuple):
     real: DataType
     has_softcap: bool = False
     has_dropout: bool = False
-    in_pairs: bool = False
-    """Whether the products take bf16 numbers in pairs."""
+    multiplier: str = MULTIPLY_ADD.name
     has_whole_vectors: bool = False
-    """Whether keys and values fill whole vectors. Only the walk for few queries asks."""
+    """Whether keys and values fill whole vectors. Only decoding asks."""
+
+    @property
+    def has_only_bf16_results(self) -> bool:
+        """Whether all that a pass writes is rounded to bf16, which hides a rougher exponential."""
+        types = {each.name: each.data_type for each in self.tensors}
+        written = [name for name in types if name in _GRADIENTS] or ["dst", "logsumexp"]
+        return all(types.get(name, DataType.bf16) is DataType.bf16 for name in written)
 
 
 class Call:
@@ -42,7 +49,8 @@ class Call:
         self.frame = frame
         self.options = options
         self.vector = frame.vector(options.real)
-        self.packing = Packing(self.vector, options.in_pairs)
+        self.multiplier = MULTIPLIERS[options.multiplier]
+        self.packing = self.multiplier.packing
         self.tensors = {
             each.name: Tensor(frame, each, self.vector, _MISSING_AXES.get(each.name, 0))
             for each in options.tensors

@@ -8,8 +8,8 @@ import numpy as np
 from prim.desc.data_type import DataType
 from prim.impl.compiler.frame import WORD
 from prim.impl.simd.attention.call import BLOCK, HEADS, Call
+from prim.impl.tiles.copies import RowFinder
 from prim.impl.tiles.matrix import Matrix
-from prim.impl.tiles.packing import RowFinder
 from prim.impl.tiles.tensor import ROWS
 from prim.impl.vector.control import Var, either, loop, when
 from prim.impl.vector.lanes import lane_bits

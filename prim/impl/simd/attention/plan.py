@@ -12,26 +12,33 @@ from prim.desc.ops.attention.descriptors import (
     AttentionForwardPrimitiveDesc,
     AttentionPrimitiveDesc,
 )
-from prim.desc.ops.attention.options import NUMBERS, key_capacity, most_few_queries
+from prim.desc.ops.attention.options import NUMBERS, key_capacity, most_decode_queries
 from prim.engine.registry import register
-from prim.engine.tiers import LINE_BYTES, TIERS, Can
+from prim.engine.tiers import LINE_BYTES
 from prim.impl.compiler.kernel import Kernel
 from prim.impl.planning.lanes import vector_lanes
 from prim.impl.planning.launch_plan import LaunchPlan, Stage
 from prim.impl.planning.scratch import Region, lay_out
 from prim.impl.planning.work import REPORTED, count_workers
-from prim.impl.simd.attention import backward, bias_gradients, few, many
+from prim.impl.simd.attention import backward, bias_gradients, decode, prefill
 from prim.impl.simd.attention.call import BLOCK, Options
 from prim.impl.simd.attention.prepare import LONGEST, prepare
 from prim.impl.simd.base import FLOAT_TYPES, MODERATE, WIDE_INTEGER_TYPES, Simd, require_moderate
 from prim.impl.tiles.matrix import rounded_up
+from prim.impl.tiles.multipliers import MULTIPLIERS, MULTIPLY_ADD, Multiplier, fastest_for_bf16
 from prim.impl.tiles.tensor import TensorType
+from prim.impl.tiles.tile_cache import MOST_SLOTS
 
 _SUPPORTS = frozenset(
     {*FLOAT_TYPES, *WIDE_INTEGER_TYPES, DataType.bool, "strided", "scratchpad"}
     | {*NUMBERS, "mask", "key_lengths", "sinks"}
 )
 _LARGEST_SCALE = 1e20
+_LEAST_GROUP_FOR_TILES = 3
+"""In decoding, tile registers cost the same for any number of rows: about what two cost without."""
+# A second-level cache has to hold these beside the keys, and in the backward pass their gradients.
+_TRANSPOSED_VALUE_BYTES = 1 << 20
+_TRANSPOSED_KEY_BYTES = 192 << 10
 _COMPILED_OUT = "softcap", "dropout", "seed"
 """The numbers that the kernels read only if they are given."""
 _SCALARS = "key_lengths", "sinks", "logsumexp", "diff_sinks"
@@ -54,13 +61,13 @@ class _Stages:
         self._mds: dict[str, Any] = {**pd.inputs, **pd.outputs}
         real = arithmetic_type(op.query.data_type)
         self.itemsize = real.itemsize
-        self.lanes = vector_lanes(launch.tier, real)
+        self.lanes = vector_lanes(pd.engine.isa, real)
         self.options = Options(
             tensors=tuple(map(self._tensor_type, self._mds)),
             real=real,
             has_softcap=op.softcap is not None,
             has_dropout=op.dropout > 0,
-            in_pairs=self._can_pair(),
+            multiplier=self._fastest_multiplier().name,
         )
 
     def _add_numbers(self) -> None:
@@ -82,13 +89,19 @@ class _Stages:
         is_contiguous = name in _SCALARS or md.dims[-1:] in ((), (1,)) or md.strides[-1] == 1
         return TensorType(name, md.data_type, is_contiguous)
 
-    def _can_pair(self) -> bool:
+    def _fastest_multiplier(self) -> Multiplier:
         factors = [md for name, md in self._mds.items() if name in ("query", "diff_dst")]
-        return (
-            Can.MULTIPLY_BF16_PAIRS in TIERS[self._launch.tier].can
-            and all(md.data_type is DataType.bf16 for md in factors)
-            and self._pd.head_size % 2 == self._pd.value_size % 2 == 0
-        )
+        is_bf16 = all(md.data_type is DataType.bf16 for md in factors)
+        return fastest_for_bf16(self._pd.engine.isa) if is_bf16 else MULTIPLY_ADD
+
+    def reserve_transposes(self, size: int, most_bytes: int) -> dict[str, Region]:
+        """Each worker's cache of transposed blocks of keys or values, if the products use one."""
+        if not MULTIPLIERS[self.options.multiplier].uses_tile_registers:
+            return {}
+        slot_bytes = rounded_up(size, self.lanes) * BLOCK * DataType.bf16.itemsize
+        slots = min(max(most_bytes // slot_bytes, 1), MOST_SLOTS)
+        self._launch.values["transposes"] = slots
+        return {"transposes": Region(self.workers * slots, slot_bytes)}
 
     def row_bytes(self, columns: int) -> int:
         return rounded_up(columns, self.lanes) * self.itemsize
@@ -107,7 +120,9 @@ class _Stages:
 
     def add(self, kernel: Kernel, *options: Any, **values: int) -> None:
         """A stage whose workers find their tasks themselves."""
-        stage = Stage(kernel, options, values, self.workers, self.workers, REPORTED)
+        uses_tiles = MULTIPLIERS[options[0].multiplier].uses_tile_registers
+        tier = self._pd.engine.isa if uses_tiles else None
+        stage = Stage(kernel, options, values, self.workers, self.workers, REPORTED, tier)
         self._launch.stages.append(stage)
 
 
@@ -119,24 +134,29 @@ class SimdAttentionForward(Simd[AttentionForwardPrimitiveDesc]):
     def plan(self) -> None:
         pd = self.pd
         stages = _Stages(pd, self.launch)
-        most_queries = most_few_queries(stages.group)
+        most_queries = most_decode_queries(stages.group)
         if pd.queries > most_queries:
-            stages.begin(many.TILES, counters=stages.workers)
-            stages.add(many.attend, stages.options)
+            transposes = stages.reserve_transposes(pd.value_size, _TRANSPOSED_VALUE_BYTES)
+            stages.begin(prefill.TILES, counters=stages.workers, **transposes)
+            stages.add(prefill.attend, stages.options)
             return
         rows = min(most_queries * stages.group, BLOCK)
         stages.begin(
-            few.TILES,
-            counters=stages.workers + few.MOST_PIECES // 2,
-            piece_sums=Region(few.MOST_PIECES, rows * stages.row_bytes(pd.value_size)),
-            piece_tops=Region(few.MOST_PIECES, rows * stages.itemsize),
-            piece_totals=Region(few.MOST_PIECES, rows * stages.itemsize),
+            decode.TILES,
+            counters=stages.workers + decode.MOST_PIECES // 2,
+            piece_sums=Region(decode.MOST_PIECES, rows * stages.row_bytes(pd.value_size)),
+            piece_maxima=Region(decode.MOST_PIECES, rows * stages.itemsize),
+            piece_totals=Region(decode.MOST_PIECES, rows * stages.itemsize),
         )
+        multiplier = MULTIPLIERS[stages.options.multiplier]
         are_whole = pd.head_size % stages.lanes == pd.value_size % stages.lanes == 0
-        # Pairs pay here only if the keys can be read in place.
-        in_pairs = stages.options.in_pairs and are_whole and pd.head_size % (2 * stages.lanes) == 0
-        options = stages.options._replace(has_whole_vectors=are_whole, in_pairs=in_pairs)
-        stages.add(few.attend, options)
+        if multiplier.uses_tile_registers:
+            pays = stages.group >= _LEAST_GROUP_FOR_TILES
+        else:  # pairs pay only if the keys can be read in place
+            pays = are_whole and pd.head_size % (2 * stages.lanes) == 0
+        name = multiplier.name if pays else MULTIPLY_ADD.name
+        options = stages.options._replace(has_whole_vectors=are_whole, multiplier=name)
+        stages.add(decode.attend, options)
 
 
 @register
@@ -160,6 +180,7 @@ class SimdAttentionBackward(Simd[AttentionBackwardPrimitiveDesc]):
             "value_sums": Region(slots, keys * stages.row_bytes(pd.value_size)),
             "turns": Region(slots, (stages.workers + 1) * 8),
         }
+        regions |= stages.reserve_transposes(pd.head_size, _TRANSPOSED_KEY_BYTES)
         if op.diff_mask:
             regions["mask_sums"] = Region(stages.workers, (keys + BLOCK) * stages.row_bytes(BLOCK))
         mask_counter = backward.FIRST_TICKETS + slots
@@ -177,7 +198,7 @@ class SimdAttentionBackward(Simd[AttentionBackwardPrimitiveDesc]):
         if op.diff_sinks:
             stages.add(
                 bias_gradients.differentiate_sinks,
-                _without(options, "mask", "diff_mask"),
+                _without(options, "mask", "diff_mask")._replace(multiplier=MULTIPLY_ADD.name),
                 sinks_counter=sinks_counter,
             )
 

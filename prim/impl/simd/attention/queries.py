@@ -7,11 +7,11 @@ from prim.desc.data_type import DataType
 from prim.impl.compiler.frame import WORD
 from prim.impl.simd.attention.call import BLOCK, HEADS, Call
 from prim.impl.simd.attention.mask import MaskSummaries, within
+from prim.impl.tiles.copies import RowFinder
 from prim.impl.tiles.matrix import Matrix, pieces, rounded_up
-from prim.impl.tiles.packing import RowFinder
-from prim.impl.tiles.prefetch import Wishes
+from prim.impl.tiles.prefetch import PrefetchQueue
 from prim.impl.tiles.tensor import COLUMNS, Index
-from prim.impl.vector.control import loop, when
+from prim.impl.vector.control import Var, loop, when
 from prim.impl.vector.emitter import I64
 from prim.impl.vector.pointer import Pointer
 from prim.impl.vector.value import Value, ValueLike, count_zeros, maximum, minimum, where
@@ -39,17 +39,17 @@ class Place(NamedTuple):
     group: Value
     block: Value
 
-    def wish_for_rows(self, call: Call, wishes: Wishes, *names: str) -> None:
+    def prefetch_rows(self, call: Call, prefetches: PrefetchQueue, *names: str) -> None:
         """Of tensors with a row for each query. Those of several heads lie too scattered."""
         first = self.block * BLOCK
         rows = where(self.group == 1, minimum(call.queries - first, BLOCK), 0)
         for name in names:
             matrix = call.matrix(name, self.sequence, self.first_head)
-            wishes.add(matrix.starting_at(first), rows, call.tensors[name].extent(COLUMNS))
+            prefetches.add(matrix.starting_at(first), rows, call.tensors[name].extent(COLUMNS))
 
-    def wish_for_first_keys(self, call: Call, wishes: Wishes) -> None:
+    def prefetch_first_keys(self, call: Call, prefetches: PrefetchQueue) -> None:
         keys = call.matrix("key", self.sequence, self.first_head // call.group)
-        wishes.add(keys, minimum(call.keys, BLOCK), call.head_size)
+        prefetches.add(keys, minimum(call.keys, BLOCK), call.head_size)
 
 
 class Queries:
@@ -73,11 +73,16 @@ class Queries:
         self.end_key = call.new_table(DataType.s32)
         length = call.length(sequence)
         offset = call.query_offset(length)
+        query = Var(self._first_row // group)
+        head = Var(self._first_row % group)
         for row in loop(0, self.padded):
-            number = self._first_row + minimum(row, self.count - 1)
-            self.query[row] = number // group
-            self.head[row] = first_head + number % group
-            position = number // group + offset
+            self.query[row] = query.value
+            self.head[row] = first_head + head.value
+            position = query.value + offset
+            with when(row < self.count - 1):  # counting on is much quicker than dividing
+                is_last_head = head.value == group - 1
+                query.value += is_last_head.to(I64)
+                head.value = where(is_last_head, 0, head.value + 1)
             self.first_key[row] = minimum(maximum(position - call.left, 0), length)
             self.end_key[row] = minimum(maximum(position + call.right + 1, 0), length)
 

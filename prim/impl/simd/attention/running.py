@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from prim.impl.simd.attention.dropout import Dropout
 from prim.impl.simd.attention.scores import Scores
+from prim.impl.tiles.copies import store_rows
 from prim.impl.tiles.matrix import Matrix
-from prim.impl.tiles.packing import store_rows
 from prim.impl.vector.control import Var, loop, when
 from prim.impl.vector.maths import exp_nonpositive, log
 from prim.impl.vector.pointer import Pointer
@@ -15,9 +15,9 @@ _BLOCKS_PER_CARRY = 32
 
 
 class RunningSoftmax:
-    """For each query: the largest score so far, `top`, and two sums of exp(score - top).
+    """For each query: the largest score so far, and two sums of exp(score - row_max).
 
-    `sums` weighs the values by those, and is laid out as the scores are. `total` is their sum. So
+    `sums` weighs the values by those, and is laid out as the scores are. `row_sum` is their sum. So
     that the error does not grow with the keys, both move to a second level every so often, and only
     the rounding error of that addition stays behind.
     """
@@ -27,13 +27,13 @@ class RunningSoftmax:
         self._scores = scores
         self._queries = scores.queries
         self.dropout = Dropout(call, scores.queries) if call.options.has_dropout else None
-        self.top, self.total, self._carried_top, self._carried_total = (
+        self.row_max, self.row_sum, self._carried_max, self._carried_sum = (
             call.new_table() for _ in range(4)
         )
-        self.shrink = call.new_table()
-        """What the latest rise of `top` multiplies the older sums by."""
+        self.rescale = call.new_table()
+        """What the latest rise of `row_max` multiplies the older sums by."""
         self.sums = call.new_tile(columns)
-        self._carried_sums = call.new_tile(columns)
+        self._carried_results = call.new_tile(columns)
         self._blocks = Var(0)
         self.reset()
 
@@ -42,8 +42,8 @@ class RunningSoftmax:
 
     def reset(self) -> None:
         for query in self._vectors_of_queries():
-            self.top.store(query, self._call.lowest)
-            self.total.store(query, 0.0)
+            self.row_max.store(query, self._call.lowest)
+            self.row_sum.store(query, 0.0)
         for cell in self._scores.cells(self._call.value_size):
             cell.of(self.sums).store(0, 0.0)
 
@@ -59,38 +59,38 @@ class RunningSoftmax:
     def _carry(self, is_last: bool) -> None:
         has_carried = self._blocks.value > (0 if is_last else _BLOCKS_PER_CARRY)
 
-        def add(recent: Pointer, carried: Pointer, shrink: Value) -> None:
-            older = where(has_carried, carried.load() * shrink, 0.0)
+        def add(recent: Pointer, carried: Pointer, rescale: Value) -> None:
+            older = where(has_carried, carried.load() * rescale, 0.0)
             both = older + recent.load()
             lost = recent.load() - (both - older)
             carried.store(0, both)
             recent.store(0, both if is_last else where(is_nan(lost), 0.0, lost))
 
         for query in self._vectors_of_queries():
-            shrink = exp_nonpositive(self._carried_top.load(query) - self.top.load(query))
-            self.shrink.store(query, shrink)
-            self._carried_top.store(query, self.top.load(query))
-            add(self.total + query, self._carried_total + query, shrink)
+            rescale = exp_nonpositive(self._carried_max.load(query) - self.row_max.load(query))
+            self.rescale.store(query, rescale)
+            self._carried_max.store(query, self.row_max.load(query))
+            add(self.row_sum + query, self._carried_sum + query, rescale)
         for cell in self._scores.cells(self._call.value_size):
-            add(cell.of(self.sums), cell.of(self._carried_sums), cell.of_query(self.shrink))
+            add(cell.of(self.sums), cell.of(self._carried_results), cell.of_query(self.rescale))
 
     def write_results(self, sums: Matrix) -> None:
         """`sums` has a row for each query."""
         call, queries = self._call, self._queries
         sinks = queries.gather("sinks") if "sinks" in call.tensors else None
-        factors, logsumexps = self.shrink, self.top
+        factors, logsumexps = self.rescale, self.row_max
         for query in self._vectors_of_queries():
-            top, total = self.top.load(query), self.total.load(query)
+            row_max, total = self.row_max.load(query), self.row_sum.load(query)
             factor = total.like(self.dropout.gain if self.dropout else 1.0)
             if sinks:
                 sink = sinks.load(query)
-                old_top, top = top, maximum(sink, top)
-                shrink = exp_nonpositive(old_top - top)
-                factor *= shrink
-                total = total * shrink + exp_nonpositive(sink - top)
+                old_max, row_max = row_max, maximum(sink, row_max)
+                rescale = exp_nonpositive(old_max - row_max)
+                factor *= rescale
+                total = total * rescale + exp_nonpositive(sink - row_max)
             factors.store(query, where(total == 0.0, 0.0, factor / total))
             if "logsumexp" in call.tensors:
-                logsumexps.store(query, top + log(total))
+                logsumexps.store(query, row_max + log(total))
         store_rows(
             sums, queries.rows_of("dst"), queries.count, call.value_size, factors.__getitem__
         )

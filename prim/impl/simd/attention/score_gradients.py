@@ -7,21 +7,16 @@ from typing import NamedTuple
 from prim.desc.ops.attention.options import COARSE_LOGSUMEXP
 from prim.impl.simd.attention.call import Call
 from prim.impl.simd.attention.dropout import Dropout
+from prim.impl.simd.attention.factors import KeyFactors, as_columns
 from prim.impl.simd.attention.queries import Keys, Queries
-from prim.impl.simd.attention.scores import (
-    KEYS_AT_ONCE,
-    QueriesAcross,
-    as_columns,
-    key_rows,
-    rows_at_once,
-)
-from prim.impl.tiles.product import Size, multiply, store_to
+from prim.impl.simd.attention.scores import KEYS_AT_ONCE, QueriesAcross, rows_at_once
+from prim.impl.tiles.product import Size, Store
 from prim.impl.vector.control import Var, loop, when
 from prim.impl.vector.lanes import sum_lanes
 from prim.impl.vector.maths import exp_nonpositive
 from prim.impl.vector.pointer import Pointer
 from prim.impl.vector.sweep import sweep
-from prim.impl.vector.value import Value, maximum, minimum, muladd, where
+from prim.impl.vector.value import Value, maximum, muladd, where
 
 
 class Step(NamedTuple):
@@ -31,7 +26,7 @@ class Step(NamedTuple):
     query: Value
     weights: Value
     """The probabilities after dropout."""
-    of_scores: Value
+    diff_scores: Value
     """The gradient after the softcap, which is also the mask's."""
 
 
@@ -41,11 +36,6 @@ def mean_gradient(call: Call, dst: Pointer, diff_dst: Pointer) -> Value:
     for column, count in sweep(call.vector, call.value_size):
         total.value = muladd(dst.load(column, count), diff_dst.load(column, count), total.value)
     return sum_lanes(total.value).lane(0)
-
-
-def probability(score: Value, logsumexp: Value) -> Value:
-    # The forward pass may have rounded the score differently.
-    return exp_nonpositive(minimum(0.0, score - logsumexp))
 
 
 def _is_coarse(logsumexp: Value) -> Value:
@@ -60,8 +50,7 @@ class ScoreGradients:
         self._queries = queries
         self.scores = QueriesAcross(call, queries, keeps_slopes=True)
         self._dropout = Dropout(call, queries) if call.options.has_dropout else None
-        self._values = queries.matrix_of("value")
-        self._value_tile = call.new_tile(call.value_size)
+        self._values = KeyFactors(call, queries, "value", call.new_tile(call.value_size))
         self.tile = call.new_tile()
         """The gradient of the probabilities after dropout."""
         dst, diff_dst = queries.rows_of("dst"), queries.rows_of("diff_dst")
@@ -99,36 +88,40 @@ class ScoreGradients:
                 new_max = self.scores.maximum(keys, query, old_max)
                 total = Var(row_sum.load(query) * exp_nonpositive(old_max - new_max))
                 for key in loop(0, keys.count):
-                    total.value += exp_nonpositive(self.scores.tile.at(key).load(query) - new_max)
+                    scores = self.scores.scaled(self.scores.tile.at(key).load(query))
+                    total.value += exp_nonpositive(scores - new_max)
                 row_max.store(query, new_max)
                 row_sum.store(query, total.value)
         for query in loop(0, queries.count, call.vector.lanes):
-            logsumexp, total = self._offsets.load(query), row_sum.load(query)
-            is_replaced = _is_coarse(logsumexp) & (total > 0.0)
+            logsumexp, sums = self._offsets.load(query), row_sum.load(query)
+            is_replaced = _is_coarse(logsumexp) & (sums > 0.0)
             self._offsets.store(query, where(is_replaced, row_max.load(query), logsumexp))
-            self._factors.store(query, where(is_replaced, 1.0 / total, 1.0))
+            self._factors.store(query, where(is_replaced, 1.0 / sums, 1.0))
 
     def steps(self, keys: Keys) -> Iterator[Step]:
         """Loop over the tile. Both values are 0 beyond the last key and the last query."""
         call, queries = self._call, self._queries
         self.scores.compute(keys)
-        multiply(
-            key_rows(call, self._values, keys, call.value_size, self._value_tile),
+        call.multiplier.multiply(
+            self._values.rows(keys),
             self._diff_dst_columns,
-            Size(keys.count, queries.count, call.packing.depth(call.value_size)),
-            store_to(self.tile),
-            self.scores.wishes,
+            Size(keys.count, queries.count, call.value_size),
+            Store(self.tile),
+            self.scores.prefetches,
         )
         for query in loop(0, queries.count, call.vector.lanes):
             offset, factor = self._offsets.load(query), self._factors.load(query)
             mean = self._means.load(query)
-            for key in loop(0, keys.count, KEYS_AT_ONCE):
-                plain = probability(rows_at_once(self.scores.tile, key, query), offset) * factor
+            # The forward pass may have rounded a score differently, so it may pass the offset.
+            for key, unnormalised in self.scores.exponentials(
+                keys, query, offset, is_bounded=False
+            ):
+                plain = unnormalised * factor
                 weights = plain
-                of_weights = rows_at_once(self.tile, key, query)
+                diff_weights = rows_at_once(self.tile, key, query)
                 if self._dropout:
                     is_kept = self._dropout.keeps_of_keys(keys.start + key, KEYS_AT_ONCE, query)
                     weights = where(is_kept, plain * self._dropout.gain, 0.0)
-                    of_weights = where(is_kept, of_weights * self._dropout.gain, 0.0)
-                of_scores = where(plain == 0.0, 0.0, plain * (of_weights - mean))
-                yield Step(key, query, weights, of_scores)
+                    diff_weights = where(is_kept, diff_weights * self._dropout.gain, 0.0)
+                diff_scores = where(plain == 0.0, 0.0, plain * (diff_weights - mean))
+                yield Step(key, query, weights, diff_scores)

@@ -6,27 +6,25 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from prim.impl.simd.attention.call import Call
+from prim.impl.simd.attention.factors import KeyFactors, as_columns
 from prim.impl.simd.attention.mask import load_bias
 from prim.impl.simd.attention.queries import Keys, Queries
+from prim.impl.tiles.copies import transpose
 from prim.impl.tiles.matrix import Matrix, rounded_up
-from prim.impl.tiles.packing import read_down, transpose
-from prim.impl.tiles.prefetch import Streaming, Wishes
-from prim.impl.tiles.product import (
-    Size,
-    multiply,
-    multiply_by_transpose,
-    passes_of_few_rows,
-    store_to,
-)
+from prim.impl.tiles.prefetch import PrefetchQueue, Streaming
+from prim.impl.tiles.product import Size, Store
 from prim.impl.vector.control import Var, loop, when
 from prim.impl.vector.emitter import I32
-from prim.impl.vector.lanes import constants, pairwise
-from prim.impl.vector.maths import tanh
+from prim.impl.vector.lanes import any_lane, constants, pairwise
+from prim.impl.vector.maths import LN2, exp2, exp_nonpositive, tanh
 from prim.impl.vector.pointer import Pointer
 from prim.impl.vector.value import Value, minimum, muladd, quick_maximum, where
 
 KEYS_AT_ONCE = 4
 """With the queries across the lanes, a step takes so many keys."""
+_LEAST_PENDING_SCALE = 1e-30
+_LARGEST_FUSED_OFFSET = 1024.0
+"""Up to here, subtracting it in the exponential's multiply-add costs less than 2^-13."""
 
 
 class Cell(NamedTuple):
@@ -52,8 +50,8 @@ class Scores:
         self.tile = call.new_tile()
         self.slopes = call.new_tile() if keeps_slopes and call.options.has_softcap else None
         """The softcap's derivative at each score."""
-        self._key_matrix = queries.matrix_of("key")
         self._key_tile = call.new_tile(call.head_size)
+        self._keys = KeyFactors(call, queries, "key", self._key_tile)
         self._bias_tile = call.new_tile() if "mask" in call.tensors else self.tile
         self.query_rows = call.packing.pack_along(
             queries.rows_of("query"),
@@ -61,9 +59,11 @@ class Scores:
             queries.padded,
             call.head_size,
         )
-        self._factor = call.scale
+        self._scale = call.scale
         if call.options.has_softcap:
-            self._factor = call.scale / call.number("softcap").to(call.scale.element)
+            self._scale = call.scale / call.number("softcap").to(call.scale.element)
+        self._pending_scale = Var(self._scale) if call.multiplier.uses_tile_registers else None
+        """What the tile has yet to be multiplied by, if the product does not do that."""
 
     def cells(self, others: Value) -> Iterator[Cell]:
         """Loop over a tile that is laid out as this one, and has so many keys or other entries."""
@@ -93,20 +93,37 @@ class Scores:
         with when(self._is_cut(keys)):
             self._hide_by_position(keys)
 
+    def scaled(self, values: Value) -> Value:
+        """The scores that some of the tile's values stand for."""
+        return values if self._pending_scale is None else values * self._pending_scale.value
+
+    def _update(self, keys: Keys, new_scores: Callable[[Cell, Value], Value]) -> None:
+        """One pass over the scores, which also applies any pending scale."""
+        for cell in self.cells(keys.count):
+            place = cell.of(self.tile)
+            place.store(0, new_scores(cell, self.scaled(place.load())))
+        if self._pending_scale:
+            self._pending_scale.value = self._scale.like(1.0)
+
     def _cap(self, keys: Keys) -> None:
         softcap = self.call.number("softcap")
-        for cell in self.cells(keys.count):
-            squashed = tanh(cell.of(self.tile).load())
-            cell.of(self.tile).store(0, squashed * softcap)
+
+        def capped(cell: Cell, scores: Value) -> Value:
+            squashed = tanh(scores)
             if self.slopes:
                 cell.of(self.slopes).store(0, muladd(squashed, -squashed, 1.0))
+            return squashed * softcap
+
+        self._update(keys, capped)
 
     def _add_mask(self, keys: Keys) -> None:
         biases = self._bias(keys)
-        for cell in self.cells(keys.count):
+
+        def masked(cell: Cell, scores: Value) -> Value:
             bias = cell.of(biases).load()
-            masked = where(bias == -math.inf, bias, cell.of(self.tile).load() + bias)
-            cell.of(self.tile).store(0, masked)
+            return where(bias == -math.inf, bias, scores + bias)
+
+        self._update(keys, masked)
 
     def _hide_by_position(self, keys: Keys) -> None:
         start, count = keys.start.to(I32), keys.count.to(I32)
@@ -117,30 +134,6 @@ class Scores:
             cell.of(self.tile).store(0, where(is_visible, cell.of(self.tile).load(), -math.inf))
 
 
-def key_rows(call: Call, matrix: Matrix, keys: Keys, size: Value, tile: Matrix) -> Matrix:
-    """Some keys or values, as the factor whose single elements are read; a copy if need be."""
-    block = matrix.starting_at(keys.start)
-    is_readable = block.first.data_type is call.options.real or call.options.in_pairs
-    if is_readable and block.has_contiguous_rows:
-        return call.packing.words(block)
-    return call.packing.pack_along(block.at, tile, keys.count, size)
-
-
-def key_columns(call: Call, matrix: Matrix, keys: Keys, size: Value, tile: Matrix) -> Matrix:
-    """As `key_rows`, but transposed, for a product that sums over the keys."""
-    if not call.options.in_pairs:
-        return read_down(key_rows(call, matrix, keys, size, tile), tile, keys.count, size)
-    block = matrix.starting_at(keys.start)
-    return call.packing.pack_down(block.at, tile, keys.count, size).transposed()
-
-
-def as_columns(call: Call, rows: Matrix, queries: Queries, size: Value) -> Matrix:
-    """A new tile with the queries across the lanes, from one that `pack_along` has filled."""
-    columns = call.packing.words(call.new_tile())
-    transpose(rows, columns, queries.count, call.packing.depth(size))
-    return columns
-
-
 class QueriesAcross(Scores):
     """A row of the tile is a key. So no sum or maximum over the keys crosses the lanes."""
 
@@ -148,7 +141,7 @@ class QueriesAcross(Scores):
         super().__init__(call, queries, keeps_slopes)
         self._query_columns = as_columns(call, self.query_rows, queries, call.head_size)
         self._value_matrix = queries.matrix_of("value")
-        self.wishes = Wishes()
+        self.prefetches = PrefetchQueue()
         """What this block's products prefetch."""
         self._bias_columns = call.new_tile() if "mask" in call.tensors else self.tile
 
@@ -159,20 +152,59 @@ class QueriesAcross(Scores):
 
     def maximum(self, keys: Keys, query: Value, earlier: Value) -> Value:
         """For a vector of queries: the largest of their scores here, and of the `earlier` ones."""
-        maxima = Var(Value.join([earlier] * KEYS_AT_ONCE))
+        maxima = Var(self.call.vector.full(-math.inf, KEYS_AT_ONCE))
         for key in loop(0, keys.count, KEYS_AT_ONCE):
             maxima.value = quick_maximum(maxima.value, rows_at_once(self.tile, key, query))
-        return pairwise(quick_maximum, maxima.value.split())
+        return quick_maximum(earlier, self.scaled(pairwise(quick_maximum, maxima.value.split())))
+
+    def exponentials(
+        self, keys: Keys, query: Value, offset: Value, *, is_bounded: bool
+    ) -> Iterator[tuple[Value, Value]]:
+        """Loop over steps of keys, each with exp(score - offset) for a vector of queries.
+
+        Unless the scores are known to be `is_bounded` by the offset, the results are capped at 1.
+        """
+
+        def capped(exponents: Value) -> Value:
+            return exponents if is_bounded else minimum(0.0, exponents)
+
+        if self._pending_scale is None:
+            for key in loop(0, keys.count, KEYS_AT_ONCE):
+                yield key, exp_nonpositive(capped(rows_at_once(self.tile, key, query) - offset))
+            return
+        # Beside such fast products each instruction here counts. So one multiply-add applies the
+        # scale, the offset and the change of base, unless the offset is too large for that.
+        slope = Var(self._pending_scale.value)
+        intercept = Var(-offset)
+        with when(any_lane(abs(offset) > _LARGEST_FUSED_OFFSET), likely=False):
+            for key in loop(0, keys.count):
+                place = self.tile.at(key, query)
+                place.store(0, self.scaled(place.load()) - offset)
+            slope.value = slope.value.like(1.0)
+            intercept.value = offset.zeros()
+        terms = slope.value * (1 / LN2), intercept.value * (1 / LN2)
+        for key in loop(0, keys.count, KEYS_AT_ONCE):
+            exponents = capped(muladd(rows_at_once(self.tile, key, query), *terms))
+            yield key, exp2(exponents, is_for_bf16=self.call.options.has_only_bf16_results)
 
     def _multiply(self, keys: Keys) -> None:
         call = self.call
-        self.key_rows = key_rows(call, self._key_matrix, keys, call.head_size, self._key_tile)
-        size = Size(keys.count, self.queries.count, call.packing.depth(call.head_size))
-        next_keys = self._key_matrix.starting_at(keys.start + keys.count)
-        self.wishes.add(next_keys, keys.following, call.head_size)
-        self.wishes.add(self._value_matrix.starting_at(keys.start), keys.count, call.value_size)
-        finish = store_to(self.tile, self._factor)
-        multiply(self.key_rows, self._query_columns, size, finish, self.wishes)
+        self.key_rows = self._keys.rows(keys)
+        next_keys = self._keys.matrix.starting_at(keys.start + keys.count)
+        self.prefetches.add(next_keys, keys.following, call.head_size)
+        self.prefetches.add(self._value_matrix.starting_at(keys.start), keys.count, call.value_size)
+        call.multiplier.multiply(
+            self.key_rows,
+            self._query_columns,
+            Size(keys.count, self.queries.count, call.head_size),
+            Store(self.tile, None if self._pending_scale else self._scale),
+            self.prefetches,
+        )
+        if self._pending_scale:
+            self._pending_scale.value = self._scale
+            # Only a positive scale keeps the order of the scores, and keeps -inf as it is.
+            with when(self._scale < _LEAST_PENDING_SCALE, likely=False):
+                self._update(keys, lambda _, scores: scores)
         spare_rows = rounded_up(keys.count, KEYS_AT_ONCE) - keys.count
         self.tile.starting_at(keys.count).fill(-math.inf, spare_rows, self.queries.count)
 
@@ -182,13 +214,18 @@ class QueriesAcross(Scores):
         return self._bias_columns
 
 
-def rows_at_once(tile: Matrix, first: Value, column: Value, count: int = KEYS_AT_ONCE) -> Value:
-    """One vector from each of some rows, as the parts of a value."""
-    return Value.join(tile.at(first + line, column).load() for line in range(count))
+def rows_at_once(tile: Matrix, first: Value, column: Value) -> Value:
+    """One vector from each of a step's rows, as the parts of a value."""
+    return Value.join(tile.at(first + line, column).load() for line in range(KEYS_AT_ONCE))
 
 
 class KeysAcross(Scores):
     """A row of the tile is a query. The lanes after the last key are hidden."""
+
+    def __init__(self, call: Call, queries: Queries) -> None:
+        super().__init__(call, queries)
+        if call.multiplier.uses_tile_registers:
+            self._query_columns = as_columns(call, self.query_rows, queries, call.head_size)
 
     def cells(self, others: Value) -> Iterator[Cell]:
         lanes = self.call.vector.lanes
@@ -199,16 +236,26 @@ class KeysAcross(Scores):
 
     def _multiply(self, keys: Keys) -> None:
         call = self.call
-        block = self._key_matrix.starting_at(keys.start)
+        block = self._keys.matrix.starting_at(keys.start)
+        passes = call.multiplier.passes(self.queries.count)
+        following = Streaming(block.starting_at(keys.count), call.head_size, passes)
+        if self._pending_scale:
+            # Only the first factor can be read in place, and the scores are less to transpose.
+            by_key = call.new_tile()
+            size = Size(keys.count, self.queries.count, call.head_size)
+            factors = self._keys.rows(keys), self._query_columns
+            call.multiplier.multiply(*factors, size, Store(by_key), following)
+            transpose(by_key, self.tile, keys.count, self.queries.count)
+            self._pending_scale.value = self._scale
+            self._update(keys, lambda _, scores: scores)
+            return
         if call.options.has_whole_vectors and block.has_contiguous_rows:
             key_rows = call.packing.words(block)
         else:
             key_rows = call.packing.pack_along(block.at, self._key_tile, keys.count, call.head_size)
-        size = Size(self.queries.count, keys.count, call.packing.depth(call.head_size))
-        passes = passes_of_few_rows(self.queries.count)
-        following = Streaming(block.starting_at(keys.count), call.head_size, passes)
-        finish = store_to(self.tile, self._factor)
-        multiply_by_transpose(self.query_rows, key_rows, size, finish, following)
+        size = Size(self.queries.count, keys.count, call.head_size)
+        target = Store(self.tile, self._scale)
+        call.multiplier.multiply_by_transpose(self.query_rows, key_rows, size, target, following)
 
     def _bias(self, keys: Keys) -> Matrix:
         return self._bias_rows(keys, self.queries.count)

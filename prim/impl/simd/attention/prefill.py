@@ -5,11 +5,12 @@ import operator
 from prim.impl.compiler.frame import Frame
 from prim.impl.compiler.kernel import Kernel
 from prim.impl.simd.attention.call import BLOCK, HEADS, Call, Options
+from prim.impl.simd.attention.factors import KeyFactors
 from prim.impl.simd.attention.queries import Keys, Place, Queries
 from prim.impl.simd.attention.running import RunningSoftmax
-from prim.impl.simd.attention.scores import KEYS_AT_ONCE, QueriesAcross, key_columns, rows_at_once
-from prim.impl.tiles.packing import transpose
-from prim.impl.tiles.product import Size, add_to, multiply
+from prim.impl.simd.attention.scores import KEYS_AT_ONCE, QueriesAcross
+from prim.impl.tiles.copies import transpose
+from prim.impl.tiles.product import Add, Size
 from prim.impl.tiles.sharing import share_tasks
 from prim.impl.tiles.tensor import ROWS
 from prim.impl.vector.control import Var, loop
@@ -24,8 +25,10 @@ TILES = 9
 def attend(frame: Frame, options: Options) -> None:
     call = Call(frame, options, TILES)
     tasks = call.sequences.volume() * call.kv_heads * call.query_blocks
-    for task in share_tasks(tasks, frame.worker, call.workers, call.counter):
-        _attend_block(call, _place_of(call, task), _place_of(call, minimum(task + 1, tasks - 1)))
+    with call.multiplier.session():
+        for task in share_tasks(tasks, frame.worker, call.workers, call.counter):
+            next_task = minimum(task + 1, tasks - 1)
+            _attend_block(call, _place_of(call, task), _place_of(call, next_task))
 
 
 def _place_of(call: Call, task: Value) -> Place:
@@ -46,21 +49,21 @@ def _place_of(call: Call, task: Value) -> Place:
 def _attend_block(call: Call, place: Place, next_place: Place) -> None:
     queries = Queries(call, place)
     scores = QueriesAcross(call, queries)
-    next_place.wish_for_first_keys(call, scores.wishes)
-    next_place.wish_for_rows(call, scores.wishes, "query")
-    place.wish_for_rows(call, scores.wishes, "dst")
+    next_place.prefetch_first_keys(call, scores.prefetches)
+    next_place.prefetch_rows(call, scores.prefetches, "query")
+    place.prefetch_rows(call, scores.prefetches, "dst")
     softmax = RunningSoftmax(scores, BLOCK)
-    values = queries.matrix_of("value")
     value_tile = call.new_tile(call.value_size)
+    values = KeyFactors(call, queries, "value", value_tile)
     for keys in queries.key_blocks():
         scores.compute(keys)
         _exponentiate(scores, softmax, keys)
-        multiply(
-            key_columns(call, values, keys, call.value_size, value_tile),
+        call.multiplier.multiply(
+            values.columns(keys),
             call.packing.words(scores.tile),
-            Size(call.value_size, queries.count, call.packing.depth(keys.count)),
-            add_to(softmax.sums, lambda _, query, parts: softmax.shrink.load(query, parts=parts)),
-            scores.wishes,
+            Size(call.value_size, queries.count, keys.count),
+            Add(softmax.sums, column_factors=softmax.rescale),
+            scores.prefetches,
         )
         softmax.end_block()
     softmax.end_keys()
@@ -69,20 +72,20 @@ def _attend_block(call: Call, place: Place, next_place: Place) -> None:
 
 
 def _exponentiate(scores: QueriesAcross, softmax: RunningSoftmax, keys: Keys) -> None:
-    """Replace the scores by exp(score - top), as the second product's factor."""
+    """Replace the scores by exp(score - row_max), as the second product's factor."""
     call = scores.call
     for query in loop(0, scores.queries.count, call.vector.lanes):
-        old_top = softmax.top.load(query)
-        top = scores.maximum(keys, query, old_top)
-        total = Var(top.zeros())
-        for key in loop(0, keys.count, KEYS_AT_ONCE):
-            weights = exp_nonpositive(rows_at_once(scores.tile, key, query) - top)
+        old_max = softmax.row_max.load(query)
+        row_max = scores.maximum(keys, query, old_max)
+        total = Var(row_max.zeros())
+        for key, weights in scores.exponentials(keys, query, row_max, is_bounded=True):
             total.value += pairwise(operator.add, weights.split())
             if softmax.dropout:
                 is_kept = softmax.dropout.keeps_of_keys(keys.start + key, KEYS_AT_ONCE, query)
                 weights = where(is_kept, weights, 0.0)
             call.packing.store_down(scores.tile, key, query, weights)
-        shrink = exp_nonpositive(old_top - top)
-        softmax.top.store(query, top)
-        softmax.shrink.store(query, shrink)
-        softmax.total.store(query, muladd(softmax.total.load(query), shrink, total.value))
+        rescale = exp_nonpositive(old_max - row_max)
+        softmax.row_max.store(query, row_max)
+        softmax.rescale.store(query, rescale)
+        softmax.row_sum.store(query, muladd(softmax.row_sum.load(query), rescale, total.value))
+    call.packing.pad_down(scores.tile, keys.count, scores.queries.count)

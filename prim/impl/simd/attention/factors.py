@@ -1,0 +1,57 @@
+"""Queries, keys and values as the factors of products."""
+
+from prim.impl.simd.attention.call import BLOCK, Call
+from prim.impl.simd.attention.queries import Keys, Queries
+from prim.impl.tiles.copies import transpose
+from prim.impl.tiles.matrix import Matrix, pieces
+from prim.impl.tiles.tensor import COLUMNS
+from prim.impl.tiles.tile_cache import TileCache
+from prim.impl.vector.value import Value
+
+
+def as_columns(call: Call, rows: Matrix, queries: Queries, size: Value) -> Matrix:
+    """A new tile with the queries across the lanes, from one that `pack_along` has filled."""
+    columns = call.packing.words(call.new_tile())
+    transpose(rows, columns, queries.count, call.packing.depth(size))
+    return columns
+
+
+class KeyFactors:
+    """Blocks of one head of "key" or "value", as first factors."""
+
+    def __init__(self, call: Call, queries: Queries, name: str, tile: Matrix) -> None:
+        """A factor that cannot be read in place is copied to `tile`."""
+        self._call = call
+        self._head = queries.kv_head
+        self.matrix = queries.matrix_of(name)
+        self._size = call.tensors[name].extent(COLUMNS)
+        self._tile = tile
+
+    def rows(self, keys: Keys) -> Matrix:
+        """For a product that sums over the head size."""
+        block = self.matrix.starting_at(keys.start)
+        return self._call.packing.as_first_factor(block, self._tile, keys.count, self._size)
+
+    def columns(self, keys: Keys, rows: Matrix | None = None) -> Matrix:
+        """For a product that sums over the keys. Their `rows`, if at hand, are quicker to read."""
+        call, packing = self._call, self._call.packing
+        block = self.matrix.starting_at(keys.start)
+        source = block if rows is None else packing.numbers(rows)
+
+        def pack(tile: Matrix) -> Matrix:
+            return packing.transposed(source, tile, keys.count, self._size)
+
+        if not call.multiplier.uses_tile_registers:
+            return pack(self._tile)
+        number = self._head * pieces(call.keys, BLOCK) + keys.block
+        return _cache(call).get(number, block, keys.count, pack)
+
+
+def _cache(call: Call) -> TileCache:
+    slots = call.frame.integer("transposes")
+
+    def tile_of(slot: Value) -> Matrix:
+        first = call.scratch("transposes", call.frame.worker * slots + slot)
+        return call.packing.words(Matrix.dense(first, BLOCK // 2))
+
+    return TileCache(slots, tile_of)
