@@ -29,10 +29,7 @@ hypothesis_settings.load_profile("seeded")
 def _with_marks(tier):
     if tier == available_tiers()[-1]:
         return tier
-    # It differs from the tier above only in its bf16 store, which is that of avx2.
-    return pytest.param(
-        tier, marks=pytest.mark.slow if tier == "avx512_core" else pytest.mark.thorough
-    )
+    return pytest.param(tier, marks=pytest.mark.thorough)
 
 
 _BEST_TIER_FIRST = [_with_marks(tier) for tier in TIERS]

@@ -16,7 +16,7 @@ from prim.impl.vector import x86
 from prim.impl.vector.value import Value
 
 _TIER = os.environ["BOCHS_TIER"]
-_MODEL = {"avx512_core": "skylake-avx512", "avx512_core_bf16": "sapphirerapids"}[_TIER]
+_MODEL = "skylake-avx512" if _TIER == "avx512_core" else "sapphirerapids"
 _machine = Machine(_MODEL)
 _interpreter = target.interpreter()
 _load_natively = target.load
@@ -53,7 +53,9 @@ def _to_bfloat16_singly(x: Value) -> Value:
 
 target.interpreter = lambda: (*_interpreter, "in Bochs")  # keeps its kernels apart in the cache
 x86.to_bfloat16 = _to_bfloat16_singly
-isa.host = lambda: (_MODEL, frozenset(TIERS[_TIER].features))
+# With AMD's mark, the bf16 tier multiplies pairs. Without it, its attention is avx512_core's.
+isa.host = lambda: (_MODEL, frozenset({*TIERS[_TIER].features, "sse4a"}))
+isa.request_tiles = lambda: None
 target.load = _load
 launcher.builtin = _emulated_builtin
 parallel._team_size = lambda stage, threads: 1  # one CPU takes the threads' shares in turn

@@ -7,12 +7,15 @@ import ctypes
 import importlib
 import mmap
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import threading
 from pathlib import Path
 from typing import Any, NoReturn
+
+import tile_emulator
 
 _PAGE = 1 << 12
 _GIGABYTE = 1 << 30
@@ -23,6 +26,19 @@ _HUGE = 0xC0
 _CR4_VECTOR_STATE = 1 << 9 | 1 << 10 | 1 << 18
 _XCR0_UP_TO_AVX512 = 0xE7
 _UNDEFINED_INSTRUCTION = b"\x0f\x0b"
+_AMX_OPCODE = re.compile(rb"\xc4..[\x49\x4b\x5c]", re.DOTALL)
+_AMX_LENGTHS = 5, 6, 7, 9, 10
+_REGISTERS = (
+    "rax",
+    "rcx",
+    "rdx",
+    "rbx",
+    "rsp",
+    "rbp",
+    "rsi",
+    "rdi",
+    *(f"r{n}" for n in range(8, 16)),
+)
 
 MODELS = {"skylake-avx512": 26, "sapphirerapids": 30}
 """LLVM's names of CPUs, each with its place in the emulator's list."""
@@ -50,6 +66,16 @@ def exit_without_teardown(status: int) -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)
+
+
+def _emulate_amx(cpu: Any, end: int) -> bool:
+    """This build lacks AMX, and stops after such an instruction. False if it was another."""
+    for start in (end - length for length in _AMX_LENGTHS):
+        if _AMX_OPCODE.match(ctypes.string_at(start, 4)):
+            registers = (ctypes.c_uint64 * 16)(*(getattr(cpu, name) for name in _REGISTERS))
+            cpu.rip = tile_emulator.library.amx_step(start, registers)
+            return True
+    return False
 
 
 class Machine:
@@ -95,12 +121,18 @@ class Machine:
             self._state.rdi = first
             self._state.rsi = second
             self._session.cpu.state = self._state
-            self._ending = None
-            self._session.run([self._hook])
-            exception, stopped_at, result = self._ending
-        if stopped_at != self._return_address + len(_UNDEFINED_INSTRUCTION):
+            exception, stopped_at, result = self._run()
+            returned = self._return_address + len(_UNDEFINED_INSTRUCTION)
+            while stopped_at != returned and _emulate_amx(self._session.cpu, stopped_at):
+                exception, stopped_at, result = self._run()
+        if stopped_at != returned:
             raise RuntimeError(f"the emulated CPU raised exception {exception} at {stopped_at:#x}")
         return result
+
+    def _run(self) -> tuple[int, int, int]:
+        self._ending = None
+        self._session.run([self._hook])
+        return self._ending
 
     def _stop(self, session: Any, _cpu: int, exception: Any, _error_code: int) -> None:
         self._ending = self._ending or (int(exception), session.cpu.rip, session.cpu.rax)
