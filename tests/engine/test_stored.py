@@ -104,6 +104,36 @@ def test_what_0_2_stored():
     assert_is_what_0_2_stored(pickle.loads(STORED_BY_0_2.read_bytes()))
 
 
+@pytest.mark.everywhere
+def test_the_attention_descriptors_that_0_3_stored():
+    query, key = MemoryDesc((2, 4, 5, 8), "bf16"), MemoryDesc((2, 2, 7, 8), "bf16")
+    options = {
+        "scale": 0.25,
+        "mask": MemoryDesc((5, 7), "f32"),
+        "causal": True,
+        "window": (3, 0),
+        "query_offset": 1,
+        "key_lengths": MemoryDesc((2,), "s32"),
+        "softcap": 30,
+        "sinks": MemoryDesc((4,), "f32"),
+        "dropout": 0.1,
+        "seed": 7,
+    }
+    logsumexp = MemoryDesc((2, 4, 5), "f32")
+    expected = {
+        "plain": prim.AttentionForward(query, key, key),
+        "forward": prim.AttentionForward(query, key, key, return_logsumexp=True, **options),
+        "backward": prim.AttentionBackward(
+            query, key, key, query, logsumexp, diff_mask="any", diff_sinks="any", **options
+        ),
+    }
+    stored = pickle.loads((ROOT / "tests/stored/0.3.0-attention.pickle").read_bytes())
+    assert stored == expected
+    for name, desc in stored.items():
+        assert hash(desc) == hash(expected[name])
+        assert prim.Engine().primitive_desc(desc).impl_name.startswith("simd")
+
+
 def test_an_old_pickle_loads_before_prim_is_imported():
     run("-c", "import pickle; pickle.loads(b'cprim.desc.rowwise.descriptor\\n_unpickled\\n.')")
 
