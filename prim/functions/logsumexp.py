@@ -10,7 +10,7 @@ from prim.desc.data_type import arithmetic_type
 from prim.desc.layout.strides import Dims
 from prim.desc.ops.logsumexp import LogSumExp
 from prim.desc.ops.rowwise import vocabulary
-from prim.desc.ops.rowwise.tracing import Symbol
+from prim.desc.ops.rowwise.value_types import RowValue
 from prim.desc.ops.softmax import SoftmaxForward
 from prim.engine.torch_data import is_torch_tensor, mark_written
 from prim.functions.arguments import as_floats, checked_out
@@ -63,7 +63,7 @@ def logsumexp(
     type. Bad arguments raise InvalidArguments before anything is written.
     """
     keepdims = checks.flag("keepdims", keepdims)
-    if isinstance(x, Symbol):
+    if isinstance(x, RowValue):
         return vocabulary.logsumexp(x, axis, keepdims, temperature, mask, out=out is not None)
     arguments = {
         "x": x,

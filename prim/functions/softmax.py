@@ -11,7 +11,7 @@ from prim.desc.data_type import data_type_of
 from prim.desc.errors import InvalidArguments
 from prim.desc.ops.row_options import TEMPERATURE
 from prim.desc.ops.rowwise import vocabulary
-from prim.desc.ops.rowwise.tracing import Symbol
+from prim.desc.ops.rowwise.value_types import RowValue
 from prim.desc.ops.softmax import SoftmaxBackward, SoftmaxForward, checked_temperature
 from prim.functions.arguments import as_floats, as_reals, check_shape, is_per_row, per_row
 from prim.functions.axes import Axis, axes_of
@@ -104,7 +104,7 @@ def log_softmax(
 
 
 def _forward(signature: Signature, arguments: Arguments) -> np.ndarray:
-    if isinstance(arguments["x"], Symbol):
+    if isinstance(arguments["x"], RowValue):
         return _in_row_function(signature is LOG_SOFTMAX, **arguments)
     if is_per_row(temperature := arguments["temperature"]):
         x = as_floats("x", arguments["x"])
@@ -115,8 +115,8 @@ def _forward(signature: Signature, arguments: Arguments) -> np.ndarray:
 
 def _in_row_function(is_log: bool, masked_rows: str, dtype: Any, out: Any, **others: Any) -> Any:
     lacking = {"masked_rows": masked_rows != "nan", "out": out is not None}
-    result = vocabulary.softmax(is_log=is_log, **others, **lacking)
-    return result if dtype is None else result.astype(data_type_of(dtype, "dtype").numpy)
+    dtype = None if dtype is None else data_type_of(dtype, "dtype").numpy
+    return vocabulary.softmax(is_log=is_log, dtype=dtype, **others, **lacking)
 
 
 def softmax_backward(

@@ -34,6 +34,7 @@ def _allowance(pd: Any, name: str, data_type: DataType, expected: np.ndarray) ->
     _, leading = next(flatten(pd.inputs))
     is_double = leading.data_type is DataType.f64
     arithmetic = tolerance.roundings * (1e-12 if is_double and data_type is DataType.f64 else 2e-5)
+    arithmetic += tolerance.last_place
     relative = _PRECISIONS[data_type].last_place + arithmetic
     real = DataType.f64 if is_double else DataType.f32
     tiny = max(_PRECISIONS[data_type].tiny, _PRECISIONS[real].tiny)

@@ -164,7 +164,7 @@ def test_the_length_and_the_type_are_the_calls(best):
     for length in (5, 6, 5):  # a plan would serve both
         x = logits((2, length))
         x[0, 0] = INF
-        assert_close(fused(x), np.minimum(wide(x) / length**0.5, np.finfo(np.float32).max))
+        assert_array_equal(fused(x), np.minimum(x.astype(np.float16) / length**0.5, 65504))
 
 
 @prim.rowwise
@@ -354,6 +354,10 @@ def test_empty_tensors():
         (lambda x: np.sort(x), "np.sort"),
         (lambda x: x.argmax(), r"\.argmax"),
         (lambda x: x.astype(int), "astype"),
+        (lambda x: x.astype(np.longdouble if np.longdouble().itemsize > 8 else complex), "a cast"),
+        (lambda x: np.ones_like(x, dtype=np.int32), "a cast"),
+        (lambda x: np.add(x, x, dtype=np.float16), "dtype"),
+        (lambda x: np.float16(x), "on data|converting data"),
         (lambda x: np.linalg.norm(x, 3), "ord=3"),
         (lambda x: x @ x.sum(), "two rows"),
         (lambda x: prim.softmax(x, causal=True), "causal"),

@@ -166,6 +166,45 @@ def test_ties_and_kinks_are_pytorchs(best):
     check(P.rowwise(kinks), kinks_in_torch, [x.requires_grad_(), y.requires_grad_()], 1e-12)
 
 
+def edges(x, low, high):
+    clipped = np.clip(x, low, high), np.clip(x, low, None), np.clip(x, None, high)
+    return *clipped, np.maximum(x, low), np.minimum(x, high), abs(x), special().xlogy(x, low)
+
+
+def edges_in_torch(x, low, high):
+    clipped = x.clamp(low, high), x.clamp(min=low), x.clamp(max=high)
+    return *clipped, x.maximum(low), x.minimum(high), x.abs(), x.xlogy(low)
+
+
+@pytest.mark.parametrize("number", [0, *map(thorough, range(1, 7))])
+def test_gradients_for_every_order_of_the_arguments(best, number):
+    values = torch.tensor([-np.inf, -1, 0, 1, 2, np.inf, np.nan], dtype=torch.float64)
+    tensors = [each.clone().requires_grad_() for each in torch.cartesian_prod(*[values] * 3).T]
+    found = []
+    for function in (P.rowwise(edges), edges_in_torch):
+        result = function(*tensors)[number]
+        found.append([result, *torch.autograd.grad(result.sum(), tensors, materialize_grads=True)])
+    assert_close(*found, equal_nan=True)
+
+
+def test_a_wider_cast_widens_the_backward_pass(best):
+    @P.rowwise
+    def variance(x):
+        x = x.astype(np.float64)
+        return (x * x).mean() - x.mean() ** 2
+
+    x = (leaves((3, 50))[0].detach() + 1e4).requires_grad_()
+    check(variance, lambda x: x.var(1, correction=0), [x], 1e-6)
+
+
+def test_the_gradient_passes_through_a_narrower_cast(best):
+    x, weight = leaves((3, 50), 50)
+    result = P.rowwise(lambda x, w: x.astype(np.float16) * w)(x, weight)
+    assert torch.equal(result, x.half() * weight)
+    expected = weight.expand(3, 50), x.half().float().sum(0)
+    assert_close(torch.autograd.grad(result.sum(), (x, weight)), expected)
+
+
 def test_masked_logits_get_no_gradient(only):
     keep = torch.tensor([True, False, True, True, False])
     fused = P.rowwise(lambda x, keep: prim.softmax(x, temperature=2, mask=keep))

@@ -73,6 +73,8 @@ class Tolerance(NamedTuple):
     """A multiple of the usual error of the arithmetic. 0 asks for equal values."""
     cancelling: float = 4.0
     """The size of the terms whose error remains when they cancel."""
+    last_place: float = 0.0
+    """That of a narrow type on the way to the output, whose rounding may go either way."""
 
 
 class Problems:

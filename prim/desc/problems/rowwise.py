@@ -10,8 +10,10 @@ import numpy as np
 from prim.desc.data_type import FLOATS, DataType
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.locks import import_late
 from prim.desc.ops.rowwise.definition import Definition
 from prim.desc.ops.rowwise.descriptor import Rowwise, descriptor_class
+from prim.desc.ops.rowwise.program import CASTS, Program
 from prim.desc.pd_state import flatten
 from prim.desc.primitive_desc import Problem
 from prim.desc.problems.base import Problems, Request, Tolerance
@@ -50,6 +52,27 @@ def _masks(definition: Definition, length: int) -> tuple[str, ...]:
                 definition.traced(tuple(types), tuple(definition.flags.values()), length)
                 return names
     return ()
+
+
+# Every implementation gets the same bits from these, given the same arguments.
+_EXACT = (
+    *("tensor", "number", "constant", "length", "spread", "where", "rint", *CASTS),
+    *("add", "subtract", "multiply", "divide", "negative", "positive", "absolute", "square"),
+    *("sqrt", "max", "min", "maximum", "minimum", "clip", "clip_below", "clip_above"),
+)
+
+
+def _uncertain_place(program: Program) -> float:
+    """The last place of the narrowest type to which an inexact value is rounded."""
+    inexact: set[int] = set()
+    largest = 0.0
+    for place, node in enumerate(program.nodes):
+        if not node.is_bool and (node.op not in _EXACT or inexact.intersection(node.arguments)):
+            inexact.add(place)
+            if node.op in CASTS:
+                info = import_late("ml_dtypes").finfo(CASTS[node.op].numpy)
+                largest = max(largest, float(info.eps))
+    return largest
 
 
 class _Problems(Problems, op=Rowwise):
@@ -104,6 +127,7 @@ class _Problems(Problems, op=Rowwise):
 
     def tolerance(self, pd: Any, name: str) -> Tolerance:
         """Nothing is known of the function, so this allows for a sum of a whole row to cancel."""
+        tolerance = Tolerance(roundings=3, last_place=_uncertain_place(pd.op_desc.program))
         if dict(flatten(pd.outputs))[name].ndims == pd.ndims:
-            return Tolerance(roundings=3)
-        return Tolerance(roundings=3, cancelling=4 + pd.axis_size**0.5)
+            return tolerance
+        return tolerance._replace(cancelling=4 + pd.axis_size**0.5)

@@ -19,9 +19,6 @@ class Evaluation:
         for node in program.nodes:
             self.values.append(self._value(node))
 
-    def results(self) -> tuple[Any, ...]:
-        return tuple(self.values[place] for place in self.program.results)
-
     def spread(self, value: Any) -> Any:
         """As a whole row."""
         return np.full_like(next(iter(self._parameters.values())), value)

@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from prim.desc.data_type import DataType
+from prim.desc.ops.rowwise.program import CASTS
 from prim.desc.ops.rowwise.tracing import Symbol
+from prim.desc.rounding import cast
 from prim.impl.programs import vector_functions
 from prim.impl.vector import maths
-from prim.impl.vector.convert import round_even
+from prim.impl.vector.convert import narrow, round_even, widen
 from prim.impl.vector.value import Value, is_nan, maximum_or_nan, minimum_or_nan, sqrt, where
 
 Rule = Callable[..., Any]
@@ -38,6 +41,21 @@ def _same(x: Any, *_: Any) -> Any:
 def _traceable(op: str, on_arrays: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """For a function that NumPy lacks."""
     return lambda x: x.graph.apply(op, x) if isinstance(x, Symbol) else on_arrays(x)
+
+
+def _cast(op: str, to: DataType) -> Operation:
+    """The gradient passes through unrounded. That of a cast to f64 is computed in f64 too."""
+    evaluate = _traceable(op, lambda x: cast(np.asarray(x), to).astype(np.float64))
+    return Operation(
+        evaluate,
+        lambda x: widen(narrow(x, to), to, x.element),
+        ((lambda g, y, x: evaluate(g)) if to is DataType.f64 else _same,),
+        cost={1: 12, 2: 3, 4: 2, 8: 0}[to.itemsize],
+    )
+
+
+def _xlogy(x: Any, y: Any) -> Any:
+    return x * np.where((x == 0) & ((y <= 0) | (y == math.inf)), 0.0, np.log(y))
 
 
 def _of_base(g: Any, y: Any, base: Any, exponent: Any) -> Any:
@@ -75,7 +93,7 @@ OPERATIONS: dict[str, Operation] = {
     ),
     "negative": Operation(np.negative, operator.neg, (lambda g, y, x: -g,)),
     "positive": Operation(_same, _same, (_same,)),
-    "absolute": Operation(np.abs, abs, (lambda g, y, x: g * np.sign(x),)),
+    "absolute": Operation(np.abs, abs, (lambda g, y, x: g * (1.0 * (x > 0) - (x < 0)),)),
     "square": Operation(np.square, lambda x: x * x, (lambda g, y, x: 2.0 * g * x,)),
     "sqrt": Operation(np.sqrt, sqrt, (lambda g, y, x: 0.5 * g / y,), cost=5),
     # The root in a norm or a standard deviation, whose gradient at 0 is 0.
@@ -92,6 +110,15 @@ OPERATIONS: dict[str, Operation] = {
         np.log2, vector_functions.log2, (lambda g, y, x: g / (x * maths.LN2),), cost=30
     ),
     "log1p": Operation(np.log1p, maths.log1p, (lambda g, y, x: g / (x + 1.0),), cost=20),
+    "xlogy": Operation(
+        _xlogy,
+        vector_functions.xlogy,
+        (
+            lambda g, y, a, b: g * np.where((a == 0) & (b <= 0), 0.0, np.log(b)),
+            lambda g, y, a, b: g * a / b,
+        ),
+        cost=18,
+    ),
     "tanh": Operation(np.tanh, maths.tanh, (lambda g, y, x: g * (1.0 - y * y),), cost=18),
     "erf": Operation(
         _traceable("erf", np.vectorize(math.erf, [float])),
@@ -138,6 +165,17 @@ OPERATIONS: dict[str, Operation] = {
             lambda g, y, x, high: np.where(x > high, g, 0.0),
         ),
     ),
+    # With two bounds, neither gets the gradient of a value below both where they are equal.
+    "clip": Operation(
+        lambda x, low, high: np.minimum(np.maximum(x, low), high),
+        lambda x, low, high: minimum_or_nan(maximum_or_nan(x, low), high),
+        (
+            lambda g, y, x, low, high: np.where((x >= low) & (x <= high), g, 0.0),
+            lambda g, y, x, low, high: np.where((x < low) & (low < high), g, 0.0),
+            lambda g, y, x, low, high: np.where((x > high) | (high < low), g, 0.0),
+        ),
+        cost=2,
+    ),
     "where": Operation(
         np.where,
         where,
@@ -149,6 +187,7 @@ OPERATIONS: dict[str, Operation] = {
         conditions=1,
     ),
     "rint": Operation(np.rint, round_even),
+    **{op: _cast(op, to) for op, to in CASTS.items()},
     "detach": Operation(_same, _same, cost=0),
     # One value in each element of a row. `evaluation` gives it the row's shape.
     "spread": Operation(_same, _same, (_same,), cost=0),

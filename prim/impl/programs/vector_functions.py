@@ -51,6 +51,11 @@ def log2(x: Value) -> Value:
     )
 
 
+def xlogy(x: Value, y: Value) -> Value:
+    """0 where x is, unless y is NaN."""
+    return where((x == 0.0) & (y == y), 0.0, x * maths.log(y))
+
+
 def erf(x: Value) -> Value:
     near_zero = x * maths.polynomial(x * x, _ERF_SERIES[: 7 if x.element == F32 else None])
     return where(abs(x) < 0.5, near_zero, with_sign_of(x, 1.0 - erfc_nonnegative(abs(x))))

@@ -1,4 +1,4 @@
-"""The reference for a row function: the function itself, on one f64 row after another."""
+"""The reference for a row function: the function itself, on one row after another."""
 
 from typing import Any
 
@@ -13,12 +13,13 @@ from prim.desc.ops.rowwise.descriptor import (
     present_program,
     summed_results,
 )
+from prim.desc.ops.rowwise.value_types import tensor_types
 from prim.engine.context import ExecContext
 from prim.engine.memory import Memory
 from prim.engine.registry import register
-from prim.impl.programs.evaluation import Evaluation
 from prim.impl.ref.base import TYPES_AND_LAYOUTS, Reference
 from prim.impl.ref.chunks import Chunk, row_groups
+from prim.impl.ref.typed_rows import TypedValue
 
 
 @register
@@ -65,11 +66,21 @@ class RefRowwise(Reference[RowwisePrimitiveDesc]):
     def _of_row(self, rows: dict[str, np.ndarray]) -> tuple[Any, ...]:
         op = self.pd.op_desc
         numbers = {name: np.float64(number) for name, number in op.numbers().items()}
-        if op.program.reads_types:  # the function itself would see f64, and round at an astype
-            return Evaluation(op.program, rows | numbers).results()
-        tensors = map(rows.get, op.definition.tensors)
-        returned = op.definition.function(*tensors, **numbers, **flags_of(op))
+        given = self._with_types(rows) if op.program.reads_types else rows | numbers
+        tensors = [given.pop(name, None) for name in op.definition.tensors]
+        returned = op.definition.function(*tensors, **given, **flags_of(op))
         return returned if op.program.returns_tuple else (returned,)
+
+    def _with_types(self, rows: dict[str, np.ndarray]) -> dict[str, Any]:
+        """The rows and the numbers. What a cast gives depends on the precision before it."""
+        op = self.pd.op_desc
+        first = op.leader().data_type.numpy
+        types = tensor_types({name: md.data_type.numpy for name, md in op.tensors().items()})
+        given = {name: TypedValue(float(x), None, first) for name, x in op.numbers().items()}
+        for name, (shown, held) in types.items():
+            row = rows[name].astype(held) if op.program.casts else rows[name]
+            given[name] = TypedValue(row, shown, first)
+        return given
 
     def _rows_last(self, chunk: Chunk, memory: Memory) -> np.ndarray:
         """A copy, which the function may change."""

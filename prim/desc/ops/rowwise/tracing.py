@@ -7,18 +7,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, SupportsInt
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from prim.desc.errors import InvalidArguments
 from prim.desc.float_mode import default_float_mode
-from prim.desc.ops.rowwise import vocabulary
+from prim.desc.ops.rowwise import value_types, vocabulary
+from prim.desc.ops.rowwise.call_types import CallTypes
 from prim.desc.ops.rowwise.program import REDUCTIONS, Extent, Node, Program
 from prim.desc.ops.rowwise.refusals import refuse, refusing
+from prim.desc.ops.rowwise.value_types import RowValue, Types, ValueType
 
 _ARITHMETIC = (
     *("add", "subtract", "multiply", "divide", "power", "negative", "positive", "absolute"),
     *("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "tanh", "square", "erf", "expit"),
-    *("maximum", "minimum", "clip_below", "clip_above", "rint"),
+    *("maximum", "minimum", "clip_below", "clip_above", "rint", "xlogy"),
 )
 _TESTS = (
     "less",
@@ -42,16 +43,15 @@ _ON_BOOLEANS = {
 }
 _OPERATORS = {"floor_divide": "//", "remainder": "%", "bitwise_xor": "^"}
 
-Types = Mapping[str, np.dtype | None]
-"""Each tensor's type, or None if it is absent."""
-
 
 class _Graph:
-    def __init__(self, types: Types, length: SupportsInt) -> None:
-        self._types = types
+    def __init__(self, types: Types, length: SupportsInt, rounds: bool) -> None:
+        self.first_type = np.dtype(next(iter(types.values())))
         self._length = length
         self.reads_length = False
         self.reads_types = False
+        self.casts = False
+        self.typing = CallTypes(self, rounds)
         self.places: dict[Node, int] = {}  # equal nodes are one, so nothing is computed twice
 
     def add(self, node: Node, is_array: bool = False) -> "Symbol":
@@ -65,13 +65,6 @@ class _Graph:
         self.reads_length = True
         return int(self._length)
 
-    def float_type(self, node: Node) -> np.dtype:
-        """A tensor's own type, and for any other value the first tensor's. Integers are f64."""
-        self.reads_types = True
-        name = node.label if node.op == "tensor" else next(iter(self._types))
-        dtype = np.dtype(self._types[name])
-        return np.dtype(np.float64) if dtype.kind in "iub" else dtype
-
     def symbol(self, value: Any) -> "Symbol":
         if isinstance(value, Symbol):
             if value.graph is not self:
@@ -84,7 +77,8 @@ class _Graph:
         is_bool = np.asarray(value).dtype == bool
         if not (isinstance(value, numbers.Real) or np.asarray(value).dtype.kind in "fiub"):
             refuse(f"the value {value!r}", "expected a real number")
-        return self.add(Node("constant", (), Extent.NUMBER, is_bool, float(value).hex()))
+        constant = self.add(Node("constant", (), Extent.NUMBER, is_bool, float(value).hex()))
+        return constant.of_type(value_types.constant_type(value))
 
     def apply(self, op: str, *operands: Any, is_bool: bool = False) -> "Symbol":
         nodes = [self.symbol(operand).node for operand in operands]
@@ -96,9 +90,8 @@ class _Graph:
         """A row that has this value in each element."""
         if value.is_row:
             return value.copy()
-        return self.add(
-            Node("spread", (self.places[value.node],), Extent.ELEMENT, value.node.is_bool)
-        )
+        node = Node("spread", (self.places[value.node],), Extent.ELEMENT, value.node.is_bool)
+        return self.add(node).of_type(value.type)
 
     def reduce(self, op: str, x: "Symbol", keepdims: bool) -> "Symbol":
         node = x.node
@@ -157,15 +150,30 @@ class _Graph:
             returns_tuple=isinstance(returned, tuple),
             reads_length=self.reads_length,
             reads_types=self.reads_types,
+            casts=self.casts,
         )
 
 
-class Symbol(NDArrayOperatorsMixin):
+class Symbol(RowValue):
     """Stands for an array: a row, or one number that comes from it."""
+
+    is_array = True
 
     def __init__(self, graph: _Graph, node: Node) -> None:
         self.graph = graph
         self.node = node
+        self.type = ValueType()
+
+    def of_type(self, value_type: ValueType) -> "Symbol":
+        """A copy that has this type."""
+        copy = type(self)(self.graph, self.node)
+        copy.type = value_type
+        return copy
+
+    def fused(
+        self, compute: Callable[..., Any], *others: Any, result_type: Callable[[np.dtype], np.dtype]
+    ) -> "Symbol":
+        return self.graph.typing.fused(self, lambda: compute(self, *others), result_type)
 
     @property
     def is_row(self) -> bool:
@@ -185,10 +193,13 @@ class Symbol(NDArrayOperatorsMixin):
 
     @property
     def dtype(self) -> np.dtype:
-        return np.dtype(bool) if self.node.is_bool else self.graph.float_type(self.node)
+        if self.node.is_bool:
+            return np.dtype(bool)
+        self.graph.reads_types = True
+        return self.graph.first_type if self.type.shown is None else self.type.shown
 
     def copy(self) -> "Symbol":
-        return self.graph.add(self.node, _is_array(self))
+        return self.of_type(self.type)
 
     def __len__(self) -> int:
         if not self.is_row:
@@ -204,7 +215,7 @@ class Symbol(NDArrayOperatorsMixin):
         (out,) = options.pop("out", [None])[:1]
         if options or not isinstance(out, Symbol | None):
             refuse(f"{', '.join(options) or 'out'}= in np.{ufunc.__name__}")
-        result = self.graph.ufunc(ufunc.__name__, *operands)
+        result = self.graph.typing.ufunc(ufunc, operands)
         return result if out is None else out._become(result, f"out= in np.{ufunc.__name__}")
 
     def _become(self, result: "Symbol", what: str) -> "Symbol":
@@ -217,7 +228,7 @@ class Symbol(NDArrayOperatorsMixin):
             refuse(f"{what} of numbers into booleans", "assign the result instead")
         if result.node.is_bool and not self.node.is_bool:
             result = self.graph.apply("positive", result)
-        self.node = result.node
+        self.node = self.graph.typing.rounded(result, self.type.held).node
         return self
 
     def __array_function__(self, function: Any, _: Any, arguments: Any, options: Any) -> Any:
@@ -230,14 +241,14 @@ class Symbol(NDArrayOperatorsMixin):
             arguments = self.graph.symbol(arguments[0]), *arguments[1:]
         for first in options.keys() & {"a", "x"}:
             options[first] = self.graph.symbol(options[first])
-        return vocabulary.call(f"np.{name}", vocabulary.FUNCTIONS[name], *arguments, **options)
+        return self.graph.typing.function(function, f"np.{name}", *arguments, **options)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         if name not in vocabulary.METHODS:
             refuse(f"the attribute .{name}")
-        return functools.partial(vocabulary.call, name, vocabulary.METHODS[name], self)
+        return functools.partial(self.graph.typing.function, getattr(np, name), name, self)
 
     __bool__ = refusing(
         "Python's `if` on data (as in and, or, not, while, and the built-in max and min)",
@@ -255,6 +266,8 @@ class Symbol(NDArrayOperatorsMixin):
 class _Scalar(Symbol):
     """Stands for a NumPy scalar, which cannot change: `total += 1` makes a new one."""
 
+    is_array = False
+
     def _not_in_place(self, _: Any) -> Any:
         return NotImplemented
 
@@ -262,7 +275,7 @@ class _Scalar(Symbol):
 
 
 def _is_array(value: Any) -> bool:
-    return type(value) is Symbol
+    return isinstance(value, Symbol) and value.is_array
 
 
 def trace(
@@ -272,14 +285,22 @@ def trace(
     flags: Mapping[str, bool],
     length: SupportsInt,
 ) -> Program:
-    graph = _Graph(types, length)
-    rows: list[Symbol | None] = []
-    for name, dtype in types.items():
-        is_bool = bool(rows) and dtype == np.bool_  # the first tensor is converted to floats
-        node = Node("tensor", (), Extent.ELEMENT, is_bool, name)
-        rows.append(None if dtype is None else graph.add(node))
-    given = {
-        name: graph.add(Node("number", (), Extent.NUMBER, label=name)) for name in number_names
-    }
-    with default_float_mode():
-        return graph.program(function(*rows, **given, **flags))
+    """Only a body that casts has its values rounded, so such a one is run a second time."""
+
+    def run(rounds: bool) -> Program:
+        graph = _Graph(types, length, rounds)
+        rows: dict[str, Symbol | None] = dict.fromkeys(types)
+        for name, value_type in value_types.tensor_types(types).items():
+            node = Node("tensor", (), Extent.ELEMENT, value_type.shown == np.bool_, name)
+            rows[name] = graph.add(node).of_type(value_type)
+        given = {
+            name: graph.add(Node("number", (), Extent.NUMBER, label=name)) for name in number_names
+        }
+        with default_float_mode():
+            return graph.program(function(*rows.values(), **given, **flags))
+
+    first, first_type = next(iter(types.items()))
+    if np.dtype(first_type).kind in "iub":  # the first tensor is converted to floats
+        types = {**types, first: np.dtype(np.float64)}
+    program = run(rounds=False)
+    return run(rounds=True) if program.casts else program

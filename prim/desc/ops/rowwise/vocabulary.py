@@ -13,19 +13,37 @@ import numpy as np
 from prim.desc import checks
 from prim.desc.locks import import_late
 from prim.desc.ops.rowwise.refusals import refuse
+from prim.desc.ops.rowwise.value_types import at_least_f32, checked_cast_type, float_type
 
 
-def call(name: str, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-    """Call one of the functions here, and name any argument that it does not take."""
+def bind(name: str, function: Any, /, *arguments: Any, **options: Any) -> dict[str, Any]:
+    """The arguments of one of the functions here, by name. Any that it does not take is refused."""
     try:
-        inspect.signature(function).bind(*arguments, **options)
+        return inspect.signature(function).bind(*arguments, **options).arguments
     except TypeError as error:
         refuse(f"this call of {name}", str(error))
-    return function(*arguments, **options)
+
+
+def type_rule(function: Any, given: dict[str, Any]) -> tuple[Any, list[Any]]:
+    """A function whose result has the type of this call's, and the arguments that it takes."""
+    names = "a", "b", "x", "y", "a_min", "a_max", "min", "max"
+    operands = [given[name] for name in names if given.get(name) is not None]
+    return _TYPE_RULES.get(function.__name__, function), operands
+
+
+_TYPE_RULES: dict[str, Callable[..., Any]] = {
+    "where": lambda x, y: np.where(True, x, y),
+    "clip": lambda a, *bounds: np.clip(a, bounds[0], bounds[-1]) if bounds else a,
+    "full_like": np.copy,
+}
+
+
+def _is_traced(x: Any) -> bool:
+    return hasattr(x, "graph")
 
 
 def _detached(x: Any) -> Any:
-    return x.graph.apply("detach", x)
+    return x.graph.apply("detach", x) if _is_traced(x) else x
 
 
 def _norm_root(x: Any) -> Any:
@@ -53,11 +71,6 @@ def _logaddexp(x: Any, y: Any) -> Any:
     return np.maximum(x, y) + np.log1p(np.exp(-gap))
 
 
-def _xlogy(x: Any, y: Any) -> Any:
-    vanishes = (x == 0) & ((y <= 0) | (y == math.inf))
-    return x * np.where(vanishes, 0.0, np.log(y))
-
-
 def _round(a: Any, decimals: int = 0) -> Any:
     scale = 10.0 ** abs(checks.integer("decimals", decimals))
     return np.rint(a * scale) / scale if decimals >= 0 else np.rint(a / scale) * scale
@@ -66,6 +79,8 @@ def _round(a: Any, decimals: int = 0) -> Any:
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     low = a_min if min is None else min
     high = a_max if max is None else max
+    if not (low is None or high is None or a.graph.are_bool(a, low, high)):
+        return a.graph.apply("clip", a, low, high)
     result = a.copy() if low is None else a.graph.ufunc("clip_below", a, low)
     return result if high is None else a.graph.ufunc("clip_above", result, high)
 
@@ -81,7 +96,7 @@ def _finfo(dtype: np.dtype) -> Any:
 
 
 def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
-    if x.node.is_bool:
+    if not float_type(x.dtype):
         return x.copy()
     if posinf is None or neginf is None:
         largest = float(_finfo(x.dtype).max)
@@ -92,17 +107,9 @@ def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = Non
 
 
 def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
-    try:
-        _finfo(np.dtype(dtype))
-        is_float = np.dtype(dtype).kind != "c"
-    except (TypeError, ValueError):
-        is_float = False
-    if not is_float:
-        refuse(f"astype({dtype!r})", "expected a float type; to round, use np.rint or np.floor")
-    x.graph.reads_types = True
-    if x.node.is_bool:
-        return x.graph.apply("positive", x)
-    return x.copy() if copy else x
+    dtype = checked_cast_type(dtype)
+    result = x.graph.typing.cast(x, dtype)
+    return x if not copy and x.dtype == dtype else result
 
 
 def _full_like(a: Any, fill_value: Any, dtype: Any = None) -> Any:
@@ -113,6 +120,8 @@ def _full_like(a: Any, fill_value: Any, dtype: Any = None) -> Any:
         fill = _truth(fill)
     elif fill.node.is_bool:
         fill = a.graph.apply("positive", fill)
+    elif a.type.shown is not None and not float_type(a.type.shown) and a.dtype.kind in "iu":
+        fill = np.where(fill < 0, np.ceil(fill), np.floor(fill))
     return a.graph.spread(fill) if a.is_row else fill.copy()
 
 
@@ -208,32 +217,47 @@ def _reduction(op: str) -> Callable[..., Any]:
 
 
 # prim's own functions. A shift changes nothing, so no gradient flows through it.
+# The reference runs these on arrays too, for a body that names types.
 
 
 def _logits(x: Any, temperature: Any, mask: Any) -> Any:
     if not (np.isscalar(temperature) and temperature == 1):
-        is_traced = hasattr(temperature, "graph")
-        x = x / (temperature if is_traced else checks.positive("temperature", temperature))
+        is_constant = _is_traced(x) and not _is_traced(temperature)
+        x = x / (checks.positive("temperature", temperature) if is_constant else temperature)
     if mask is None:
         return x
-    return np.where(mask, x, -math.inf) if x.graph.are_bool(mask) else x + mask
+    keeps = x.graph.are_bool(mask) if _is_traced(x) else np.result_type(mask) == np.bool_
+    return np.where(mask, x, -math.inf) if keeps else x + mask
 
 
-def softmax(x: Any, axis: Any, is_log: bool, temperature: Any, mask: Any, **others: Any) -> Any:
+def softmax(
+    x: Any, axis: Any, is_log: bool, temperature: Any, mask: Any, dtype: Any, **others: Any
+) -> Any:
     """`others` says, of each option that a row function lacks, whether it was given."""
     _refuse_given("prim.log_softmax" if is_log else "prim.softmax", others)
-    z = _logits(x, temperature, mask)
-    shifted = z - _detached(z.max(axis))
-    total = np.exp(shifted).sum()
-    return shifted - np.log(total) if is_log else np.exp(shifted) / total
+
+    def compute(*arguments: Any) -> Any:
+        z = _logits(*arguments)
+        shifted = z - _detached(z.max(axis))
+        total = np.exp(shifted).sum()
+        return shifted - np.log(total) if is_log else np.exp(shifted) / total
+
+    if dtype is None:
+        return x.fused(compute, temperature, mask, result_type=np.dtype)
+    x = x.astype(dtype) if dtype == np.float64 else x
+    return x.fused(compute, temperature, mask, result_type=at_least_f32).astype(dtype)
 
 
 def logsumexp(x: Any, axis: Any, keepdims: bool, temperature: Any, mask: Any, **others: Any) -> Any:
     _refuse_given("prim.logsumexp", others)
-    z = _logits(x, temperature, mask)
-    top = _detached(z.max(axis, keepdims=keepdims))
-    shift = np.where(np.isfinite(top), top, 0.0)
-    return np.log(np.exp(z - shift).sum()) + shift
+
+    def compute(*arguments: Any) -> Any:
+        z = _logits(*arguments)
+        top = _detached(z.max(axis, keepdims=keepdims))
+        shift = np.where(np.isfinite(top), top, 0.0)
+        return np.log(np.exp(z - shift).sum()) + shift
+
+    return x.fused(compute, temperature, mask, result_type=at_least_f32)
 
 
 def _refuse_given(function: str, options: dict[str, Any]) -> None:
@@ -248,7 +272,6 @@ UFUNCS: dict[str, Callable[..., Any]] = {
     "reciprocal": lambda x: 1.0 / x,
     "log10": lambda x: np.log(x) / math.log(10),
     "logaddexp": _logaddexp,
-    "xlogy": _xlogy,
     "floor": _floor,
     "ceil": lambda x: -_floor(-x),
     "isinf": lambda x: abs(x) == math.inf,

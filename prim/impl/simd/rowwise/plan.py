@@ -2,6 +2,7 @@
 
 from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.ops.rowwise.descriptor import Rowwise, RowwisePrimitiveDesc, summed_results
+from prim.desc.ops.rowwise.program import CASTS
 from prim.desc.pd_state import members
 from prim.desc.primitive_desc import state_of
 from prim.engine.registry import register
@@ -33,8 +34,9 @@ class SimdRowwise(Simd[RowwisePrimitiveDesc]):
         summed = summed_results(op)
         operands += self._results(summed)
         types = {each.data_type for each in operands}
+        types |= {CASTS[node.op] for node in op.program.nodes if node.op in CASTS}
         real = DataType.f64 if types & WIDE_INTEGER_TYPES else arithmetic_type(*types)
-        options = RowwiseOptions(op.program, tuple(sorted(tables)), summed)
+        options = RowwiseOptions(op.program.without_casts_to(real), tuple(sorted(tables)), summed)
         problem = RowProblem(kernel.evaluate, options, operands, real)
         plan = plan_row_sums if summed else plan_rows
         plan(self.launch, problem, dims, op.axis)

@@ -4,11 +4,12 @@ import functools
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from prim.desc.ops.rowwise.program import REDUCTIONS, Extent, Program
+from prim.desc.ops.rowwise.program import CASTS, REDUCTIONS, Extent, Program
 from prim.impl.programs.operations import OPERATIONS
 from prim.impl.rows.layout import Passes
 
 _ROOTS = ("sqrt", "norm_root", "power", "array_power")
+_ROUNDINGS = ("rint", *CASTS)
 _COST_BY_RECIPROCAL = 2
 _WORTH_KEEPING = 5
 _COST_OF_SOFTMAX = 12
@@ -92,7 +93,7 @@ class Schedule:
         """The nodes on which some boolean or rounded value depends."""
         tested: set[int] = set()
         for place, node in reversed(list(enumerate(self.program.nodes))):
-            if node.is_bool or node.op == "rint" or place in tested:
+            if node.is_bool or node.op in _ROUNDINGS or place in tested:
                 tested.update(node.arguments)
             elif node.op == "where":
                 tested.add(node.arguments[0])
