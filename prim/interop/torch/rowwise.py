@@ -1,10 +1,7 @@
 """Row functions as PyTorch ops: their arguments, their autograd, and their custom ops."""
 
-import collections
 import functools
 import itertools
-import json
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,13 +13,9 @@ from prim.desc.errors import InvalidArguments
 from prim.desc.ops.rowwise.tracing import Symbol
 from prim.functions.rowwise import RowwiseFunction, pickled_by_name
 from prim.functions.signature import Arguments
-from prim.interop.torch import bridge, eager
+from prim.interop.torch import bridge, eager, row_nodes
 from prim.interop.torch.operator import as_tensor, check_traceable, savable
 from prim.interop.torch.row_passes import RowCall, gradient_like
-
-_functions: "weakref.WeakValueDictionary[str, TorchRowwise]" = weakref.WeakValueDictionary()
-"""By the names that graphs know them by."""
-_namesakes: collections.Counter[str] = collections.Counter()
 
 
 class TorchRowwise:
@@ -38,10 +31,7 @@ class TorchRowwise:
         definition = self.on_arrays.op.definition
         functools.update_wrapper(self, definition.function, updated=())
         self._definition = definition
-        name = f"{self.__module__}.{definition.name}"
-        self._key = f"{name}#{_namesakes[name]}"
-        _namesakes[name] += 1
-        _functions[self._key] = self
+        self._key = row_nodes.register(self, f"{self.__module__}.{definition.name}")
         # Here and not at import, because it loads the compiler.
         torch.compiler.allow_in_graph(_through_op)
 
@@ -126,7 +116,7 @@ class _Rowwise(torch.autograd.Function):
         needs = ctx.needs_input_grad[-len(tensors) :]
         # Only the custom op refuses a second derivative.
         if torch.is_grad_enabled() or not eager.is_eager((*grads, *tensors)):
-            node = _node(ctx.function._key, ctx.call)
+            node = row_nodes.node_of(ctx.function._key, ctx.call)
             found = _backward_op(list(tensors), as_tensor(ctx.numbers), node, list(grads), needs)
         else:
             found = ctx.call.backward(tensors, ctx.numbers, grads, needs)
@@ -146,58 +136,29 @@ def _in_places(gradients: list[Tensor], needs: Sequence[bool]) -> list[Tensor | 
     return [next(remaining) if is_needed else None for is_needed in needs]
 
 
-def _node(key: str, call: RowCall) -> str:
-    """A call as a graph holds it. The function is looked up, and traced, when the graph runs."""
-    program = call.traced.program
-    # This keeps the compiler's disk cache from serving an edited function.
-    per_element = [program.is_per_element(number) for number in range(len(program.results))]
-    node = {"key": key, "names": call.names, "options": call.options, "per_element": per_element}
-    return json.dumps(node, default=lambda dtype: str(dtype).removeprefix("torch."))
-
-
-@functools.lru_cache(256)
-def _parsed(node: str) -> dict[str, Any]:
-    fields = json.loads(node)
-    if dtype := fields["options"]["dtype"]:
-        fields["options"]["dtype"] = getattr(torch, dtype)
-    return fields
-
-
-def _call_of(node: str, tensors: list[Tensor]) -> RowCall:
-    fields = _parsed(node)
-    by_name = dict(zip(fields["names"], tensors, strict=True))
-    return RowCall.of(_op_of(fields["key"]), by_name, fields["options"])
-
-
-def _op_of(key: str) -> Any:
-    if key not in _functions:
-        raise InvalidArguments(f"rowwise: the graph calls {key}, which is not defined; import it")
-    return _functions[key].on_arrays.op
-
-
 def _through_op(key: str, tensors: Arguments, options: Arguments, numbers: Tensor) -> Any:
     """Dynamo does not look inside this, so the row function can be traced as usual."""
     check_traceable(tensors)
-    call = RowCall.of(_op_of(key), tensors, options)
-    results = _forward_op(list(tensors.values()), numbers, _node(key, call))
+    call = RowCall.of(row_nodes.function_of(key).op, tensors, options)
+    results = _forward_op(list(tensors.values()), numbers, row_nodes.node_of(key, call))
     return tuple(results) if call.traced.program.returns_tuple else results[0]
 
 
 @torch.library.custom_op("prim_dnn::rowwise", mutates_args=(), device_types="cpu")
 def _forward_op(tensors: list[Tensor], numbers: Tensor, node: str) -> list[Tensor]:
-    return list(_call_of(node, tensors).forward(bridge.run, tensors, numbers.tolist()))
+    return list(row_nodes.call_of(node, tensors).forward(bridge.run, tensors, numbers.tolist()))
 
 
 @_forward_op.register_fake
 def _forward_shapes(tensors: list[Tensor], _numbers: Tensor, node: str) -> list[Tensor]:
-    return list(_call_of(node, tensors).forward(bridge.allocate, tensors, ()))
+    return list(row_nodes.call_of(node, tensors).forward(bridge.allocate, tensors, ()))
 
 
 @torch.library.custom_op("prim_dnn::rowwise_backward", mutates_args=(), device_types="cpu")
 def _backward_op(
     tensors: list[Tensor], numbers: Tensor, node: str, grads: list[Tensor | None], needs: list[bool]
 ) -> list[Tensor]:
-    return _call_of(node, tensors).backward(tensors, numbers.tolist(), grads, needs)
+    return row_nodes.call_of(node, tensors).backward(tensors, numbers.tolist(), grads, needs)
 
 
 @_backward_op.register_fake
