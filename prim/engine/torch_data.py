@@ -52,10 +52,24 @@ def not_on_cpu(name: str, device: Any) -> InvalidArguments:
     )
 
 
+def is_causal_bias(value: Any) -> bool:
+    """PyTorch's CausalBias is a tensor that stands for a mask. Its own elements mean nothing."""
+    return hasattr(value, "seq_len_kv") and hasattr(value, "variant")
+
+
+def check_holds_values(name: str, tensor: Any) -> None:
+    if is_causal_bias(tensor):
+        raise InvalidArguments(
+            f"{name}: a CausalBias holds no values, and serves only as the attn_mask of "
+            "scaled_dot_product_attention; pass a bool tensor"
+        )
+
+
 def from_torch(name: str, tensor: Any) -> np.ndarray:
     """An array over the tensor's memory, whether or not it requires grad."""
     if not tensor.is_cpu:
         raise not_on_cpu(name, tensor.device)
+    check_holds_values(name, tensor)
     try:
         if tensor.is_neg():
             raise TypeError("its negation is pending; call resolve_neg()")

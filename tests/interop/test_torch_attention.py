@@ -8,9 +8,10 @@ from helpers import thorough
 import prim
 
 torch = pytest.importorskip("torch")
-from torch.nn.attention.bias import causal_lower_right  # noqa: E402
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
+from prim.interop import torch as P  # noqa: E402
 from prim.interop.torch import scaled_dot_product_attention as attend  # noqa: E402
 
 theirs = torch.nn.functional.scaled_dot_product_attention
@@ -66,6 +67,27 @@ def test_a_causal_bias():
     assert_alike(lambda *x: attend(*x, bias), lambda *x: theirs(*x, mask), leaves(*USUAL))
 
 
+@pytest.mark.filterwarnings("ignore:Lower right causal bias")
+def test_a_causal_bias_must_fit_the_call():
+    inputs = leaves((2, 5, 8), (2, 9, 8), (2, 9, 8))
+    for make in (causal_lower_right, causal_upper_left):
+        for sizes in ((5, 5), (9, 9), (9, 5)):
+            with pytest.raises(prim.InvalidArguments, match="for 5 queries and 9 keys"):
+                attend(*inputs, make(*sizes))
+    for options in ({"is_causal": True}, {"query_offset": 2}):
+        with pytest.raises(prim.InvalidArguments, match="has the query offset 4"):
+            attend(*inputs, causal_lower_right(5, 9), **options)
+    expected = theirs(*[each.double() for each in inputs], is_causal=True).float()
+    torch.testing.assert_close(attend(*inputs, causal_upper_left(5, 9), is_causal=True), expected)
+
+
+def test_a_causal_bias_is_never_read_as_a_tensor():
+    x, bias = torch.ones(2, 5, 9), causal_lower_right(5, 9)
+    for call in (lambda: P.softmax(x, -1, mask=bias), lambda: prim.softmax(x, mask=bias)):
+        with pytest.raises(prim.InvalidArguments, match="mask: a CausalBias holds no values"):
+            call()
+
+
 def test_results_keep_the_order_of_transposed_views():
     inputs = [each.transpose(1, 2) for each in leaves(*[(2, 70, 4, 32)] * 3)]
     for tensor in result_and_gradients(attend, inputs):
@@ -110,6 +132,39 @@ def test_dropout_follows_pytorchs_generator_and_checkpoints():
     )
     assert all(map(torch.equal, first, again))
     assert not torch.equal(first[0], second[0])
+
+
+@pytest.mark.parametrize("budget", [0.0, 0.3, 1.0])
+@pytest.mark.parametrize("way", ["plain", "checkpointed", "exported"])
+@pytest.mark.parametrize(
+    "compiler",
+    [thorough("aot_eager_decomp_partition"), pytest.param("inductor", marks=pytest.mark.slow)],
+)
+def test_compiled_dropout_has_one_seed_for_both_passes(compiler, way, budget):
+    class Model(torch.nn.Module):
+        def forward(self, query, key, value):
+            twice = [attend(query.sin(), key, value, dropout_p=0.5) for _ in range(2)]
+            return torch.stack(twice), torch.rand_like(query)
+
+    query, key = leaves((1, 2, 16, 16), (1, 2, 16, 16))
+    value = torch.eye(16).repeat(1, 2, 1, 1).requires_grad_()  # the result is the probabilities
+    model = Model()
+    if way == "exported":
+        model = torch.export.export(model, (query, key, value)).module()
+    if way == "checkpointed":
+        model = functools.partial(checkpoint, model, use_reentrant=False)
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    compiled = torch.compile(lambda *x: model(*x)[0], fullgraph=True, backend=compiler)
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        found = [result_and_gradients(compiled, (query, key, value)) for _ in range(2)]
+    kept = found[1][0] != 0
+    assert not torch.equal(*kept) and not torch.equal(found[0][0], found[1][0])
+    doubles = [each.detach().double().requires_grad_() for each in (query, key, value)]
+    exact = result_and_gradients(
+        lambda q, k, v: ((q.sin() @ k.mT / 4).softmax(-1) * kept * 2) @ v, doubles
+    )
+    torch.testing.assert_close(found[1], tuple(each.float() for each in exact))
 
 
 @pytest.mark.thorough

@@ -11,9 +11,10 @@ from prim.desc.errors import InvalidArguments
 from prim.desc.ops.attention import options
 from prim.desc.ops.attention.descriptors import heads_of
 from prim.desc.ops.labels import checked_softcap
+from prim.engine.torch_data import is_causal_bias
 from prim.functions.attention import ATTENTION, ATTENTION_BACKWARD
 from prim.functions.signature import Signature
-from prim.interop.torch import bridge
+from prim.interop.torch import bridge, seeds
 from prim.interop.torch.bridge import Run, check_tensor
 from prim.interop.torch.operator import Arguments, operator
 
@@ -51,10 +52,9 @@ def scaled_dot_product_attention(
     causal = checks.flag("is_causal", is_causal)
     if causal and query_offset is None:
         query_offset = 0
-    if type(attn_mask).__name__ == "CausalBias":  # it stands for a mask, and holds none
-        causal = True
-        query_offset = 0 if attn_mask.variant.name == "UPPER_LEFT" else None  # type: ignore[union-attr]
-        attn_mask = None
+    if attn_mask is not None and is_causal_bias(attn_mask):
+        query_offset = _offset_of_bias(attn_mask, query, key, query_offset)
+        causal, attn_mask = True, None
     if attn_mask is not None:
         check_tensor("attn_mask", attn_mask, floating=False)
     if not (key_lengths is None or isinstance(key_lengths, Tensor)):
@@ -72,7 +72,7 @@ def scaled_dot_product_attention(
         "mask": attn_mask,
         "key_lengths": key_lengths,
         "sinks": sinks,
-        "seed_tensor": torch.randint(2**62, (), device=query.device) if dropout else None,
+        "seed_tensor": seeds.new_seed(query.device) if dropout else None,
         "causal": causal,
         "left": left and min(left, _LONGEST_SIDE),
         "right": right and min(right, _LONGEST_SIDE),
@@ -83,6 +83,26 @@ def scaled_dot_product_attention(
     }
     result, _ = _attention(arguments)
     return result * 0 if drops_all else result
+
+
+def _offset_of_bias(bias: Any, query: Tensor, key: Tensor, given: int | None) -> int | None:
+    """The query offset that a CausalBias stands for. None is the bottom right."""
+    if min(query.dim(), key.dim()) < 2:
+        return given  # the op refuses these
+    queries, keys = query.shape[-2], key.shape[-2]
+    if (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
+        raise InvalidArguments(
+            f"attn_mask: expected a causal bias for {queries} queries and {keys} keys, "
+            f"got one for {bias.seq_len_q} and {bias.seq_len_kv}"
+        )
+    is_upper_left = bias.variant.name == "UPPER_LEFT"
+    offset = 0 if is_upper_left else keys - queries
+    if given is not None and given != offset:
+        raise InvalidArguments(
+            f"attn_mask: this causal bias has the query offset {offset}, but is_causal or "
+            f"query_offset asks for {given}; pass only one of them"
+        )
+    return 0 if is_upper_left else None
 
 
 def _autocast(tensor: Tensor) -> Tensor:
@@ -154,6 +174,8 @@ def _run(run: Run, signature: Signature, arguments: Arguments) -> Any:
 
 def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Arguments:
     names = ["query", "key", "value", *(name for name in ("mask", "sinks") if name in needed)]
+    if saved["seed_tensor"] is not None:
+        seeds.make_draws_repeatable()
     # The gradient of a sum is broadcast, and would need a kernel of its own.
     saved["diff_dst"] = grad if grad.stride(-1) == 1 else grad.contiguous()
     saved.update(return_diff_mask="mask" in needed, return_diff_sinks="sinks" in needed)

@@ -18,11 +18,19 @@ from prim.desc.layout.strides import stride_order
 from prim.engine import cache, environment, pool
 from prim.engine.engine import Engine
 from prim.engine.threads import within_pool
-from prim.engine.torch_data import TorchData, at_address, extent, from_torch, not_on_cpu
+from prim.engine.torch_data import (
+    TorchData,
+    at_address,
+    check_holds_values,
+    extent,
+    from_torch,
+    not_on_cpu,
+)
 from prim.functions import engines
 from prim.functions.calls import call
 from prim.functions.plans import Plan
 from prim.functions.signature import Arguments, Signature, as_returned
+from prim.interop.torch.eager import resolved
 
 Run = Callable[..., Any]
 """`run`; or `allocate`, while PyTorch only traces shapes."""
@@ -36,6 +44,8 @@ _TORCH_TYPES = {each: getattr(torch, each.numpy_name) for each in DataType}
 def check_tensor(name: str, value: Any, *, floating: bool = True) -> None:
     if not isinstance(value, Tensor):
         raise InvalidArguments(f"{name}: expected a torch.Tensor, got {type(value).__name__}")
+    if type(value) is not Tensor:
+        check_holds_values(name, value)
     if not (value.is_cpu or value.is_meta):
         raise not_on_cpu(name, value.device)
     if floating and not value.is_floating_point():
@@ -73,6 +83,8 @@ def run(signature: Signature, arguments: Arguments, keeps_order: bool = False) -
     key: tuple[Any, ...] = signature, choice, keeps_order, signature.option_values(arguments)
     for name in signature.inputs:
         if (tensor := arguments.get(name)) is not None:
+            if (plain := resolved(tensor)) is not tensor:
+                tensor, arguments = plain, arguments | {name: plain}
             key += name, tensor.shape, tensor.stride(), tensor.dtype
     if (repeat := cache.plans.get(key)) and (found := repeat.run(arguments)) is not None:
         return found
@@ -94,6 +106,11 @@ def run(signature: Signature, arguments: Arguments, keeps_order: bool = False) -
         )
         cache.remember_plan(key, repeat, generation, len(signature.tensors))
     return as_returned(results)
+
+
+def as_array(name: str, tensor: Tensor) -> np.ndarray:
+    """To read an input that does not go through `run`."""
+    return from_torch(name, resolved(tensor))
 
 
 @attrs.frozen

@@ -24,8 +24,6 @@ def is_eager(tensors: Iterable[Any]) -> bool:
                 continue
             if not (type(tensor) in _PLAIN_TYPES and tensor.is_cpu and _C._has_storage(tensor)):
                 return False
-            if tensor.is_neg() or tensor._is_zerotensor():  # the dispatcher fills in their values
-                return False
         return not (
             _C._len_torch_dispatch_stack()
             or _C._is_torch_function_mode_enabled()
@@ -35,6 +33,16 @@ def is_eager(tensors: Iterable[Any]) -> bool:
         )
     except AttributeError:
         return False
+
+
+def resolved(tensor: Tensor) -> Tensor:
+    """With its values in memory. PyTorch may leave a negation pending, and store no zeros."""
+    try:
+        if tensor._is_zerotensor():
+            return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    except AttributeError:
+        pass
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
 def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -11,7 +11,6 @@ from torch import Tensor
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments, Unimplemented
 from prim.desc.ops.labels import check_labels
-from prim.engine.torch_data import from_torch
 from prim.functions.calls import call
 from prim.functions.loss import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD, CROSS_ENTROPY_WITH_GRADIENT
 from prim.interop.torch import bridge
@@ -129,7 +128,7 @@ class _Chunks:
         self._wanted = _Layer(*arguments.wanted)
         input = arguments.input
         classes = len(arguments.weight)
-        labels = from_torch("target", arguments.target)
+        labels = bridge.as_array("target", arguments.target)
         check_labels(labels, classes, arguments.ignore_index)
         self._counted = torch.from_numpy(np.flatnonzero(labels != arguments.ignore_index))
         self._labels = labels[self._counted.numpy()]
@@ -151,7 +150,7 @@ class _Chunks:
         """For a mean they average 1 over the labels, so that it divides by the count, as z-loss."""
         if self._arguments.class_weight is None:
             return None
-        weights = from_torch("class_weight", self._arguments.class_weight)
+        weights = bridge.as_array("class_weight", self._arguments.class_weight)
         classes = len(self._arguments.weight)
         if weights.shape != (classes,):
             raise InvalidArguments(f"class_weight: expected ({classes},), got {weights.shape}")
@@ -186,7 +185,7 @@ class _Chunks:
 
     def _take_loss(self, logits: Tensor, labels: np.ndarray, rows: Tensor) -> None:
         """If any gradient is wanted, that of the logits replaces them."""
-        values = from_torch("logits", logits)
+        values = bridge.as_array("logits", logits)
         incoming = self._arguments.incoming
         given = vars(self._arguments) | {"logits": values, "labels": labels, "axis": 1}
         given.update(weight=self._class_weights, reduction="none", loss_weight=1.0)
@@ -197,7 +196,7 @@ class _Chunks:
             losses, given["workspace"] = call(CROSS_ENTROPY, given)
         if incoming is not None:
             row_factors = incoming.expand(len(self._losses))[rows] * self._factor
-            given.update(grad=from_torch("grad", row_factors), out=values)
+            given.update(grad=bridge.as_array("grad", row_factors), out=values)
             call(CROSS_ENTROPY_BACKWARD, given)
         self._losses[rows] = torch.from_numpy(losses)
 
