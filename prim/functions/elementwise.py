@@ -10,7 +10,7 @@ from prim.desc import checks
 from prim.desc.data_type import data_type_of
 from prim.desc.errors import InvalidArguments
 from prim.desc.ops.reorder import Reorder
-from prim.desc.ops.sum import MAX_SOURCES, Sum, check_scale_count, checked_scales
+from prim.desc.ops.sum import MAX_SOURCES, Sum, check_scale_count, checked_scales, default_sum_type
 from prim.functions.arguments import as_floats, as_reals, check_shape
 from prim.functions.calls import call
 from prim.functions.signature import Input, Result, Signature
@@ -49,16 +49,23 @@ def scaled_sum(
 ) -> np.ndarray:
     """scales[0] * arrays[0] + scales[1] * arrays[1] + ... in one pass, rounded once.
 
-    The arrays share one shape and may differ in type. The result has the first one's or `dtype`;
-    `out` may be any of them.
+    The arrays share one shape and may differ in type. The result has the type of `dtype` or `out`,
+    or else the first array's. But integers give way, as in NumPy: to wider integers, to float
+    arrays, and to scales that are not whole numbers.
 
-    Without `scales` they are 1. Bad arguments raise InvalidArguments.
+    `out` may be any of the arrays. Without `scales` they are 1. Bad arguments raise
+    InvalidArguments.
     """
     given = summands(arrays)
     factors = checked_scales(scales)
     if factors is not None:
         check_scale_count(factors, len(given))
     signature = _sum_signature(len(given))
+    # The usual call skips the conversions, which would show on small arrays.
+    starts_with_floats = type(given[0]) is np.ndarray and given[0].dtype.kind not in "iub"
+    if dtype is None and out is None and not starts_with_floats:
+        given = tuple(map(summand, signature.inputs, given))
+        dtype = default_sum_type([data_type_of(array.dtype) for array in given], factors)
     arrays_by_name = zip(signature.inputs, given, strict=True)
     return call(signature, dict(arrays_by_name, scales=factors, dtype=dtype, out=out))
 

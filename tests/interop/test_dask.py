@@ -87,6 +87,13 @@ def test_ignored_and_bad_labels(chunks):
         loss.compute()
 
 
+def test_integers_give_way_in_a_sum():
+    integers = da.from_array(np.array([0, 1]), 1)
+    assert computed(P.scaled_sum([integers, np.array([0.5, 0.5])])).tolist() == [0.5, 1.5]
+    assert computed(P.scaled_sum([integers], [0.5])).tolist() == [0, 0.5]
+    assert computed(P.scaled_sum([integers], [1.5], dtype="s8")).tolist() == [0, 2]
+
+
 def test_scaled_sum():
     x, y = logits((9, 77)), logits((9, 77), "f16", seed=1)
     got = P.scaled_sum([da.from_array(x, 4), da.from_array(y, 30)], [2, -1], dtype="bf16")
