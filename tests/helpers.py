@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import tracemalloc
 from pathlib import Path
 
 import ml_dtypes
@@ -90,6 +91,33 @@ def check(shape=(64, 1000)):
 def run_code(code, **options):
     """Run in a new process, where `check()` verifies a softmax and names its implementation."""
     return run("-c", PRELUDE + textwrap.dedent(code), **options)
+
+
+def count_steps(action):
+    """The lines of Python that `action()` runs, and the bytes that they allocate.
+
+    The bytes show the work that one line can hide, such as copying a tuple to extend it.
+    """
+    lines = allocated = held = 0
+
+    def on_event(frame, event, argument):
+        nonlocal lines, allocated, held
+        now, peak = tracemalloc.get_traced_memory()
+        lines += 1
+        allocated += peak - held
+        held = now
+        tracemalloc.reset_peak()
+        return on_event
+
+    tracer = sys.gettrace()
+    tracemalloc.start()
+    sys.settrace(on_event)
+    try:
+        action()
+    finally:
+        sys.settrace(tracer)
+        tracemalloc.stop()
+    return np.array([lines, allocated])
 
 
 def stages_of(pd):

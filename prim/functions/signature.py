@@ -154,7 +154,8 @@ class Signature:
         start = self._first_varying if length else len(shape)
         token_of, option_values = self.token_of, self.option_values  # slower called as methods
         token = token_of(*option_values(arguments))
-        key: tuple[Any, ...] = token, engine, leader.dtype, shape[:start], strides, capacity(length)
+        # A list, since extending a tuple copies it, and a sum may have thousands of tensors.
+        key = [token, engine, leader.dtype, shape[:start], strides, capacity(length)]
         for name in self._others:
             array = arguments.get(name)
             if array is None:
@@ -168,7 +169,7 @@ class Signature:
                 key += name, array.dtype, own[:start], None
             else:
                 key += name, array.dtype, own
-        return key, length
+        return tuple(key), length
 
     def at_capacity(self, arrays: Arguments, length: int) -> dict[str, MemoryDesc]:
         """The mds to plan for, of the arrays whose length varies."""
