@@ -1,4 +1,8 @@
-"""Starts Numba's thread pool through its private API, and keeps it usable across forks."""
+"""Chooses the kernels' threads, and keeps them usable across forks.
+
+They are those of Numba's OpenMP or TBB layer, reached through its private API, or else
+`python_pool`'s. Numba's third layer, workqueue, aborts the process when two calls meet on it.
+"""
 
 import ctypes
 import importlib
@@ -13,17 +17,14 @@ from prim.desc.locks import setup_lock
 from prim.engine import cache, environment, openmp
 
 _PARALLEL = "numba.np.ufunc.parallel"
-_LAYERS = {
-    "omp": "numba.np.ufunc.omppool",
-    "tbb": "numba.np.ufunc.tbbpool",
-    "workqueue": "numba.np.ufunc.workqueue",
-}
+_LAYERS = {"omp": "numba.np.ufunc.omppool", "tbb": "numba.np.ufunc.tbbpool"}
 # Elsewhere, as on macOS, Numba's OpenMP layer may load a second libomp beside PyTorch's, and crash.
 _PLATFORMS_WITH_SAFE_OPENMP = ("linux", "win32")
 
 
 class Pool(NamedTuple):
     layer: str
+    """One of "omp", "tbb" and "python"."""
     size: int
 
 
@@ -81,8 +82,7 @@ def _start() -> Pool:
         return _pool_on(start_numba(), config)
     # Taking a layer directly leaves Numba's own choice, and OpenMP's thread count, alone.
     if sys.platform not in _PLATFORMS_WITH_SAFE_OPENMP:
-        _launch("workqueue", config.NUMBA_NUM_THREADS)
-        return _pool_on("workqueue", config)
+        return Pool("python", config.NUMBA_NUM_THREADS)
     try:
         _claim_openmp()  # it starts work soonest, and is the pool that PyTorch uses
     except ImportError:
@@ -91,6 +91,8 @@ def _start() -> Pool:
 
 
 def _pool_on(layer: str, config: Any) -> Pool:
+    if layer == "workqueue":
+        return Pool("python", config.NUMBA_NUM_THREADS)
     functions = importlib.import_module(_LAYERS[layer])
     state.parallel_for = functions.parallel_for
     state.get_num_threads = functions.get_num_threads
@@ -103,14 +105,10 @@ def _pool_on(layer: str, config: Any) -> Pool:
     return Pool(layer, environment.foreign_count("NUMBA_NUM_THREADS") or openmp.usable_cores())
 
 
-def _launch(layer: str, threads: int) -> None:
-    functions = importlib.import_module(_LAYERS[layer])
-    ctypes.CFUNCTYPE(None, ctypes.c_int)(functions.launch_threads)(threads)
-
-
 def _claim_openmp() -> None:
     """Tell Numba's OpenMP layer, which kills a forked child, that it belongs to this process."""
-    _launch("omp", threads=0)
+    functions = importlib.import_module(_LAYERS["omp"])
+    ctypes.CFUNCTYPE(None, ctypes.c_int)(functions.launch_threads)(0)
 
 
 def start_numba() -> str:
@@ -152,7 +150,7 @@ def _in_forked_child() -> None:
 def _take_over(has_working_openmp: bool) -> None:
     """Make a forked child the owner of its parent's pool, or else give up threads for good."""
     global _pool, _is_lost
-    _is_lost = not has_working_openmp or _runs_another_layer()
+    _is_lost = not has_working_openmp or _runs_tbb()
     state.busy = _is_lost  # a pool that stays busy keeps the existing primitives on one thread
     if _is_lost:
         _pool = None
@@ -160,11 +158,9 @@ def _take_over(has_working_openmp: bool) -> None:
         _claim_openmp()
 
 
-def _runs_another_layer() -> bool:
-    if _pool and _pool.layer != "omp":
-        return True
+def _runs_tbb() -> bool:
     parallel = _running_numba()
-    return parallel is not None and parallel.threading_layer() != "omp"
+    return parallel is not None and parallel.threading_layer() == "tbb"
 
 
 if hasattr(os, "register_at_fork"):

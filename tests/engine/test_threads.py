@@ -94,6 +94,11 @@ def test_openmp_is_left_unloaded_where_it_may_clash():
     script("as_on_macos")
 
 
+@pytest.mark.thorough
+def test_prim_beside_a_prange_on_workqueue():
+    script("beside_workqueue", **settings_for("workqueue"), NUMBA_NUM_THREADS=2)
+
+
 @needs_torch
 @pytest.mark.parametrize("first", ["torch", "prim"])
 @pytest.mark.thorough

@@ -22,9 +22,12 @@ def cache_folder() -> Path:
 
 
 def is_private(status: os.stat_result) -> bool:
-    """Whether only this user (or root) can write it. The files are executable code."""
+    """Whether only this user (or root) can write it. The files are executable code.
+
+    On Windows nothing is checked: the mode says nothing there, and access lists are not read.
+    """
     if not hasattr(os, "geteuid"):
-        return True  # Windows has access lists instead, and a private profile folder
+        return True
     return status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
 
 

@@ -12,6 +12,7 @@ from prim.desc.errors import InvalidArguments
 from prim.engine import pool
 from prim.impl.compiler.kernel import CompiledKernel
 from prim.impl.compiler.launcher import STAGE_HEADER, launcher
+from prim.impl.compiler.python_launcher import PackedStage, python_launcher
 from prim.impl.planning.work import WORK_PER_THREAD, count_workers
 
 
@@ -35,25 +36,35 @@ def program(
     stages: Sequence[CompiledStage], threads: int, ranges: Sequence[Range] = ()
 ) -> Callable[[tuple[Any, ...]], int]:
     """A function of a launch that runs the stages until one fails."""
-    packed = [struct.pack("3q", ctypes.addressof(pool.state), len(ranges), len(stages))]
-    packed += [struct.pack("qdd", *each) for each in ranges]
-    packed += [_packed(stage, threads) for stage in stages]
-    return launcher(b"".join(packed))
+    packed = [_packed(stage, threads) for stage in stages]
+    shared = pool.get_pool() if any(stage.threads > 1 for stage in packed) else None
+    if shared and shared.layer == "python":
+        return python_launcher(_native_program(ranges, []), packed)
+    return _native_program(ranges, packed)
 
 
-def _packed(stage: CompiledStage, threads: int) -> bytes:
+def _native_program(
+    ranges: Sequence[Range], stages: Sequence[PackedStage]
+) -> Callable[[tuple[Any, ...]], int]:
+    parts = [struct.pack("3q", ctypes.addressof(pool.state), len(ranges), len(stages))]
+    parts += [struct.pack("qdd", *each) for each in ranges]
+    for stage in stages:
+        words = STAGE_HEADER + len(stage.values) // 8
+        parts += struct.pack(f"{STAGE_HEADER}q", *stage[:-1], words), stage.values
+    return launcher(b"".join(parts))
+
+
+def _packed(stage: CompiledStage, threads: int) -> PackedStage:
     kernel = stage.kernel
     words = [stage.values[name] for name in kernel.parameters]
     for place in kernel.tables:  # a table goes to the end, and its word says where
         table = words[place]
         words[place] = len(words)
         words += table
+    values = struct.pack(f"{kernel.codes}{len(words) - len(kernel.codes)}q", *words)
     team = _team_size(stage, threads)
     least_work = _least_work(pool.get_pool()) if team > 1 else 0
-    size = STAGE_HEADER + len(words)
-    header = kernel.address, stage.tasks, stage.workers, team, least_work, size
-    codes = f"{STAGE_HEADER}q{kernel.codes}{len(words) - len(kernel.codes)}q"
-    return struct.pack(codes, *header, *words)
+    return PackedStage(kernel.address, stage.tasks, stage.workers, team, least_work, values)
 
 
 def _least_work(shared: pool.Pool | None) -> int:

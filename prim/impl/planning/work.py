@@ -3,7 +3,7 @@
 from prim.engine.openmp import usable_cores
 
 # The least work that repays a thread, given how long each layer takes to start one.
-WORK_PER_THREAD = {"omp": 7_000, "tbb": 40_000, "workqueue": 1_000_000}
+WORK_PER_THREAD = {"omp": 7_000, "tbb": 40_000, "python": 1_000_000}
 REPORTED = 1e18
 """The work of a stage for which an earlier one calls `report_work`."""
 _LEAST = min(WORK_PER_THREAD.values())

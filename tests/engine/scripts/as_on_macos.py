@@ -5,16 +5,16 @@ from common import check, in_forked_child, threads_started_by
 
 from prim.engine import pool
 
+
+def check_with_a_helper():
+    assert threads_started_by(check) == 1
+
+
 check((4, 10))
-import numba  # noqa: E402
+import numba  # noqa: E402, F401
 
-
-def start_pool():
-    with mock.patch.object(sys, "platform", "darwin"):
-        assert pool.get_pool().layer == "workqueue"
-
-
-assert threads_started_by(start_pool) == numba.config.NUMBA_NUM_THREADS
-check()
-in_forked_child(check)
-assert "numba.np.ufunc.omppool" not in sys.modules
+with mock.patch.object(sys, "platform", "darwin"):
+    assert pool.get_pool().layer == "python"
+check_with_a_helper()
+in_forked_child(check_with_a_helper)
+assert not {"numba.np.ufunc.omppool", "numba.np.ufunc.workqueue"} & sys.modules.keys()

@@ -16,7 +16,8 @@ def job(number):
 
 with concurrent.futures.ThreadPoolExecutor(8) as threads:
     assert all(name.startswith("simd") for name in threads.map(job, range(24)))
-assert os.environ["NUMBA_THREADING_LAYER"] in ("default", pool.get_pool().layer)
+asked = os.environ["NUMBA_THREADING_LAYER"].replace("workqueue", "python")
+assert asked in ("default", pool.get_pool().layer)
 assert multiprocessing.get_start_method(allow_none=True) is None
 
 x = np.random.default_rng(0).normal(0, 3, BIG).astype("f")
