@@ -8,7 +8,7 @@ import numpy as np
 import oracle
 import pytest
 import scipy.special
-from helpers import INF, NAN, assert_close, logits, run, thorough, wide
+from helpers import INF, NAN, assert_close, logits, run, run_code, thorough, wide
 from numba.core.errors import TypingError
 from numpy.testing import assert_array_equal
 
@@ -108,13 +108,11 @@ def test_an_out_that_overlaps_itself(strides):
     assert not buffer.any()
 
 
-def test_bad_values_raise_before_anything_is_written():
+def test_bad_shapes_raise_before_anything_is_written():
     x = strided((2, 3, 4))
     out = strided(x.shape, seed=1)
     for arguments, cause in (
         ((3, 1.0, out), "axis"),
-        ((0, 0.0, out), "temperature"),
-        ((0, NAN, out), "temperature"),
         ((0, 1.0, out[:, :2]), "shape"),
     ):
         with pytest.raises(prim.InvalidArguments, match=cause):
@@ -157,9 +155,61 @@ def test_logsumexp_and_the_loss(length):
     chosen = scipy.special.log_softmax(x[4:7], 1)[range(3), labels[4:7]]
     assert loss == pytest.approx(-chosen.mean(), 1e-14)
     assert reductions(x, np.full(8, -100))[2] == 0
-    for bad in (labels + 1, labels[1:].copy()):
-        with pytest.raises(prim.InvalidArguments, match="labels"):
-            reductions(x, bad)
+    for bad in (-1, length):
+        assert np.isnan(reductions(x, np.where(labels == 7, bad, labels))[2])
+    with pytest.raises(prim.InvalidArguments, match="labels"):
+        reductions(x, labels[1:].copy())
+
+
+@pytest.mark.parametrize("temperature", [0.0, -1.0, NAN, INF, 1e-31])
+def test_a_bad_temperature_gives_nan(temperature):
+    for shape in ((2, 3, 4), (2, 3, 70), (1, 1, 1)):
+        x = logits(tuple(size + 1 for size in shape))[1:, 1:, 1:]
+        assert np.isnan(softmax_into(x, -1, temperature, strided((*shape, 2))[..., 0])).all()
+
+
+@pytest.mark.thorough
+def test_bad_data_in_prange_spoils_only_its_own_item():
+    @numba.njit(parallel=True)
+    def each(x, labels, temperatures, losses, log_p):
+        for item in numba.prange(len(x)):
+            losses[item] = prim.cross_entropy(x[item], labels[item])
+            prim.log_softmax(x[item], temperature=temperatures[item], out=log_p[item])
+
+    x = logits((16, 1, 40), "f64")
+    labels, temperatures = np.zeros((16, 1), int), np.ones(16)
+    expected = oracle.log_softmax(x)
+    labels[[1, 9], 0], temperatures[[1, 9]], expected[[1, 9]] = (40, -1), (0, -1), NAN
+    losses, log_p = np.zeros(16), np.zeros_like(x)
+    each(x, labels, temperatures, losses, log_p)
+    assert_close(losses, -expected[:, 0, 0], cancelling=1)
+    assert_close(log_p, expected, cancelling=1)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("layer", ["default", "workqueue"])
+def test_bad_shapes_on_a_prange_worker_give_nan(layer):
+    code = """
+    import numba, prim.interop.numba
+
+    @numba.njit(parallel=True)
+    def each(x, labels, out, found):
+        for item in numba.prange(len(out)):
+            is_bad = numba.get_thread_id() == 1 and item % 2 == 0
+            axis, rows = (2, 1) if is_bad else (1, 2)
+            found[item, 0] = is_bad
+            found[item, 1] = prim.cross_entropy(x, labels[:rows])
+            found[item, 2] = prim.logsumexp(x, axis)[0]
+            found[item, 3] = prim.logsumexp(x[0], axis - 1)
+            found[item, 4] = -prim.log_softmax(x, axis)[0, 0]
+            found[item, 5] = -prim.log_softmax(x, out=out[item, :rows])[0, 0]
+
+    found = np.zeros((8, 6))
+    each(np.zeros((2, 3)), np.zeros(2, int), np.zeros((8, 2, 3)), found)
+    assert found[:, 0].sum() == 2
+    np.testing.assert_allclose(found[:, 1:], np.where(found[:, :1], np.nan, [np.log(3)] * 5))
+    """
+    run_code(code, NUMBA_THREADING_LAYER=layer, NUMBA_NUM_THREADS=2)
 
 
 def test_a_callers_fastmath_and_an_unsigned_axis_change_nothing():

@@ -1,7 +1,8 @@
 """Teaches Numba to compile calls of prim's functions.
 
 Each overload checks its arguments, and then walks the rows with one of the `numba`
-implementation's row functions.
+implementation's row functions. A bad label or temperature gives NaN: those differ from one item of
+a `prange` loop to the next, where an exception would stop the other items too.
 """
 
 from typing import Any
@@ -13,12 +14,12 @@ from numba.cpython.unsafe.tuple import tuple_setitem
 from numba.extending import overload, register_jitable
 from numba.np.numpy_support import as_dtype
 
-from prim.desc.errors import InvalidArguments
 from prim.desc.locks import import_late
 from prim.functions.logsumexp import logsumexp
 from prim.functions.loss import cross_entropy
 from prim.functions.softmax import log_softmax, softmax
 from prim.interop.numba.bundles import SHORT_ROW, bundle
+from prim.interop.numba.checks import filled_with_nan, has_axis, has_row_labels, is_valid_out
 from prim.interop.numba.lanes import LANES
 from prim.interop.numba.scalars import lane, where
 from prim.interop.numba.walk import (
@@ -81,17 +82,15 @@ def _arithmetic_type(x: Any, out: Any, out_rank: int) -> Any:
 
 @register_jitable
 def _sharpness(temperature: float) -> float:
-    if not 1e-30 <= temperature <= 1e30:
-        raise InvalidArguments("temperature: expected a positive number, from 1e-30 to 1e30")
-    return 1 / temperature
+    """NaN for a bad temperature, which makes every result NaN."""
+    return 1 / temperature if 1e-30 <= temperature <= 1e30 else np.nan
 
 
 @register_jitable(forceinline=True)
 def _axis_from_front(axis: int, ndims: int) -> int:
-    if not -ndims <= axis < ndims:
-        raise InvalidArguments("axis: out of range for the array's rank")
-    signed: Any = np.intp(axis)  # with a uint64 the sum would be a float
-    return signed + ndims if signed < 0 else signed
+    """Even for a bad axis it is a dimension, which gives a result of NaN its shape."""
+    signed: Any = np.intp(axis)  # with a uint64 the remainder would be a float
+    return signed % ndims
 
 
 @register_jitable
@@ -104,28 +103,6 @@ def _extent(array: Any) -> tuple[int, int]:
         low += min(reach, 0)
         high += max(reach, 0)
     return low, high
-
-
-@register_jitable
-def _overlaps_itself(array: Any) -> bool:
-    """Whether some dimension's step is shorter than the span of those with shorter steps."""
-    for dim in range(array.ndim):
-        step = abs(array.strides[dim])
-        span = array.itemsize
-        for inner in range(array.ndim):
-            if inner != dim and abs(array.strides[inner]) <= step:
-                span += (array.shape[inner] - 1) * abs(array.strides[inner])
-        if array.shape[dim] > 1 and step < span:
-            return array.size > 0
-    return False
-
-
-@register_jitable
-def _check_out(out: Any, shape: tuple[int, ...]) -> None:
-    if out.shape != shape:
-        raise InvalidArguments("out: expected the shape of the result")
-    if _overlaps_itself(out):
-        raise InvalidArguments("out: its elements overlap one another")
 
 
 @register_jitable
@@ -154,13 +131,16 @@ def _forward(row_function: Any, x: Any, axis: Any, temperature: Any, out: Any) -
 
     def into_new(x: Any, axis: Any = -1, temperature: Any = 1.0, out: Any = None) -> Any:
         result = np.empty_like(x)
+        if not has_axis(x.ndim, axis):
+            return filled_with_nan(result)
         map_rows(x, result, _axis_from_front(axis, x.ndim), real(_sharpness(temperature)))
         return result
 
     def into_out(x: Any, axis: Any = -1, temperature: Any = 1.0, out: Any = None) -> Any:
+        if not (has_axis(x.ndim, axis) and is_valid_out(out, x.shape)):
+            return filled_with_nan(out)
         along = _axis_from_front(axis, x.ndim)
         sharpness = real(_sharpness(temperature))
-        _check_out(out, x.shape)
         map_rows(x.copy() if _is_unsafe_out(x, out) else x, out, along, sharpness)
         return out
 
@@ -170,8 +150,9 @@ def _forward(row_function: Any, x: Any, axis: Any, temperature: Any, out: Any) -
         return result
 
     def all_into_out(x: Any, axis: Any = -1, temperature: Any = 1.0, out: Any = None) -> Any:
+        if not is_valid_out(out, x.shape):
+            return filled_with_nan(out)
         sharpness = real(_sharpness(temperature))
-        _check_out(out, x.shape)
         result = _flat(out)
         row_function(_flat(x.copy() if _is_unsafe_out(x, out) else x), result, sharpness)
         if not out.flags.c_contiguous:
@@ -199,11 +180,11 @@ def _logsumexp_of_all(x: Any, axis: Any, keeps_dims: bool, out: Any) -> Any:
     shape = (1,) * x.ndim if keeps_dims else ()
     first = (0,) * len(shape)
     one = _arithmetic_type(x, out, len(shape))(1)
+    nan = one * np.nan
     of_row = _rows().logsumexp
 
     def of_vector(x: Any, axis: Any) -> Any:
-        _axis_from_front(axis, 1)
-        return of_row(x, one)
+        return of_row(x, one) if has_axis(1, axis) else nan
 
     def of_array(x: Any, axis: Any) -> Any:
         return of_row(_flat(x), one)
@@ -217,7 +198,8 @@ def _logsumexp_of_all(x: Any, axis: Any, keeps_dims: bool, out: Any) -> Any:
         return np.full(shape, total(x, axis), x.dtype)
 
     def into_out(x: Any, axis: Any = -1, keepdims: Any = False, out: Any = None) -> Any:
-        _check_out(out, shape)
+        if not is_valid_out(out, shape):
+            return filled_with_nan(out)
         out[first] = total(x, axis)
         return out
 
@@ -258,12 +240,15 @@ def _logsumexp_of_rows(x: Any, keeps_dims: bool, out: Any) -> Any:
     def into_new(x: Any, axis: Any = -1, keepdims: Any = False, out: Any = None) -> Any:
         along = _axis_from_front(axis, x.ndim)
         result = np.empty(result_shape(x, along), x.dtype)
+        if not has_axis(x.ndim, axis):
+            return filled_with_nan(result)
         map_rows(x, _with_axis(result, x, along), along, one)
         return result
 
     def into_out(x: Any, axis: Any = -1, keepdims: Any = False, out: Any = None) -> Any:
         along = _axis_from_front(axis, x.ndim)
-        _check_out(out, result_shape(x, along))
+        if not (has_axis(x.ndim, axis) and is_valid_out(out, result_shape(x, along))):
+            return filled_with_nan(out)
         result = _with_axis(out, x, along)
         map_rows(x.copy() if _is_unsafe_out(x, result) else x, result, along, one)
         return out
@@ -293,13 +278,13 @@ def _(logits: Any, labels: Any) -> Any:
 
     def mean_loss(logits: Any, labels: Any) -> Any:
         rows, classes = logits.shape
-        if len(labels) != rows:
-            raise InvalidArguments("labels: expected one for each row of the logits")
+        if not has_row_labels(logits, labels):
+            return real(np.nan)
         counted = 0
         for label in labels:
             if label != _IGNORE_INDEX:
                 if not 0 <= label < classes:
-                    raise InvalidArguments("labels: expected a class of the logits, or -100")
+                    return real(np.nan)
                 counted += 1
         mean = 0.0
         step = logits.strides[1]
