@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import os
 
 import pytest
@@ -15,6 +16,8 @@ for name in [name for name in os.environ if name.startswith("PRIM_")]:
 import prim  # noqa: E402
 from prim.engine.isa import available_tiers  # noqa: E402
 from prim.engine.tiers import TIERS  # noqa: E402
+from prim.functions import plans  # noqa: E402
+from prim.testing.scratch import POISONS, poison_bytes  # noqa: E402
 
 hypothesis_settings.register_profile(
     "seeded",
@@ -39,6 +42,24 @@ def pytest_configure(config):
     """Kernels outlive the run, as they do for users. `pytest --cache-clear` starts cold."""
     folder = config.rootpath / ".pytest_cache" / "d" / "kernels"
     os.environ.setdefault("PRIM_CACHE_DIR", str(folder))
+
+
+@pytest.fixture(autouse=True)
+def poisoned_scratch():
+    """Before each call of a function, the thread's kept scratch gets NaN or inf, in turn."""
+    poisons = itertools.cycle(POISONS)
+    run = plans.Plan.run
+
+    def run_on_poison(plan, arguments, length):
+        tensors = plan.in_launch_order(arguments)
+        is_double = any(getattr(tensor, "dtype", None) == "float64" for tensor in tensors)
+        real = prim.DataType.f64 if is_double else prim.DataType.f32
+        poison_bytes(plans._per_thread.scratch[: plan.scratch_bytes], next(poisons), real)
+        return run(plan, arguments, length)
+
+    plans.Plan.run = run_on_poison  # a test's `monkeypatch.undo()` must leave it in place
+    yield
+    plans.Plan.run = run
 
 
 def _engine_for(tier):

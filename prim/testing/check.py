@@ -23,9 +23,11 @@ from prim.engine.implementation import Implementation
 from prim.functions.rowwise import RowwiseFunction
 from prim.testing.data import input_values
 from prim.testing.problems import SHAPES, generate, has_problems
+from prim.testing.scratch import POISONS
 from prim.testing.trial import Alias, Allocate, Trial, Values, possible_aliases, with_guard_bytes
 
 Reference = Callable[[Any, Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
+Inputs = Callable[[Any, np.random.Generator], Mapping[str, Any]]
 
 
 class Report(NamedTuple):
@@ -50,13 +52,17 @@ def check_implementation(
     seed: int = 0,
     problems: Iterable[OpDesc[Any]] | None = None,
     reference: Reference | None = None,
+    inputs: Inputs | None = None,
 ) -> Report:
     """Compare `cls`, registered or not, with the reference; raise CheckFailed if they differ.
 
     It draws `variants` sets of types, layouts and options from `cls.supports`, and runs each
-    on some forty shapes: with plain and special values, in place, and between guard bytes.
+    on some forty shapes: with plain and special values, in place, between guard bytes, and on
+    scratch that is full of NaN and of inf.
+
     A new op needs its own `problems`, and a `reference(pd, inputs)` that returns the outputs
-    by name, unless an implementation called "ref..." is registered for it.
+    by name, unless an implementation called "ref..." is registered for it. If random
+    numbers do not suit an input, such as offsets, `inputs(pd, rng)` returns its values by name.
 
     Given a `prim.rowwise` function, it checks the first implementation of that function.
 
@@ -67,11 +73,13 @@ def check_implementation(
         raise InvalidArguments(f"engine: expected an Engine, got {engine!r}")
     if checks.integer("seed", seed) < 0 or checks.integer("variants", variants) < 1:
         raise InvalidArguments(f"seed, variants: expected at least 0 and 1, got {seed}, {variants}")
+    if not (inputs is None or callable(inputs)):
+        raise InvalidArguments(f"inputs: expected a function of a pd and an rng, got {inputs!r}")
     op = None
     if isinstance(cls, RowwiseFunction):
         op = cls.op
         cls = registry.implementations(op)[0]
-    checker = Checker(cls, engine or Engine(), reference, seed, op=op)
+    checker = Checker(cls, engine or Engine(), reference, seed, op=op, inputs=inputs)
     if problems is not None:
         for desc in sorted(problems, key=checker.size):
             if failure := checker.failure(Problem(desc)):
@@ -109,11 +117,13 @@ class Checker:
         seed: int = 0,
         allocate: Allocate = with_guard_bytes,
         op: type | None = None,
+        inputs: Inputs | None = None,
     ) -> None:
         self.entry = registry.entry_for(cls)
         self.op = op or cls.op
         self.engine = engine
         self.reference = reference
+        self.inputs = inputs
         self.seed = seed
         self.allocate = allocate
         self.accepted = 0
@@ -154,9 +164,9 @@ class Checker:
             fault = None
             for run in self._runs(pd):
                 circumstances = run.circumstances
-                if fault := Trial(pd, run.values, run.alias, self.allocate).fault(run.expected):
+                if fault := self._fault(pd, run):
                     break
-        except _NoReference as error:
+        except _CallersMistake as error:
             raise InvalidArguments(*error.args) from None
         except Exception as error:
             fault = f"it raised {error!r}"
@@ -173,17 +183,40 @@ class Checker:
         failure.__cause__ = cause
         return failure
 
+    def _fault(self, pd: Any, run: _Run) -> str | None:
+        if not pd.scratch_bytes:
+            return Trial(pd, run.values, run.alias, self.allocate).fault(run.expected)
+        for poison in POISONS:
+            if fault := Trial(pd, run.values, run.alias, self.allocate, poison).fault(run.expected):
+                return f"{fault}; its scratch started full of {poison}"
+        return None
+
     def _runs(self, pd: Any) -> Iterator[_Run]:
         _, leading = next(flatten(pd.inputs))
         rng = np.random.default_rng([self.seed, *leading.dims])
-        values = input_values(pd, rng)
+        given = self._given_inputs(pd, rng)
+        values = input_values(pd, rng, given=given)
         expected = self._expected(pd, values)
         yield _Run("on ordinary values", values, expected)
         aliases = possible_aliases(pd)
         for alias in aliases if len(aliases) < 4 else (aliases[0], aliases[-1]):
             yield _Run(f"in place ({alias.output} is {alias.input})", values, expected, alias)
-        values = input_values(pd, rng, special=True)
+        values = input_values(pd, rng, special=True, given=given)
         yield _Run("on special values (inf, NaN, large)", values, self._expected(pd, values))
+
+    def _given_inputs(self, pd: Any, rng: np.random.Generator) -> Values:
+        given = self.inputs(pd, rng) if self.inputs else {}
+        if not isinstance(given, Mapping):
+            raise _CallersMistake(f"inputs: expected it to return arrays by name, got {given!r}")
+        mds = dict(flatten(pd.inputs))
+        for name, values in given.items():
+            if name not in mds:
+                raise _CallersMistake(f"inputs: expected one of {', '.join(mds)}, got {name!r}")
+            if np.shape(values) != mds[name].dims:
+                raise _CallersMistake(
+                    f"inputs: expected {name} in the shape {mds[name].dims}, got {np.shape(values)}"
+                )
+        return given
 
     def _expected(self, pd: Any, values: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         if self.reference:
@@ -193,12 +226,12 @@ class Checker:
         known = [entry for entry in registry.entries(op) if entry.cls.name.startswith("ref")]
         dispatch = Dispatch(self.engine, problems_of(op).for_reference(pd.op_desc), pd.attr)
         if not (reference := dispatch.first(known[::-1])):
-            raise _NoReference(f"reference: expected one for {pd.op_desc!r}, got none")
+            raise _CallersMistake(f"reference: expected one for {pd.op_desc!r}, got none")
         return Trial(reference, values).outputs()
 
 
-class _NoReference(Exception):
-    pass
+class _CallersMistake(Exception):
+    """Unlike an InvalidArguments from the implementation, it is no failure of the check."""
 
 
 def _smaller(dims: Dims) -> Iterator[Dims]:

@@ -30,22 +30,28 @@ def map_arguments(
 
 
 @np.errstate(all="ignore")
-def input_values(pd: Any, rng: np.random.Generator, special: bool = False) -> dict[str, np.ndarray]:
-    """Values for each input, by flattened name. `special` adds infinities and NaN to the data."""
+def input_values(
+    pd: Any, rng: np.random.Generator, special: bool = False, given: Mapping[str, Any] = {}
+) -> dict[str, np.ndarray]:
+    """Values for each input, by flattened name. Those that are not `given` are drawn.
+
+    `special` adds infinities and NaN to the drawn data.
+    """
     problems = problems_of(type(pd.op_desc))
     values: dict[str, np.ndarray] = {}
     read_outputs = {name: pd.outputs[name] for name in problems.read_outputs(pd)}
     for name, md in flatten({**pd.inputs, **read_outputs}):
-        drawn = problems.input_values(pd, name, rng, values)
+        drawn = given[name] if name in given else problems.input_values(pd, name, rng, values)
         if drawn is None:
             drawn = _like_logits(md, rng)
         kinds = problems.special_values(pd, name.partition("[")[0])
-        if special and kinds and md.data_type.is_float:
+        if special and kinds and md.data_type.is_float and name not in given:
             drawn = _with_special_values(pd, drawn, kinds, rng)
         once = tuple(slice(None if stride else 1) for stride in md.strides)  # of a broadcast tensor
         values[name] = np.broadcast_to(cast(np.asarray(drawn), md.data_type)[once], md.dims)
     if forward := problems.forward_pass(pd.op_desc):
-        values |= _outputs_of(forward, values)
+        outputs = _outputs_of(forward, values)
+        values |= {name: outputs[name] for name in outputs if name not in given}
     return values
 
 

@@ -14,6 +14,7 @@ from prim.engine.memory import Memory, storage_of
 from prim.engine.primitive import Primitive, runner_of
 from prim.engine.storage import without_repeats
 from prim.testing.data import map_arguments
+from prim.testing.scratch import poison_scratch
 from prim.testing.tolerance import first_difference
 
 Values = Mapping[str, np.ndarray]
@@ -68,7 +69,7 @@ def possible_aliases(pd: Any) -> list[Alias]:
 
 
 class Trial:
-    """One execution."""
+    """One execution, on scratch that is full of `poison`."""
 
     def __init__(
         self,
@@ -76,6 +77,7 @@ class Trial:
         values: Values,
         alias: Alias | None = None,
         allocate: Allocate = with_guard_bytes,
+        poison: float = np.nan,
     ) -> None:
         self.pd = pd
         self._alias = alias or ()
@@ -89,6 +91,7 @@ class Trial:
         scratch = self._tensors["scratchpad"] = _Guarded(
             MemoryDesc((pd.scratch_bytes,), "u8"), allocate
         )
+        poison_scratch(pd, scratch.memory.raw(), poison)
         for tensor in self._tensors.values():
             tensor.before = tensor.bytes.copy()
         execute_leaving_padding(

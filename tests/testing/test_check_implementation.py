@@ -1,5 +1,6 @@
 """The test kit catches deliberately broken implementations."""
 
+import attrs
 import numpy as np
 import pytest
 from helpers import thorough
@@ -97,3 +98,87 @@ def test_integer_results_must_be_rounded(rounding):
     else:
         with pytest.raises(CheckFailed, match="ordinary values"):
             check_implementation(IntegerSum)
+
+
+@pytest.mark.parametrize("scratch_type", ["f32", "f64", "bf16", "f16"])
+@pytest.mark.parametrize(
+    ("leak", "poison"),
+    [(lambda stale: stale * 0, "nan"), (lambda stale: np.fmax(stale, 1e30) * 0, "inf")],
+)
+def test_a_result_that_depends_on_stale_scratch_is_caught(scratch_type, leak, poison):
+    class Copy(prim.Implementation):
+        name, op, supports = "acme:copy", prim.Reorder, {"f32"}
+
+        def __init__(self, pd):
+            super().__init__(pd)
+            self.book_scratch("first", prim.MemoryDesc((3,), "u8"))
+            self.book_scratch("stale", prim.MemoryDesc((5,), scratch_type))
+
+        def build(self):
+            return self.run
+
+        @np.errstate(invalid="ignore")
+        def run(self, ctx):
+            ctx["dst"].write(ctx["src"].numpy() + leak(float(ctx.scratch("stale").numpy()[-1])))
+
+    with pytest.raises(CheckFailed, match=f"scratch started full of {poison}"):
+        check_implementation(Copy)
+
+
+class GatherPd(prim.PrimitiveDesc):
+    checked_inputs = ("indices",)
+
+    def declare(self):
+        src, indices = self.op_desc.src, self.op_desc.indices
+        return {"src": src, "indices": indices}, {"dst": prim.MemoryDesc(indices.dims, "f32")}
+
+    def check_values(self, arguments):
+        if not np.isin(arguments["indices"], range(self.src_md.size)).all():
+            raise prim.InvalidArguments("indices: out of range")
+
+
+@attrs.frozen
+class Gather(prim.OpDesc):
+    kind, pd_class = "gather", GatherPd
+    src: prim.MemoryDesc
+    indices: prim.MemoryDesc
+
+
+def check_gather(inputs, shift=0):
+    class Take(prim.Implementation):
+        name, op, supports = "acme:gather", Gather, {"f32", "s32"}
+
+        def build(self):
+            return lambda ctx: ctx["dst"].write(ctx["src"].numpy()[ctx["indices"].numpy() - shift])
+
+    return check_implementation(
+        Take,
+        problems=[
+            Gather(prim.MemoryDesc((n,), "f32"), prim.MemoryDesc((7,), "s32")) for n in (3, 9)
+        ],
+        reference=lambda pd, values: {"dst": np.take(values["src"], values["indices"])},
+        inputs=inputs,
+    )
+
+
+def test_the_caller_supplies_valid_indices():
+    def valid(pd, rng):
+        return {"indices": rng.integers(0, pd.src_md.size, 7)}
+
+    assert check_gather(valid).accepted == 2
+    with pytest.raises(CheckFailed, match="ordinary values: dst"):
+        check_gather(valid, shift=1)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "cause"),
+    [
+        ({"indices": [0] * 7}, "a function"),
+        (lambda pd, rng: [0] * 7, "by name"),
+        (lambda pd, rng: {"offsets": [0] * 7}, "src, indices, got 'offsets'"),
+        (lambda pd, rng: {"indices": [0]}, r"shape \(7,\), got \(1,\)"),
+    ],
+)
+def test_bad_inputs_are_the_callers_mistake(inputs, cause):
+    with pytest.raises(prim.InvalidArguments, match=f"inputs: .*{cause}"):
+        check_gather(inputs)
