@@ -12,6 +12,6 @@ def clear_caches(*, disk: bool = False) -> None:
     cache.clear()
     engines.forget_default()
     if disk:
-        from prim.impl.compiler import disk as kernel_files
+        from prim.codegen.compiler import disk as kernel_files
 
         kernel_files.trim(0)

@@ -3,15 +3,15 @@
 Importing this module loads LLVM, so import it in `build()`, or in a module that `build()` imports.
 """
 
-from prim.impl.compiler.frame import Frame
-from prim.impl.compiler.kernel import Kernel
-from prim.impl.compiler.parallel import parallel
-from prim.impl.vector.control import Var, loop, when
-from prim.impl.vector.lanes import max_lanes, sum_lanes
-from prim.impl.vector.maths import exp, expm1, log, log1p, power, tanh
-from prim.impl.vector.pointer import Pointer, VectorType
-from prim.impl.vector.sweep import sweep
-from prim.impl.vector.value import Value, maximum, minimum, muladd, sqrt, where
+from prim.codegen.compiler.frame import Frame
+from prim.codegen.compiler.kernel import Kernel
+from prim.codegen.compiler.parallel import parallel
+from prim.codegen.vector.control import Var, loop, when
+from prim.codegen.vector.lanes import max_lanes, sum_lanes
+from prim.codegen.vector.maths import exp, expm1, log, log1p, power, tanh
+from prim.codegen.vector.pointer import Pointer, VectorType
+from prim.codegen.vector.sweep import sweep
+from prim.codegen.vector.value import Value, maximum, minimum, muladd, sqrt, where
 
 __all__ = [
     "Frame",

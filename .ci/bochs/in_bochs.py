@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from machine import Machine, exit_without_teardown
 
+from prim.codegen.compiler import launcher, object_layout, parallel, target
+from prim.codegen.vector import x86
+from prim.codegen.vector.value import Value
 from prim.engine import isa
 from prim.engine.tiers import TIERS
-from prim.impl.compiler import launcher, object_layout, parallel, target
-from prim.impl.vector import x86
-from prim.impl.vector.value import Value
 
 _TIER = os.environ["BOCHS_TIER"]
 _MODEL = "skylake-avx512" if _TIER == "avx512_core" else "sapphirerapids"

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from prim import __version__
+from prim.codegen.compiler import disk
+from prim.codegen.planning.work import WORK_PER_THREAD
 from prim.engine import isa, pool, registry
 from prim.engine.engine import Engine
-from prim.impl.compiler import disk
-from prim.impl.planning.work import WORK_PER_THREAD
 
 
 def _cpu() -> str:

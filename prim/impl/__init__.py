@@ -1,4 +1,4 @@
-"""The three implementations, `simd`, `njit` and `ref`, and the packages that `simd` is built on.
+"""The three implementations, `simd`, `njit` and `ref`.
 
 Some load LLVM or Numba, which is slow, so none is imported until the first dispatch. Each then
 registers itself, as a plugin does.

@@ -11,10 +11,10 @@ from helpers import assert_close, logits, run_code, wide
 from numpy.testing import assert_array_equal
 
 import prim
+from prim.codegen.compiler import python_launcher
+from prim.codegen.planning.work import WORK_PER_THREAD
 from prim.engine import pool
 from prim.engine.python_pool import run_shares
-from prim.impl.compiler import python_launcher
-from prim.impl.planning.work import WORK_PER_THREAD
 
 
 @pytest.fixture

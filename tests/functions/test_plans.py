@@ -17,9 +17,9 @@ from numpy.testing import assert_array_equal
 
 import prim
 from prim import InvalidArguments, MemoryDesc
+from prim.codegen.compiler import object_layout
 from prim.desc.ops.sum import MAX_SOURCES
 from prim.engine.runner import capacity
-from prim.impl.compiler import object_layout
 
 
 class Mutable:

@@ -45,7 +45,7 @@ def test_there_is_no_import_cycle():
 
 
 def test_imports_point_one_way():
-    layers = ["prim.desc", "prim.engine", "prim.impl"]
+    layers = ["prim.desc", "prim.engine", "prim.codegen", "prim.impl"]
     for count, layer in enumerate(layers, 1):
         for name in filter(lambda name: name.startswith(layer), MODULES):
             if name.startswith("prim.impl.njit"):  # it is written as a plugin is
@@ -58,7 +58,7 @@ def test_imports_point_one_way():
 
 
 def test_the_shared_machinery_names_no_op():
-    machinery = ("prim.engine", "prim.impl.rows", "prim.impl.planning", "prim.impl.tiles")
+    machinery = ("prim.engine", "prim.codegen.rows", "prim.codegen.planning", "prim.codegen.tiles")
     for name in filter(lambda name: name.startswith(machinery), MODULES):
         for module in imported_modules(MODULES[name]):
             assert not re.match(r"prim\.impl\.(simd|ref)|prim\.desc\.(ops|problems)", module), name
@@ -69,9 +69,9 @@ def is_private(name):
 
 
 def package_of(path):
-    """prim/impl/rows, prim/interop/torch and their like are packages of their own."""
+    """prim/codegen/rows, prim/interop/torch and their like are packages of their own."""
     parts = path.relative_to(ROOT).parts[:-1]
-    return parts[:3] if parts[1:2] in (("impl",), ("interop",)) else parts[:2]
+    return parts[:3] if parts[1:2] in (("codegen",), ("impl",), ("interop",)) else parts[:2]
 
 
 def defined_names(tree):

@@ -2,6 +2,19 @@
 
 from typing import Any
 
+from prim.codegen.compiler.object_layout import require_known_layout
+from prim.codegen.compiler.parallel import program
+from prim.codegen.planning.geometry import (
+    Operand,
+    Planes,
+    boxes,
+    operand,
+    require_plain,
+    row_operand,
+)
+from prim.codegen.planning.launch_plan import LaunchPlan, Stage
+from prim.codegen.planning.tensors import Role
+from prim.codegen.planning.work import is_small
 from prim.desc.data_type import DataType
 from prim.desc.errors import Unimplemented
 from prim.desc.ops.row_options import RowOption
@@ -10,12 +23,6 @@ from prim.desc.primitive_desc import EngineLike, state_of
 from prim.engine import environment
 from prim.engine.implementation import PD, NativeImplementation
 from prim.engine.runner import NativeRunner
-from prim.impl.compiler.object_layout import require_known_layout
-from prim.impl.compiler.parallel import program
-from prim.impl.planning.geometry import Operand, Planes, boxes, operand, require_plain, row_operand
-from prim.impl.planning.launch_plan import LaunchPlan, Stage
-from prim.impl.planning.tensors import Role
-from prim.impl.planning.work import is_small
 from prim.impl.simd.shared.range_check import check_range
 
 LAYOUTS = frozenset({"strided", "blocked", "scratchpad"})

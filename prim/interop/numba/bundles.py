@@ -21,8 +21,8 @@ from numba.extending import (
     type_callable,
 )
 
-from prim.impl.vector.emitter import I32, I64, VOID, builder, current, emitting_into, mangled
-from prim.impl.vector.value import Value, maximum, minimum, where
+from prim.codegen.vector.emitter import I32, I64, VOID, builder, current, emitting_into, mangled
+from prim.codegen.vector.value import Value, maximum, minimum, where
 from prim.interop.numba.lanes import LANES, Lanes, common_type, element_of, shaped_like
 
 SHORT_ROW = 32

@@ -11,11 +11,11 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from prim.codegen.vector import float_mode, maths, value
+from prim.codegen.vector.convert import narrow, widen
+from prim.codegen.vector.emitter import F32, F64, builder, emitting_into
+from prim.codegen.vector.value import Value, maximum
 from prim.desc.data_type import DataType
-from prim.impl.vector import float_mode, maths, value
-from prim.impl.vector.convert import narrow, widen
-from prim.impl.vector.emitter import F32, F64, builder, emitting_into
-from prim.impl.vector.value import Value, maximum
 from prim.interop.numba.bundles import Bundle
 from prim.interop.numba.lanes import LANES, Lanes, common_type, element_of, shaped_like
 

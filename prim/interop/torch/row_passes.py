@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prim.codegen.programs.backward import Wanted, derive, grad_name, input_name
 from prim.desc.errors import InvalidArguments
 from prim.desc.ops.rowwise.definition import Traced
 from prim.desc.ops.rowwise.descriptor import descriptor_class
 from prim.engine.torch_data import numpy_dtype
 from prim.functions.rowwise import signature_of
 from prim.functions.signature import Arguments
-from prim.impl.programs.backward import Wanted, derive, grad_name, input_name
 from prim.interop.torch import bridge
 
 

@@ -8,21 +8,21 @@ block of keys in turn, so the order of the sums does not depend on who computes 
 import functools
 from collections.abc import Iterator
 
+from prim.codegen.compiler.frame import WORD, Frame
+from prim.codegen.compiler.kernel import Kernel
+from prim.codegen.tiles.copies import store_rows, transpose
+from prim.codegen.tiles.matrix import Matrix
+from prim.codegen.tiles.product import Add, Size
+from prim.codegen.tiles.sharing import Turns, pause
+from prim.codegen.tiles.tensor import Index
+from prim.codegen.vector.control import Var, loop_while, when
+from prim.codegen.vector.value import Value, minimum, where
 from prim.desc.data_type import DataType
-from prim.impl.compiler.frame import WORD, Frame
-from prim.impl.compiler.kernel import Kernel
 from prim.impl.simd.attention.call import BLOCK, Call, Options
 from prim.impl.simd.attention.factors import KeyFactors
 from prim.impl.simd.attention.queries import Place, Queries
 from prim.impl.simd.attention.score_gradients import ScoreGradients
 from prim.impl.simd.attention.scores import rows_at_once
-from prim.impl.tiles.copies import store_rows, transpose
-from prim.impl.tiles.matrix import Matrix
-from prim.impl.tiles.product import Add, Size
-from prim.impl.tiles.sharing import Turns, pause
-from prim.impl.tiles.tensor import Index
-from prim.impl.vector.control import Var, loop_while, when
-from prim.impl.vector.value import Value, minimum, where
 
 TILES = 17
 NEXT_HEAD, FINISHED_HEADS, FIRST_TICKETS = range(3)

@@ -2,20 +2,20 @@
 
 import math
 
-from prim.impl.compiler.frame import Frame
-from prim.impl.compiler.kernel import Kernel
+from prim.codegen.compiler.frame import Frame
+from prim.codegen.compiler.kernel import Kernel
+from prim.codegen.tiles.copies import store_rows, transpose
+from prim.codegen.tiles.matrix import Matrix, pieces
+from prim.codegen.tiles.tensor import COLUMNS, ROWS
+from prim.codegen.vector.control import Var, loop, when
+from prim.codegen.vector.emitter import F64
+from prim.codegen.vector.lanes import sum_lanes
+from prim.codegen.vector.maths import exp_nonpositive
+from prim.codegen.vector.value import as_value, minimum, where
 from prim.impl.simd.attention.call import BLOCK, HEADS, Call, Options
 from prim.impl.simd.attention.queries import Place, Queries
 from prim.impl.simd.attention.score_gradients import ScoreGradients, mean_gradient
 from prim.impl.simd.attention.scores import KEYS_AT_ONCE
-from prim.impl.tiles.copies import store_rows, transpose
-from prim.impl.tiles.matrix import Matrix, pieces
-from prim.impl.tiles.tensor import COLUMNS, ROWS
-from prim.impl.vector.control import Var, loop, when
-from prim.impl.vector.emitter import F64
-from prim.impl.vector.lanes import sum_lanes
-from prim.impl.vector.maths import exp_nonpositive
-from prim.impl.vector.value import as_value, minimum, where
 
 
 @Kernel

@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from prim.codegen.compiler.frame import WORD, Frame, number
+from prim.codegen.planning.records import scratch_slot
+from prim.codegen.tiles.matrix import Matrix, pieces, rounded_up
+from prim.codegen.tiles.multipliers import MULTIPLIERS, MULTIPLY_ADD
+from prim.codegen.tiles.sharing import Counter
+from prim.codegen.tiles.tensor import COLUMNS, ROWS, Axes, Index, Tensor, TensorType
+from prim.codegen.vector.emitter import I64
+from prim.codegen.vector.pointer import Pointer
+from prim.codegen.vector.value import Value, ValueLike, as_value, maximum, minimum, sqrt, where
 from prim.desc.data_type import DataType
 from prim.engine.tiers import LINE_BYTES
-from prim.impl.compiler.frame import WORD, Frame, number
-from prim.impl.planning.records import scratch_slot
-from prim.impl.tiles.matrix import Matrix, pieces, rounded_up
-from prim.impl.tiles.multipliers import MULTIPLIERS, MULTIPLY_ADD
-from prim.impl.tiles.sharing import Counter
-from prim.impl.tiles.tensor import COLUMNS, ROWS, Axes, Index, Tensor, TensorType
-from prim.impl.vector.emitter import I64
-from prim.impl.vector.pointer import Pointer
-from prim.impl.vector.value import Value, ValueLike, as_value, maximum, minimum, sqrt, where
 
 BLOCK = 64
 """The most queries, and the most keys, in a tile. A block of keys has one bit each in an s64."""

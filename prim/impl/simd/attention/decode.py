@@ -6,22 +6,30 @@ threads. The cuts depend on the sizes alone, and so the result does not depend o
 
 import operator
 
-from prim.impl.compiler.frame import Frame
-from prim.impl.compiler.kernel import Kernel
+from prim.codegen.compiler.frame import Frame
+from prim.codegen.compiler.kernel import Kernel
+from prim.codegen.tiles.multipliers import MULTIPLY_ADD
+from prim.codegen.tiles.packing import Packing
+from prim.codegen.tiles.prefetch import Streaming
+from prim.codegen.tiles.product import Add, Size
+from prim.codegen.tiles.sharing import share_tasks
+from prim.codegen.vector.control import Var, loop, when
+from prim.codegen.vector.emitter import I32
+from prim.codegen.vector.lanes import constants, max_lanes, sum_lanes
+from prim.codegen.vector.maths import exp_nonpositive
+from prim.codegen.vector.value import (
+    Value,
+    as_value,
+    maximum,
+    minimum,
+    muladd,
+    quick_maximum,
+    where,
+)
 from prim.impl.simd.attention.call import Call, Options
 from prim.impl.simd.attention.queries import Keys, Place, Queries
 from prim.impl.simd.attention.running import RunningSoftmax
 from prim.impl.simd.attention.scores import KeysAcross
-from prim.impl.tiles.multipliers import MULTIPLY_ADD
-from prim.impl.tiles.packing import Packing
-from prim.impl.tiles.prefetch import Streaming
-from prim.impl.tiles.product import Add, Size
-from prim.impl.tiles.sharing import share_tasks
-from prim.impl.vector.control import Var, loop, when
-from prim.impl.vector.emitter import I32
-from prim.impl.vector.lanes import constants, max_lanes, sum_lanes
-from prim.impl.vector.maths import exp_nonpositive
-from prim.impl.vector.value import Value, as_value, maximum, minimum, muladd, quick_maximum, where
 
 TILES = 9
 MOST_PIECES = 64

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
+from prim.codegen.tiles.tensor import ROWS
+from prim.codegen.vector.control import loop
+from prim.codegen.vector.emitter import I32, I64
+from prim.codegen.vector.pointer import Pointer
+from prim.codegen.vector.value import Value, as_value
 from prim.desc.data_type import DataType
 from prim.desc.ops.attention import dropout
 from prim.impl.simd.attention.call import HEADS, Call
 from prim.impl.simd.attention.queries import Queries
-from prim.impl.tiles.tensor import ROWS
-from prim.impl.vector.control import loop
-from prim.impl.vector.emitter import I32, I64
-from prim.impl.vector.pointer import Pointer
-from prim.impl.vector.value import Value, as_value
 
 
 class Dropout:

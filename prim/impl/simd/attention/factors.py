@@ -1,12 +1,12 @@
 """Queries, keys and values as the factors of products."""
 
+from prim.codegen.tiles.copies import transpose
+from prim.codegen.tiles.matrix import Matrix, pieces
+from prim.codegen.tiles.tensor import COLUMNS
+from prim.codegen.tiles.tile_cache import TileCache
+from prim.codegen.vector.value import Value
 from prim.impl.simd.attention.call import BLOCK, Call
 from prim.impl.simd.attention.queries import Keys, Queries
-from prim.impl.tiles.copies import transpose
-from prim.impl.tiles.matrix import Matrix, pieces
-from prim.impl.tiles.tensor import COLUMNS
-from prim.impl.tiles.tile_cache import TileCache
-from prim.impl.vector.value import Value
 
 
 def as_columns(call: Call, rows: Matrix, queries: Queries, size: Value) -> Matrix:

@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from prim.codegen.compiler.frame import WORD
+from prim.codegen.tiles.copies import RowFinder
+from prim.codegen.tiles.matrix import Matrix
+from prim.codegen.tiles.tensor import ROWS
+from prim.codegen.vector.control import Var, either, loop, when
+from prim.codegen.vector.lanes import lane_bits
+from prim.codegen.vector.pointer import Pointer
+from prim.codegen.vector.sweep import sweep
+from prim.codegen.vector.value import Value, minimum, where
 from prim.desc.data_type import DataType
-from prim.impl.compiler.frame import WORD
 from prim.impl.simd.attention.call import BLOCK, HEADS, Call
-from prim.impl.tiles.copies import RowFinder
-from prim.impl.tiles.matrix import Matrix
-from prim.impl.tiles.tensor import ROWS
-from prim.impl.vector.control import Var, either, loop, when
-from prim.impl.vector.lanes import lane_bits
-from prim.impl.vector.pointer import Pointer
-from prim.impl.vector.sweep import sweep
-from prim.impl.vector.value import Value, minimum, where
 
 _REMEMBERED = 256
 _ADDRESS, _PLACE, _VISIBLE, _CHANGED, _ENTRY_WORDS = range(5)

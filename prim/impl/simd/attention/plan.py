@@ -3,6 +3,15 @@
 import math
 from typing import Any
 
+from prim.codegen.compiler.kernel import Kernel
+from prim.codegen.planning.lanes import vector_lanes
+from prim.codegen.planning.launch_plan import LaunchPlan, Stage
+from prim.codegen.planning.scratch import Region, lay_out
+from prim.codegen.planning.work import REPORTED, count_workers
+from prim.codegen.tiles.matrix import rounded_up
+from prim.codegen.tiles.multipliers import MULTIPLIERS, MULTIPLY_ADD, Multiplier, fastest_for_bf16
+from prim.codegen.tiles.tensor import TensorType
+from prim.codegen.tiles.tile_cache import MOST_SLOTS
 from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.errors import Unimplemented
 from prim.desc.ops.attention.descriptors import (
@@ -15,19 +24,10 @@ from prim.desc.ops.attention.descriptors import (
 from prim.desc.ops.attention.options import NUMBERS, key_capacity, most_decode_queries
 from prim.engine.registry import register
 from prim.engine.tiers import LINE_BYTES
-from prim.impl.compiler.kernel import Kernel
-from prim.impl.planning.lanes import vector_lanes
-from prim.impl.planning.launch_plan import LaunchPlan, Stage
-from prim.impl.planning.scratch import Region, lay_out
-from prim.impl.planning.work import REPORTED, count_workers
 from prim.impl.simd.attention import backward, bias_gradients, decode, prefill
 from prim.impl.simd.attention.call import BLOCK, Options
 from prim.impl.simd.attention.prepare import LONGEST, prepare
 from prim.impl.simd.base import FLOAT_TYPES, MODERATE, WIDE_INTEGER_TYPES, Simd, require_moderate
-from prim.impl.tiles.matrix import rounded_up
-from prim.impl.tiles.multipliers import MULTIPLIERS, MULTIPLY_ADD, Multiplier, fastest_for_bf16
-from prim.impl.tiles.tensor import TensorType
-from prim.impl.tiles.tile_cache import MOST_SLOTS
 
 _SUPPORTS = frozenset(
     {*FLOAT_TYPES, *WIDE_INTEGER_TYPES, DataType.bool, "strided", "scratchpad"}

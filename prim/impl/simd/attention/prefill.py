@@ -2,21 +2,21 @@
 
 import operator
 
-from prim.impl.compiler.frame import Frame
-from prim.impl.compiler.kernel import Kernel
+from prim.codegen.compiler.frame import Frame
+from prim.codegen.compiler.kernel import Kernel
+from prim.codegen.tiles.copies import transpose
+from prim.codegen.tiles.product import Add, Size
+from prim.codegen.tiles.sharing import share_tasks
+from prim.codegen.tiles.tensor import ROWS
+from prim.codegen.vector.control import Var, loop
+from prim.codegen.vector.lanes import pairwise
+from prim.codegen.vector.maths import exp_nonpositive
+from prim.codegen.vector.value import Value, minimum, muladd, where
 from prim.impl.simd.attention.call import BLOCK, HEADS, Call, Options
 from prim.impl.simd.attention.factors import KeyFactors
 from prim.impl.simd.attention.queries import Keys, Place, Queries
 from prim.impl.simd.attention.running import RunningSoftmax
 from prim.impl.simd.attention.scores import KEYS_AT_ONCE, QueriesAcross
-from prim.impl.tiles.copies import transpose
-from prim.impl.tiles.product import Add, Size
-from prim.impl.tiles.sharing import share_tasks
-from prim.impl.tiles.tensor import ROWS
-from prim.impl.vector.control import Var, loop
-from prim.impl.vector.lanes import pairwise
-from prim.impl.vector.maths import exp_nonpositive
-from prim.impl.vector.value import Value, minimum, muladd, where
 
 TILES = 9
 

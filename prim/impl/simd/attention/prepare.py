@@ -1,11 +1,11 @@
 """The first stage: it checks the lengths, resets the counters, and weighs the work."""
 
-from prim.impl.compiler.frame import Frame, report_work
-from prim.impl.compiler.kernel import Kernel
+from prim.codegen.compiler.frame import Frame, report_work
+from prim.codegen.compiler.kernel import Kernel
+from prim.codegen.vector.control import Var, loop, when
+from prim.codegen.vector.emitter import F64, I64
+from prim.codegen.vector.value import maximum, minimum
 from prim.impl.simd.attention.call import Call, Options
-from prim.impl.vector.control import Var, loop, when
-from prim.impl.vector.emitter import F64, I64
-from prim.impl.vector.value import maximum, minimum
 
 LONGEST = 2**31 - 128
 """Keys and queries are counted in 32-bit lanes."""

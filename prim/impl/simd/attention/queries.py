@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from prim.codegen.compiler.frame import WORD
+from prim.codegen.tiles.copies import RowFinder
+from prim.codegen.tiles.matrix import Matrix, pieces, rounded_up
+from prim.codegen.tiles.prefetch import PrefetchQueue
+from prim.codegen.tiles.tensor import COLUMNS, Index
+from prim.codegen.vector.control import Var, loop, when
+from prim.codegen.vector.emitter import I64
+from prim.codegen.vector.pointer import Pointer
+from prim.codegen.vector.value import Value, ValueLike, count_zeros, maximum, minimum, where
 from prim.desc.data_type import DataType
-from prim.impl.compiler.frame import WORD
 from prim.impl.simd.attention.call import BLOCK, HEADS, Call
 from prim.impl.simd.attention.mask import MaskSummaries, within
-from prim.impl.tiles.copies import RowFinder
-from prim.impl.tiles.matrix import Matrix, pieces, rounded_up
-from prim.impl.tiles.prefetch import PrefetchQueue
-from prim.impl.tiles.tensor import COLUMNS, Index
-from prim.impl.vector.control import Var, loop, when
-from prim.impl.vector.emitter import I64
-from prim.impl.vector.pointer import Pointer
-from prim.impl.vector.value import Value, ValueLike, count_zeros, maximum, minimum, where
 
 
 class Keys(NamedTuple):

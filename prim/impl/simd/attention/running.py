@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
+from prim.codegen.tiles.copies import store_rows
+from prim.codegen.tiles.matrix import Matrix
+from prim.codegen.vector.control import Var, loop, when
+from prim.codegen.vector.maths import exp_nonpositive, log
+from prim.codegen.vector.pointer import Pointer
+from prim.codegen.vector.value import Value, is_nan, maximum, where
 from prim.impl.simd.attention.dropout import Dropout
 from prim.impl.simd.attention.scores import Scores
-from prim.impl.tiles.copies import store_rows
-from prim.impl.tiles.matrix import Matrix
-from prim.impl.vector.control import Var, loop, when
-from prim.impl.vector.maths import exp_nonpositive, log
-from prim.impl.vector.pointer import Pointer
-from prim.impl.vector.value import Value, is_nan, maximum, where
 
 _BLOCKS_PER_CARRY = 32
 

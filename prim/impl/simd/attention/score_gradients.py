@@ -4,19 +4,19 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from prim.codegen.tiles.product import Size, Store
+from prim.codegen.vector.control import Var, loop, when
+from prim.codegen.vector.lanes import sum_lanes
+from prim.codegen.vector.maths import exp_nonpositive
+from prim.codegen.vector.pointer import Pointer
+from prim.codegen.vector.sweep import sweep
+from prim.codegen.vector.value import Value, maximum, muladd, where
 from prim.desc.ops.attention.options import COARSE_LOGSUMEXP
 from prim.impl.simd.attention.call import Call
 from prim.impl.simd.attention.dropout import Dropout
 from prim.impl.simd.attention.factors import KeyFactors, as_columns
 from prim.impl.simd.attention.queries import Keys, Queries
 from prim.impl.simd.attention.scores import KEYS_AT_ONCE, QueriesAcross, rows_at_once
-from prim.impl.tiles.product import Size, Store
-from prim.impl.vector.control import Var, loop, when
-from prim.impl.vector.lanes import sum_lanes
-from prim.impl.vector.maths import exp_nonpositive
-from prim.impl.vector.pointer import Pointer
-from prim.impl.vector.sweep import sweep
-from prim.impl.vector.value import Value, maximum, muladd, where
 
 
 class Step(NamedTuple):

@@ -5,20 +5,20 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from prim.codegen.tiles.copies import transpose
+from prim.codegen.tiles.matrix import Matrix, rounded_up
+from prim.codegen.tiles.prefetch import PrefetchQueue, Streaming
+from prim.codegen.tiles.product import Size, Store
+from prim.codegen.vector.control import Var, loop, when
+from prim.codegen.vector.emitter import I32
+from prim.codegen.vector.lanes import any_lane, constants, pairwise
+from prim.codegen.vector.maths import LN2, exp2, exp_nonpositive, tanh
+from prim.codegen.vector.pointer import Pointer
+from prim.codegen.vector.value import Value, minimum, muladd, quick_maximum, where
 from prim.impl.simd.attention.call import Call
 from prim.impl.simd.attention.factors import KeyFactors, as_columns
 from prim.impl.simd.attention.mask import load_bias
 from prim.impl.simd.attention.queries import Keys, Queries
-from prim.impl.tiles.copies import transpose
-from prim.impl.tiles.matrix import Matrix, rounded_up
-from prim.impl.tiles.prefetch import PrefetchQueue, Streaming
-from prim.impl.tiles.product import Size, Store
-from prim.impl.vector.control import Var, loop, when
-from prim.impl.vector.emitter import I32
-from prim.impl.vector.lanes import any_lane, constants, pairwise
-from prim.impl.vector.maths import LN2, exp2, exp_nonpositive, tanh
-from prim.impl.vector.pointer import Pointer
-from prim.impl.vector.value import Value, minimum, muladd, quick_maximum, where
 
 KEYS_AT_ONCE = 4
 """With the queries across the lanes, a step takes so many keys."""

@@ -8,15 +8,15 @@ denominator cancels to first order.
 import math
 from typing import NamedTuple
 
+from prim.codegen.rows.base import Rows, Step, Term
+from prim.codegen.rows.kernel import row_kernel
+from prim.codegen.rows.layout import Passes
+from prim.codegen.rows.reductions import MAX, SUM
+from prim.codegen.vector import maths
+from prim.codegen.vector.value import Value, is_nan, maximum, muladd, where
 from prim.desc.data_type import DataType
-from prim.impl.rows.base import Rows, Step, Term
-from prim.impl.rows.kernel import row_kernel
-from prim.impl.rows.layout import Passes
-from prim.impl.rows.reductions import MAX, SUM
 from prim.impl.simd.shared.loss_stages import reduction_factor
 from prim.impl.simd.shared.normaliser import half_distance, narrowing, skip_ignored_rows, times
-from prim.impl.vector import maths
-from prim.impl.vector.value import Value, is_nan, maximum, muladd, where
 
 _CANCELS_BELOW = 0.1
 """The share of its terms under which a plain KL has lost too many digits."""

@@ -2,10 +2,10 @@
 
 import math
 
+from prim.codegen.planning.tensors import Role
 from prim.desc.data_type import DataType
 from prim.desc.ops.divergence import Divergence, DivergencePrimitiveDesc
 from prim.engine.registry import register
-from prim.impl.planning.tensors import Role
 from prim.impl.simd.base import FLOAT_TYPES, LAYOUTS, require_moderate, require_s32
 from prim.impl.simd.divergence import kernel
 from prim.impl.simd.shared.loss_plan import SimdLoss

@@ -5,13 +5,13 @@ The first term is never negative and the second sum never positive, so no digits
 
 from typing import NamedTuple
 
-from prim.impl.rows.base import Rows, Step
-from prim.impl.rows.kernel import row_kernel
-from prim.impl.rows.layout import Passes
-from prim.impl.rows.reductions import SUM
+from prim.codegen.rows.base import Rows, Step
+from prim.codegen.rows.kernel import row_kernel
+from prim.codegen.rows.layout import Passes
+from prim.codegen.rows.reductions import SUM
+from prim.codegen.vector.maths import exp_nonpositive
+from prim.codegen.vector.value import Value
 from prim.impl.simd.shared.normaliser import Normaliser, narrowing, times
-from prim.impl.vector.maths import exp_nonpositive
-from prim.impl.vector.value import Value
 
 
 class Options(NamedTuple):

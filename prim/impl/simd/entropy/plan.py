@@ -1,11 +1,11 @@
 """The plan for the entropy."""
 
+from prim.codegen.planning.tensors import Role
+from prim.codegen.rows.plan import plan_rows
+from prim.codegen.rows.problem import RowProblem
 from prim.desc.data_type import arithmetic_type
 from prim.desc.ops.entropy import Entropy, EntropyPrimitiveDesc
 from prim.engine.registry import register
-from prim.impl.planning.tensors import Role
-from prim.impl.rows.plan import plan_rows
-from prim.impl.rows.problem import RowProblem
 from prim.impl.simd.base import FLOAT_TYPES, LAYOUTS, Simd
 from prim.impl.simd.entropy import kernel
 

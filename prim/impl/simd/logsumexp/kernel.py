@@ -2,15 +2,15 @@
 
 import math
 
-from prim.impl.rows.base import Rows, Step
-from prim.impl.rows.kernel import row_kernel
-from prim.impl.rows.layout import Passes
-from prim.impl.rows.reductions import SUM
+from prim.codegen.rows.base import Rows, Step
+from prim.codegen.rows.kernel import row_kernel
+from prim.codegen.rows.layout import Passes
+from prim.codegen.rows.reductions import SUM
+from prim.codegen.vector.emitter import F32
+from prim.codegen.vector.maths import exp, log, log1p, log1p_nonnegative
+from prim.codegen.vector.value import Value, maximum, minimum, where
 from prim.impl.simd.shared.logits import Logits, Masking
 from prim.impl.simd.shared.normaliser import Normaliser
-from prim.impl.vector.emitter import F32
-from prim.impl.vector.maths import exp, log, log1p, log1p_nonnegative
-from prim.impl.vector.value import Value, maximum, minimum, where
 
 
 @row_kernel(lambda _: Passes(reductions=(1, 1, 2), writes=False))

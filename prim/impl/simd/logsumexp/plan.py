@@ -1,12 +1,12 @@
 """The plan for logsumexp."""
 
+from prim.codegen.planning.geometry import require_plain
+from prim.codegen.planning.tensors import Role
+from prim.codegen.rows.plan import plan_rows
+from prim.codegen.rows.problem import RowProblem
 from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.ops.logsumexp import LogSumExp, LogSumExpPrimitiveDesc
 from prim.engine.registry import register
-from prim.impl.planning.geometry import require_plain
-from prim.impl.planning.tensors import Role
-from prim.impl.rows.plan import plan_rows
-from prim.impl.rows.problem import RowProblem
 from prim.impl.simd.base import BYTE_TYPES, FLOAT_TYPES, LAYOUTS, Simd
 from prim.impl.simd.logsumexp import kernel
 from prim.impl.simd.shared.logits import Masking

@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
-from prim.impl.rows.base import Patch, Rows, Step, Term
-from prim.impl.rows.kernel import row_kernel
-from prim.impl.rows.layout import Passes
-from prim.impl.rows.reductions import SUM
+from prim.codegen.rows.base import Patch, Rows, Step, Term
+from prim.codegen.rows.kernel import row_kernel
+from prim.codegen.rows.layout import Passes
+from prim.codegen.rows.reductions import SUM
+from prim.codegen.vector.maths import exp_nonpositive, expm1_nonpositive
+from prim.codegen.vector.value import Value, muladd, where
 from prim.impl.simd.loss.recipe import Recipe, RecipeOptions
 from prim.impl.simd.loss.targets import Label, TargetOptions, Targets
 from prim.impl.simd.shared.normaliser import (
@@ -15,8 +17,6 @@ from prim.impl.simd.shared.normaliser import (
     skip_ignored_rows,
     times,
 )
-from prim.impl.vector.maths import exp_nonpositive, expm1_nonpositive
-from prim.impl.vector.value import Value, muladd, where
 
 
 class ForwardOptions(NamedTuple):

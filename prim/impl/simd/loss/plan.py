@@ -3,6 +3,8 @@
 import sys
 from typing import Any, TypeVar
 
+from prim.codegen.planning.geometry import Operand, require_plain
+from prim.codegen.planning.tensors import Role
 from prim.desc.data_type import DataType
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.ops.loss import (
@@ -13,8 +15,6 @@ from prim.desc.ops.loss import (
     SoftmaxLossForwardPrimitiveDesc,
 )
 from prim.engine.registry import register
-from prim.impl.planning.geometry import Operand, require_plain
-from prim.impl.planning.tensors import Role
 from prim.impl.simd.base import (
     FLOAT_TYPES,
     LAYOUTS,

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from prim.impl.rows.base import Rows, Step
-from prim.impl.vector.maths import exp_nonpositive, tanh
-from prim.impl.vector.value import Value, maximum, minimum, muladd, where
+from prim.codegen.rows.base import Rows, Step
+from prim.codegen.vector.maths import exp_nonpositive, tanh
+from prim.codegen.vector.value import Value, maximum, minimum, muladd, where
 
 
 class RecipeOptions(NamedTuple):

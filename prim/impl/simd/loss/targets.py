@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+from prim.codegen.rows.base import Rows, Step
+from prim.codegen.vector.value import Value, muladd
 from prim.desc.data_type import DataType
-from prim.impl.rows.base import Rows, Step
 from prim.impl.simd.shared.loss_stages import ROW_FACTOR, TOTAL_WEIGHT, reduction_factor, summary
-from prim.impl.vector.value import Value, muladd
 
 
 class TargetOptions(NamedTuple):

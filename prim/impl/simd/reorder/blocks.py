@@ -2,16 +2,16 @@
 
 from typing import NamedTuple
 
+from prim.codegen.compiler.frame import Frame
+from prim.codegen.compiler.kernel import Kernel
+from prim.codegen.planning.geometry import ROW_STRIDE, SLOT, STEP
+from prim.codegen.planning.records import plane_offsets, record, scratch_slot
+from prim.codegen.rows.staging import Transposer
+from prim.codegen.vector.control import loop, spans, when
+from prim.codegen.vector.pointer import Pointer, fence
+from prim.codegen.vector.value import Value, ValueLike, as_value, minimum, where
 from prim.desc.data_type import DataType
 from prim.engine.tiers import LINE_BYTES
-from prim.impl.compiler.frame import Frame
-from prim.impl.compiler.kernel import Kernel
-from prim.impl.planning.geometry import ROW_STRIDE, SLOT, STEP
-from prim.impl.planning.records import plane_offsets, record, scratch_slot
-from prim.impl.rows.staging import Transposer
-from prim.impl.vector.control import loop, spans, when
-from prim.impl.vector.pointer import Pointer, fence
-from prim.impl.vector.value import Value, ValueLike, as_value, minimum, where
 
 SIDE = 64
 

@@ -1,13 +1,13 @@
 """The kernels of a plain reorder: a copy of the bits, or a conversion that is rounded once."""
 
-from prim.impl.compiler.frame import Frame
-from prim.impl.compiler.kernel import Kernel
-from prim.impl.rows.base import Rows
-from prim.impl.rows.kernel import row_kernel
-from prim.impl.rows.layout import Passes
+from prim.codegen.compiler.frame import Frame
+from prim.codegen.compiler.kernel import Kernel
+from prim.codegen.rows.base import Rows
+from prim.codegen.rows.kernel import row_kernel
+from prim.codegen.rows.layout import Passes
+from prim.codegen.vector.convert import recast
 from prim.impl.simd.shared.stream import Result, Stream
 from prim.impl.simd.shared.stream_plan import StreamLayout
-from prim.impl.vector.convert import recast
 
 _PREFETCH_BYTES = 2048
 

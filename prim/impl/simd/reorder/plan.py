@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 from typing import Any
 
+from prim.codegen.planning.geometry import Box, Loop, Operand, Planes, boxes
+from prim.codegen.planning.lanes import vector_lanes
+from prim.codegen.planning.launch_plan import Stage
+from prim.codegen.planning.scratch import Region, lay_out
+from prim.codegen.planning.tensors import STREAMING_BYTES, Role
+from prim.codegen.planning.work import count_workers
+from prim.codegen.rows.plan import plan_box
+from prim.codegen.rows.plan_across import plan_across
+from prim.codegen.rows.problem import RowProblem
 from prim.desc.attr import runtime_values
 from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.layout.blocking import runs
 from prim.desc.ops.reorder import Reorder, ReorderPrimitiveDesc, has_arithmetic
 from prim.engine.registry import register
 from prim.engine.tiers import LINE_BYTES
-from prim.impl.planning.geometry import Box, Loop, Operand, Planes, boxes
-from prim.impl.planning.lanes import vector_lanes
-from prim.impl.planning.launch_plan import Stage
-from prim.impl.planning.scratch import Region, lay_out
-from prim.impl.planning.tensors import STREAMING_BYTES, Role
-from prim.impl.planning.work import count_workers
-from prim.impl.rows.plan import plan_box
-from prim.impl.rows.plan_across import plan_across
-from prim.impl.rows.problem import RowProblem
 from prim.impl.simd.base import BYTE_TYPES, FLOAT_TYPES, LAYOUTS, WIDE_INTEGER_TYPES, Simd
 from prim.impl.simd.reorder import blocks as direct
 from prim.impl.simd.reorder import kernel, quantizing

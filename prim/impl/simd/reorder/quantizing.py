@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
+from prim.codegen.rows.base import Rows, Step
+from prim.codegen.rows.kernel import row_kernel
+from prim.codegen.rows.layout import Passes
+from prim.codegen.vector.convert import Narrowing, round_even, widen
+from prim.codegen.vector.emitter import F64
+from prim.codegen.vector.value import Value, maximum, minimum
 from prim.desc.data_type import LARGEST_FP8, DataType
-from prim.impl.rows.base import Rows, Step
-from prim.impl.rows.kernel import row_kernel
-from prim.impl.rows.layout import Passes
-from prim.impl.vector.convert import Narrowing, round_even, widen
-from prim.impl.vector.emitter import F64
-from prim.impl.vector.value import Value, maximum, minimum
 
 
 class Options(NamedTuple):

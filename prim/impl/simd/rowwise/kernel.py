@@ -3,15 +3,15 @@
 import functools
 from collections.abc import Sequence
 
+from prim.codegen.programs.operations import OPERATIONS
+from prim.codegen.rows.base import Rows, Step, Term
+from prim.codegen.rows.kernel import row_kernel
+from prim.codegen.rows.reductions import ANY_BITS, ANY_NAN, MAX, MIN, SUM
+from prim.codegen.vector import maths
+from prim.codegen.vector.emitter import F64, I1
+from prim.codegen.vector.value import Value, as_value, is_nan, where
 from prim.desc.ops.rowwise.program import REDUCTIONS, Extent
-from prim.impl.programs.operations import OPERATIONS
-from prim.impl.rows.base import Rows, Step, Term
-from prim.impl.rows.kernel import row_kernel
-from prim.impl.rows.reductions import ANY_BITS, ANY_NAN, MAX, MIN, SUM
 from prim.impl.simd.rowwise.schedule import RowwiseOptions, Schedule, result_name, schedule
-from prim.impl.vector import maths
-from prim.impl.vector.emitter import F64, I1
-from prim.impl.vector.value import Value, as_value, is_nan, where
 
 _REDUCTIONS = {"sum": [SUM], "mean": [SUM], "max": [MAX, ANY_NAN], "min": [MIN, ANY_NAN]}
 

@@ -1,16 +1,16 @@
 """The plan for a row function."""
 
+from prim.codegen.planning.geometry import Operand, operand, row_operand
+from prim.codegen.planning.tensors import Role
+from prim.codegen.rows.plan import plan_rows
+from prim.codegen.rows.problem import RowProblem
+from prim.codegen.rows.row_sums import plan_row_sums
 from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.ops.rowwise.descriptor import Rowwise, RowwisePrimitiveDesc, summed_results
 from prim.desc.ops.rowwise.program import CASTS
 from prim.desc.pd_state import members
 from prim.desc.primitive_desc import state_of
 from prim.engine.registry import register
-from prim.impl.planning.geometry import Operand, operand, row_operand
-from prim.impl.planning.tensors import Role
-from prim.impl.rows.plan import plan_rows
-from prim.impl.rows.problem import RowProblem
-from prim.impl.rows.row_sums import plan_row_sums
 from prim.impl.simd.base import BYTE_TYPES, FLOAT_TYPES, LAYOUTS, WIDE_INTEGER_TYPES, Simd
 from prim.impl.simd.rowwise import kernel
 from prim.impl.simd.rowwise.schedule import RowwiseOptions, result_name

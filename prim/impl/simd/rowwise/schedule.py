@@ -4,9 +4,9 @@ import functools
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from prim.codegen.programs.operations import OPERATIONS
+from prim.codegen.rows.layout import Passes
 from prim.desc.ops.rowwise.program import CASTS, REDUCTIONS, Extent, Program
-from prim.impl.programs.operations import OPERATIONS
-from prim.impl.rows.layout import Passes
 
 _ROOTS = ("sqrt", "norm_root", "power", "array_power")
 _ROUNDINGS = ("rint", *CASTS)

@@ -6,19 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from prim.codegen.compiler.frame import Frame, number
+from prim.codegen.compiler.kernel import Kernel
+from prim.codegen.planning.records import Tensor, plane_offsets, scratch_slot
+from prim.codegen.planning.tensors import Access, TensorSpec
+from prim.codegen.vector.control import Var, loop, spans, when
+from prim.codegen.vector.emitter import F64
+from prim.codegen.vector.maths import log
+from prim.codegen.vector.pointer import Pointer, VectorType
+from prim.codegen.vector.sweep import sweep
+from prim.codegen.vector.value import Value, maximum, minimum, where
 from prim.desc.data_type import DataType
-from prim.impl.compiler.frame import Frame, number
-from prim.impl.compiler.kernel import Kernel
-from prim.impl.planning.records import Tensor, plane_offsets, scratch_slot
-from prim.impl.planning.tensors import Access, TensorSpec
 from prim.impl.simd.sampling.row import HeldRow
 from prim.impl.simd.sampling.selection import Selection
-from prim.impl.vector.control import Var, loop, spans, when
-from prim.impl.vector.emitter import F64
-from prim.impl.vector.maths import log
-from prim.impl.vector.pointer import Pointer, VectorType
-from prim.impl.vector.sweep import sweep
-from prim.impl.vector.value import Value, maximum, minimum, where
 
 _SCALAR = VectorType(DataType.f64, 0)
 

@@ -2,6 +2,13 @@
 
 from typing import Any, TypeVar
 
+from prim.codegen.compiler.kernel import Kernel
+from prim.codegen.planning.geometry import Loop, Operand, Planes, boxes
+from prim.codegen.planning.lanes import BLOCK, UNROLL, vector_lanes
+from prim.codegen.planning.launch_plan import Stage
+from prim.codegen.planning.scratch import Region, lay_out
+from prim.codegen.planning.tensors import Access, Role, TensorSpec
+from prim.codegen.planning.work import count_workers
 from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.ops.sampling import (
@@ -13,13 +20,6 @@ from prim.desc.ops.sampling import (
     SamplePrimitiveDesc,
 )
 from prim.engine.registry import register
-from prim.impl.compiler.kernel import Kernel
-from prim.impl.planning.geometry import Loop, Operand, Planes, boxes
-from prim.impl.planning.lanes import BLOCK, UNROLL, vector_lanes
-from prim.impl.planning.launch_plan import Stage
-from prim.impl.planning.scratch import Region, lay_out
-from prim.impl.planning.tensors import Access, Role, TensorSpec
-from prim.impl.planning.work import count_workers
 from prim.impl.simd.base import FLOAT_TYPES, WIDE_INTEGER_TYPES, Simd
 from prim.impl.simd.sampling import kernel
 from prim.impl.simd.sampling.selection import MOST_BIN_BITS

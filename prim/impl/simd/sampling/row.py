@@ -4,16 +4,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from prim.desc.data_type import DataType
-from prim.impl.planning.lanes import BLOCK, UNROLL
-from prim.impl.simd.shared.logits import headroom
-from prim.impl.vector.control import Var, loop, when
-from prim.impl.vector.emitter import F64
-from prim.impl.vector.lanes import any_lane, max_lanes, pairwise, sum_lanes
-from prim.impl.vector.maths import exp_nonpositive
-from prim.impl.vector.pointer import Pointer
-from prim.impl.vector.sweep import sweep
-from prim.impl.vector.value import (
+from prim.codegen.planning.lanes import BLOCK, UNROLL
+from prim.codegen.vector.control import Var, loop, when
+from prim.codegen.vector.emitter import F64
+from prim.codegen.vector.lanes import any_lane, max_lanes, pairwise, sum_lanes
+from prim.codegen.vector.maths import exp_nonpositive
+from prim.codegen.vector.pointer import Pointer
+from prim.codegen.vector.sweep import sweep
+from prim.codegen.vector.value import (
     Value,
     either_is_nan,
     is_nan,
@@ -22,6 +20,8 @@ from prim.impl.vector.value import (
     quick_maximum,
     where,
 )
+from prim.desc.data_type import DataType
+from prim.impl.simd.shared.logits import headroom
 
 
 class Run(NamedTuple):

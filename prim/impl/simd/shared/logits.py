@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
+from prim.codegen.rows.base import Rows, Step
+from prim.codegen.vector.emitter import F64
+from prim.codegen.vector.maths import exp_nonpositive
+from prim.codegen.vector.value import Value, maximum, muladd, where
 from prim.desc.data_type import DataType
-from prim.impl.rows.base import Rows, Step
-from prim.impl.vector.emitter import F64
-from prim.impl.vector.maths import exp_nonpositive
-from prim.impl.vector.value import Value, maximum, muladd, where
 
 _EXPONENT = 0x7FF << 52
 

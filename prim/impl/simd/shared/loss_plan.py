@@ -3,14 +3,21 @@
 import math
 from typing import Any
 
+from prim.codegen.planning.geometry import (
+    Operand,
+    Planes,
+    boxes,
+    operand,
+    require_plain,
+    row_operand,
+)
+from prim.codegen.planning.launch_plan import Stage
+from prim.codegen.rows.kernel import Options, RowKernel
+from prim.codegen.rows.plan import plan_rows
+from prim.codegen.rows.problem import RowProblem
 from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.engine.implementation import PD
-from prim.impl.planning.geometry import Operand, Planes, boxes, operand, require_plain, row_operand
-from prim.impl.planning.launch_plan import Stage
-from prim.impl.rows.kernel import Options, RowKernel
-from prim.impl.rows.plan import plan_rows
-from prim.impl.rows.problem import RowProblem
 from prim.impl.simd.base import Simd
 from prim.impl.simd.shared import loss_stages
 

@@ -2,17 +2,17 @@
 
 from typing import NamedTuple
 
+from prim.codegen.compiler.frame import Frame
+from prim.codegen.compiler.kernel import Kernel
+from prim.codegen.planning.geometry import ROW_STRIDE, SLOT, STEP
+from prim.codegen.planning.records import plane_offsets, record
+from prim.codegen.vector.control import Var, loop, when
+from prim.codegen.vector.emitter import F64, I32
+from prim.codegen.vector.lanes import any_lane, sum_lanes
+from prim.codegen.vector.pointer import Pointer, VectorType
+from prim.codegen.vector.sweep import sweep
+from prim.codegen.vector.value import Value, as_value, where
 from prim.desc.data_type import DataType
-from prim.impl.compiler.frame import Frame
-from prim.impl.compiler.kernel import Kernel
-from prim.impl.planning.geometry import ROW_STRIDE, SLOT, STEP
-from prim.impl.planning.records import plane_offsets, record
-from prim.impl.vector.control import Var, loop, when
-from prim.impl.vector.emitter import F64, I32
-from prim.impl.vector.lanes import any_lane, sum_lanes
-from prim.impl.vector.pointer import Pointer, VectorType
-from prim.impl.vector.sweep import sweep
-from prim.impl.vector.value import Value, as_value, where
 
 FACTOR, ROW_FACTOR, TOTAL_WEIGHT = range(3)
 _F64 = VectorType(DataType.f64, 0)

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
+from prim.codegen.planning.tensors import Role
+from prim.codegen.rows.base import Rows
+from prim.codegen.vector.convert import Narrowing
+from prim.codegen.vector.maths import log1p_nonnegative
+from prim.codegen.vector.value import Value, muladd, where
 from prim.desc.data_type import DataType
-from prim.impl.planning.tensors import Role
-from prim.impl.rows.base import Rows
-from prim.impl.vector.convert import Narrowing
-from prim.impl.vector.maths import log1p_nonnegative
-from prim.impl.vector.value import Value, muladd, where
 
 
 class Normaliser(NamedTuple):

@@ -1,12 +1,12 @@
 """The stage that checks a per-row option before anything is written."""
 
+from prim.codegen.compiler.frame import Frame
+from prim.codegen.compiler.kernel import Kernel
+from prim.codegen.planning.geometry import ROW_STRIDE, SLOT, STEP
+from prim.codegen.planning.records import plane_offsets, record
+from prim.codegen.vector.control import loop, when
+from prim.codegen.vector.pointer import VectorType
 from prim.desc.data_type import DataType
-from prim.impl.compiler.frame import Frame
-from prim.impl.compiler.kernel import Kernel
-from prim.impl.planning.geometry import ROW_STRIDE, SLOT, STEP
-from prim.impl.planning.records import plane_offsets, record
-from prim.impl.vector.control import loop, when
-from prim.impl.vector.pointer import VectorType
 
 
 @Kernel

@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from prim.codegen.compiler.frame import WORD, Frame
+from prim.codegen.planning.geometry import ROW_STRIDE, SLOT, STEP
+from prim.codegen.planning.lanes import UNROLL
+from prim.codegen.planning.records import plane_offsets, record, row_length, scratch_slot
+from prim.codegen.vector.control import loop, spans
+from prim.codegen.vector.convert import widen
+from prim.codegen.vector.pointer import Pointer, fence
+from prim.codegen.vector.sweep import sweep
+from prim.codegen.vector.value import Value, ValueLike, minimum, where
 from prim.desc.data_type import DataType
 from prim.engine.tiers import LINE_BYTES
-from prim.impl.compiler.frame import WORD, Frame
-from prim.impl.planning.geometry import ROW_STRIDE, SLOT, STEP
-from prim.impl.planning.lanes import UNROLL
-from prim.impl.planning.records import plane_offsets, record, row_length, scratch_slot
 from prim.impl.simd.shared.stream_plan import StreamLayout
-from prim.impl.vector.control import loop, spans
-from prim.impl.vector.convert import widen
-from prim.impl.vector.pointer import Pointer, fence
-from prim.impl.vector.sweep import sweep
-from prim.impl.vector.value import Value, ValueLike, minimum, where
 
 
 class Piece(NamedTuple):

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from prim.codegen.compiler.kernel import Kernel
+from prim.codegen.planning.geometry import Box, Operand, Planes
+from prim.codegen.planning.launch_plan import LaunchPlan, Stage
+from prim.codegen.planning.scratch import Region, lay_out
+from prim.codegen.planning.tensors import STREAMING_BYTES
+from prim.codegen.planning.work import count_workers
 from prim.desc.data_type import DataType
-from prim.impl.compiler.kernel import Kernel
-from prim.impl.planning.geometry import Box, Operand, Planes
-from prim.impl.planning.launch_plan import LaunchPlan, Stage
-from prim.impl.planning.scratch import Region, lay_out
-from prim.impl.planning.tensors import STREAMING_BYTES
-from prim.impl.planning.work import count_workers
 
 TYPE_CODES = {data_type: code for code, data_type in enumerate(DataType)}
 

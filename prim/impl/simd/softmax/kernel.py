@@ -3,17 +3,17 @@
 import math
 from typing import NamedTuple
 
+from prim.codegen.rows.base import Rows, Step, Term
+from prim.codegen.rows.kernel import row_kernel
+from prim.codegen.rows.layout import WIDE, Passes
+from prim.codegen.rows.reductions import SUM
+from prim.codegen.vector.convert import Narrowing
+from prim.codegen.vector.maths import exp
+from prim.codegen.vector.value import Value, muladd, where
 from prim.desc.data_type import DataType
-from prim.impl.rows.base import Rows, Step, Term
-from prim.impl.rows.kernel import row_kernel
-from prim.impl.rows.layout import WIDE, Passes
-from prim.impl.rows.reductions import SUM
 from prim.impl.simd.shared.logits import Logits, Masking, limit_to_diagonal
 from prim.impl.simd.shared.normaliser import Normaliser, half_distance, narrowing
 from prim.impl.simd.softmax import post_ops
-from prim.impl.vector.convert import Narrowing
-from prim.impl.vector.maths import exp
-from prim.impl.vector.value import Value, muladd, where
 
 
 class ForwardOptions(NamedTuple):

@@ -4,6 +4,10 @@ from typing import Any
 
 import attrs
 
+from prim.codegen.planning.geometry import Operand, operand
+from prim.codegen.planning.tensors import Role
+from prim.codegen.rows.plan import plan_rows
+from prim.codegen.rows.problem import RowProblem
 from prim.desc.attr import Eltwise, operands_of
 from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.layout.memory_desc import MemoryDesc
@@ -16,10 +20,6 @@ from prim.desc.ops.softmax import (
 )
 from prim.engine.registry import register
 from prim.engine.runner import NativeRunner
-from prim.impl.planning.geometry import Operand, operand
-from prim.impl.planning.tensors import Role
-from prim.impl.rows.plan import plan_rows
-from prim.impl.rows.problem import RowProblem
 from prim.impl.simd.base import (
     BYTE_TYPES,
     FLOAT_TYPES,

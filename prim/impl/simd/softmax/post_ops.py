@@ -5,12 +5,11 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from prim.desc.data_type import DataType
-from prim.impl.rows.base import Rows, Step
-from prim.impl.vector import maths
-from prim.impl.vector.convert import round_even
-from prim.impl.vector.erfc import erfc_nonnegative
-from prim.impl.vector.value import (
+from prim.codegen.rows.base import Rows, Step
+from prim.codegen.vector import maths
+from prim.codegen.vector.convert import round_even
+from prim.codegen.vector.erfc import erfc_nonnegative
+from prim.codegen.vector.value import (
     Value,
     ValueLike,
     maximum,
@@ -21,6 +20,7 @@ from prim.impl.vector.value import (
     sqrt,
     where,
 )
+from prim.desc.data_type import DataType
 
 
 class PostStep(NamedTuple):

@@ -2,16 +2,16 @@
 
 from typing import Any, NamedTuple
 
+from prim.codegen.compiler.frame import Frame, number
+from prim.codegen.compiler.kernel import Kernel
+from prim.codegen.planning.records import scratch_slot
+from prim.codegen.vector.control import Var, loop, when
+from prim.codegen.vector.convert import Narrowing, narrow
+from prim.codegen.vector.double_double import Pair
+from prim.codegen.vector.value import Value, ValueLike
 from prim.desc.data_type import DataType
-from prim.impl.compiler.frame import Frame, number
-from prim.impl.compiler.kernel import Kernel
-from prim.impl.planning.records import scratch_slot
 from prim.impl.simd.shared.stream import Piece, Stream
 from prim.impl.simd.shared.stream_plan import TYPE_CODES, StreamLayout
-from prim.impl.vector.control import Var, loop, when
-from prim.impl.vector.convert import Narrowing, narrow
-from prim.impl.vector.double_double import Pair
-from prim.impl.vector.value import Value, ValueLike
 
 _PREFETCH_BYTES = 256  # many sources share the cache
 

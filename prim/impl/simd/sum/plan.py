@@ -1,10 +1,10 @@
 """The plan for a sum."""
 
+from prim.codegen.planning.geometry import boxes, operand
+from prim.codegen.planning.tensors import Role
 from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.ops.sum import Sum, SumPrimitiveDesc
 from prim.engine.registry import register
-from prim.impl.planning.geometry import boxes, operand
-from prim.impl.planning.tensors import Role
 from prim.impl.simd.base import BYTE_TYPES, FLOAT_TYPES, LAYOUTS, WIDE_INTEGER_TYPES, Simd
 from prim.impl.simd.shared.stream_plan import plan_stream
 from prim.impl.simd.sum import kernel
