@@ -1,7 +1,7 @@
 """A pytest plugin: prim sees the tier $BOCHS_TIER, and its machine code runs in Bochs."""
 
 import atexit
-import ctypes
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from machine import Machine, exit_without_teardown
 
-from prim.codegen.compiler import launcher, object_layout, parallel, target
+from prim.codegen.compiler import parallel, python_launcher, target
 from prim.codegen.vector import x86
 from prim.codegen.vector.value import Value
 from prim.engine import isa
@@ -29,21 +29,24 @@ def _load(code: bytes, symbol: str) -> int:
     return address
 
 
-def _emulated_builtin(entry: int, program: bytes) -> Callable[[tuple[Any, ...]], int]:
+def _launcher(program: np.ndarray) -> Callable[[tuple[Any, ...]], int]:
+    """The launcher binds the arguments natively, and then each kernel runs in the machine."""
+    run = python_launcher.python_launcher(program)
+
     def launch(items: tuple[Any, ...]) -> int:
-        program_address = ctypes.cast(program, ctypes.c_void_p).value
-        _machine.share(program_address, len(program))
-        for item in (items, *items):
-            _machine.share(id(item))
-            if isinstance(item, np.ndarray):
-                start, stop = np.lib.array_utils.byte_bounds(item)
+        for array in items:
+            if isinstance(array, np.ndarray):
+                start, stop = np.lib.array_utils.byte_bounds(array)
                 _machine.share(start, stop - start)
-                if item.ndim:  # its strides follow its shape
-                    shape = ctypes.c_int64.from_address(id(item) + 8 * object_layout.SHAPE)
-                    _machine.share(shape.value, 16 * item.ndim)
-        return _machine.call(entry, program_address, id(items))
+        return run(items)
 
     return launch
+
+
+def _run_kernel(kernel: int, values: int, items: int, *numbers: int) -> int:
+    _machine.share(values)
+    _machine.share(items)
+    return _machine.call(kernel, values, items, *numbers)
 
 
 def _to_bfloat16_singly(x: Value) -> Value:
@@ -57,7 +60,8 @@ x86.to_bfloat16 = _to_bfloat16_singly
 isa.host = lambda: (_MODEL, frozenset({*TIERS[_TIER].features, "sse4a"}))
 isa.request_tiles = lambda: None
 target.load = _load
-launcher.builtin = _emulated_builtin
+parallel.launcher = _launcher
+python_launcher._Kernel = lambda kernel: functools.partial(_run_kernel, kernel)
 parallel._team_size = lambda stage, threads: 1  # one CPU takes the threads' shares in turn
 
 

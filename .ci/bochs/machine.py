@@ -39,6 +39,7 @@ _REGISTERS = (
     "rdi",
     *(f"r{n}" for n in range(8, 16)),
 )
+_ARGUMENT_REGISTERS = "rdi", "rsi", "rdx", "rcx", "r8", "r9"
 
 MODELS = {"skylake-avx512": 26, "sapphirerapids": 30}
 """LLVM's names of CPUs, each with its place in the emulator's list."""
@@ -113,13 +114,13 @@ class Machine:
             if number not in self._gigabytes:
                 self._map(number)
 
-    def call(self, function: int, first: int, second: int) -> int:
-        """Run native code with two integer arguments, and give its integer result."""
+    def call(self, function: int, *arguments: int) -> int:
+        """Run native code with some integer arguments, and give its signed integer result."""
         with self._lock:
             self._state.rip = function
             self._state.rsp = self._stack_top
-            self._state.rdi = first
-            self._state.rsi = second
+            for register, argument in zip(_ARGUMENT_REGISTERS, arguments, strict=False):
+                setattr(self._state, register, argument)
             self._session.cpu.state = self._state
             exception, stopped_at, result = self._run()
             returned = self._return_address + len(_UNDEFINED_INSTRUCTION)
@@ -127,7 +128,7 @@ class Machine:
                 exception, stopped_at, result = self._run()
         if stopped_at != returned:
             raise RuntimeError(f"the emulated CPU raised exception {exception} at {stopped_at:#x}")
-        return result
+        return ctypes.c_int64(result).value
 
     def _run(self) -> tuple[int, int, int]:
         self._ending = None

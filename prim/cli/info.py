@@ -10,7 +10,7 @@ from typing import Any
 
 from prim import __version__
 from prim.codegen.compiler import disk
-from prim.codegen.planning.work import WORK_PER_THREAD
+from prim.codegen.compiler.work import WORK_PER_THREAD
 from prim.engine import isa, pool, registry
 from prim.engine.engine import Engine
 

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from prim.desc.errors import InvalidArguments
+from prim.desc.sizes import Size
 
 
 def integer(name: str, value: Any) -> int:
-    if type(value) is int:
-        return value
+    if type(value) is int or type(value) is Size:
+        return value  # type: ignore[return-value]
     if not isinstance(value, bool | np.bool_):
         try:
             return operator.index(value)

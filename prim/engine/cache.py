@@ -1,11 +1,9 @@
-"""The in-memory caches: built primitives, and the functions' plans.
+"""The one in-memory cache: primitives by their descriptors, and plans by their calls' keys.
 
 An entry with many tensors, such as a long sum, counts as several entries. So the capacity bounds
-the caches' memory too.
+the cache's memory too.
 """
 
-import contextlib
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,7 +18,7 @@ _TENSORS_PER_ENTRY = 32
 
 
 class CacheInfo(NamedTuple):
-    """The primitive cache's counts, and how the process came by its kernels."""
+    """The cache's counts, and how the process came by its kernels."""
 
     hits: int
     misses: int
@@ -30,9 +28,12 @@ class CacheInfo(NamedTuple):
     kernels_loaded: int
 
 
-class _Entry(NamedTuple):
-    value: Any
+@attrs.define
+class _Entry:
+    executable: Any
     weight: int
+    depends_on_dispatch: bool
+    was_used: bool = False
 
 
 @attrs.define
@@ -44,13 +45,11 @@ class _Counts:
 
 
 counts = _Counts()
-plans: dict[Hashable, Any] = {}
-"""Read without a lock by the functions; add to it with `remember_plan`."""
 generation = 0
-"""Counts the times that the plans were forgotten."""
-_plans_weight = 0
-_primitives: OrderedDict[Hashable, _Entry] = OrderedDict()
-_primitives_weight = 0
+"""Counts the times that dispatch has changed."""
+_entries: dict[Hashable, _Entry] = {}
+"""The oldest first. It is read without a lock, so a hit never waits for a compilation."""
+_weight = 0
 _capacity = _DEFAULT_CAPACITY
 
 
@@ -63,63 +62,72 @@ def configure() -> None:
         with setup_lock:
             _capacity = capacity
             _evict_down_to(capacity)
-            forget_plans()
 
 
-def _weight(tensors: int) -> int:
-    return max(min(1 + tensors // _TENSORS_PER_ENTRY, _capacity // 4), 1)
+def get(key: Hashable) -> Any:
+    """The executable, or None."""
+    entry = _entries.get(key)
+    if entry is None:
+        return None
+    entry.was_used = True
+    return entry.executable
+
+
+def put(key: Hashable, executable: object, tensors: int, dispatched_in: int | None = None) -> None:
+    """What came out of dispatch is kept only while the `generation` that it came in lasts."""
+    global _weight
+    weight = max(min(1 + tensors // _TENSORS_PER_ENTRY, _capacity // 4), 1)
+    with setup_lock:
+        if _capacity and dispatched_in in (None, generation):
+            _remove(key)
+            _evict_down_to(_capacity - weight)
+            _entries[key] = _Entry(executable, weight, dispatched_in is not None)
+            _weight += weight
 
 
 def get_or_build(key: Hashable, build: Callable[[], T], tensors: int) -> tuple[T, bool]:
-    """The cached value, built at most once at a time, and whether it was there already."""
-    global _primitives_weight
-    entry = _primitives.get(key)  # a hit does not wait for another thread's compilation
-    if entry is None:
+    """The executable, built at most once at a time, and whether it was there already."""
+    if (executable := get(key)) is None:
         with setup_lock:
-            if (entry := _primitives.get(key)) is None:
-                entry = _primitives[key] = _Entry(build(), _weight(tensors))
-                _primitives_weight += entry.weight
+            if (executable := get(key)) is None:
+                executable = build()
+                put(key, executable, tensors)
                 counts.misses += 1
-                _evict_down_to(_capacity)
-                return entry.value, False
+                return executable, False
     counts.hits += 1
-    with contextlib.suppress(KeyError):  # evicted by another thread just now
-        _primitives.move_to_end(key)
-    return entry.value, True
+    return executable, True
+
+
+def _remove(key: Hashable) -> None:
+    global _weight
+    if entry := _entries.pop(key, None):
+        _weight -= entry.weight
 
 
 def _evict_down_to(weight: int) -> None:
-    global _primitives_weight
-    while _primitives_weight > weight:
-        _, oldest = _primitives.popitem(last=False)
-        _primitives_weight -= oldest.weight
-
-
-def remember_plan(key: Hashable, plan: object, made_in: int, tensors: int) -> None:
-    """Keep a plan, unless the plans were forgotten since the `generation` it was made in."""
-    global _plans_weight
-    if not _capacity:
-        return
-    if _plans_weight >= _capacity:
-        plans.clear()  # cheaper than keeping an order on every hit; the primitives stay cached
-        _plans_weight = 0
-    plans[key] = plan
-    _plans_weight += _weight(tensors)
-    if made_in != generation:
-        plans.pop(key, None)
+    """An entry that was used gets a second chance, which costs a hit less than an exact order."""
+    while _weight > weight:
+        key, entry = next(iter(_entries.items()))
+        if entry.was_used:
+            entry.was_used = False
+            _entries[key] = _entries.pop(key)
+        else:
+            _remove(key)
 
 
 def forget_plans() -> None:
-    global generation, _plans_weight
-    generation += 1
-    plans.clear()
-    _plans_weight = 0
+    """After a change to what dispatch would choose."""
+    global generation
+    with setup_lock:
+        generation += 1
+        for key in [key for key, entry in _entries.items() if entry.depends_on_dispatch]:
+            _remove(key)
 
 
 def forget_primitives() -> None:
     with setup_lock:
-        _evict_down_to(0)
         forget_plans()
+        _evict_down_to(0)
 
 
 def cache_info() -> CacheInfo:
@@ -128,7 +136,7 @@ def cache_info() -> CacheInfo:
     The result has the fields hits, misses, size, capacity, kernels_compiled and kernels_loaded.
     """
     configure()
-    return CacheInfo(size=len(_primitives), capacity=_capacity, **attrs.asdict(counts))
+    return CacheInfo(size=len(_entries), capacity=_capacity, **attrs.asdict(counts))
 
 
 def clear() -> None:

@@ -68,7 +68,7 @@ class ExecContext:
         """From now on call native code directly, if nothing has to happen around it."""
         needs_care = self._pins or self._padded or "exec" in log.events
         if isinstance(self._runner, NativeRunner) and not needs_care:
-            launch = self._launch + self._runner.numbers
+            launch = self._launch + self._runner.scalars
             self._shortcut = functools.partial(self._runner.run, launch)
 
     def execute(self) -> None:
@@ -84,7 +84,7 @@ class ExecContext:
         started = time.perf_counter()
         if not isinstance(self._runner, NativeRunner):
             self._run_python(self._runner)
-        elif self._runner.run(self._launch + self._runner.numbers):
+        elif self._runner.run(self._launch + self._runner.scalars):
             self._report_bad_values()
         for memory in self._outputs:
             memory._pin.mark_written()

@@ -1,14 +1,15 @@
 """The base of implementations, built-in or plugged in."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc
 from prim.desc.pd_state import PdState
 from prim.desc.primitive_desc import EngineLike, PrimitiveDesc, state_of
+from prim.desc.sizes import Trace
 from prim.engine.context import ExecContext
-from prim.engine.runner import NativeRunner
+from prim.engine.runner import NativeRunner, Range
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -62,5 +63,9 @@ class Implementation(Generic[PD]):
 class NativeImplementation(Implementation[PD]):
     """A built-in whose machine code reads the temperature, the scales and the like at run time."""
 
-    def build(self) -> NativeRunner:
+    scalar_slots: Mapping[str, int]
+    """For each such field of the descriptor, where its floats start in a launch."""
+
+    def build(self, trace: Trace | None = None, ranges: Sequence[Range] = ()) -> NativeRunner:
+        """A pd with symbolic sizes needs their trace. `ranges` restrict the scalars further."""
         raise NotImplementedError

@@ -1,38 +1,35 @@
 """What an implementation's `build` returns, and how a plugin's exceptions get its name."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import attrs
 
-class NativeRunner(NamedTuple):
+DECLINED = 1
+
+
+class Range(NamedTuple):
+    """A launch is declined if the float in this slot is outside it."""
+
+    slot: int
+    low: float
+    high: float
+
+
+@attrs.frozen(eq=False)
+class NativeRunner:
     """What `build` returns when native code does everything, the check of values included."""
 
     run: Callable[[tuple[Any, ...]], int]
-    """Takes the arrays in the pd's order, the unaligned scratchpad, and then the numbers.
+    """Takes the tensors in the pd's order, the unaligned scratchpad, and then the scalars.
 
-    It returns nonzero, having written nothing, if it finds bad values or a number out of range.
+    It gives 0 once it has run. Otherwise it has written nothing, and gives DECLINED for bad values
+    or a failed guard, or minus the bytes of scratch that it needs.
     """
-    numbers: tuple[float, ...]
-    """The descriptor's own. The first is the spare length, 0: see `capacity`."""
-    number_names: tuple[str, ...]
-    """The descriptor's fields that the numbers after the first come from, in order."""
-    shrinks: frozenset[int]
-    """The places of the arrays whose rows may fall short of the planned length."""
+    scalars: tuple[float, ...]
+    """The descriptor's own, such as its temperature."""
     is_small: bool
     """Whether the work stays on one thread, however many there are."""
-
-
-@functools.lru_cache(4096)
-def capacity(length: int) -> int:
-    """The row length to plan for, so that one plan serves all the lengths just below it.
-
-    Such a run passes dense arrays, and the difference in length as its spare length.
-    """
-    if length < 2:
-        return length
-    step = 1 << max((length - 1).bit_length() - 3, 3)
-    return (length + step - 1) & -step
 
 
 def is_plugin(cls: type) -> bool:

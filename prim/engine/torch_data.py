@@ -31,10 +31,6 @@ class TorchData(ctypes.c_char * sys.maxsize):  # type: ignore[misc]
             torch.empty(0, dtype=torch.uint8, device="cpu").set_(self.storage).numpy()
 
 
-at_address = ctypes.c_char.from_address
-"""An object that can stand for an array in a launch, if the kernel reads only its address."""
-
-
 def is_torch_tensor(value: Any) -> bool:
     tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
     return tensor_type is not None and isinstance(value, tensor_type)
@@ -91,7 +87,7 @@ def numpy_dtype(torch_dtype: Any) -> np.dtype:
     return np.dtype(name)
 
 
-def extent(tensor: Any) -> int:
+def _extent(tensor: Any) -> int:
     """The number of elements from the tensor's first to its last."""
     return 1 + sum(map(operator.mul, tensor.shape, tensor.stride())) - sum(tensor.stride())
 
@@ -105,7 +101,7 @@ def _view(tensor: Any) -> np.ndarray:
         return np.empty(tensor.shape, dtype)
     if not tensor.is_contiguous():
         strides = [stride * dtype.itemsize for stride in tensor.stride()]
-        nbytes = extent(tensor) * dtype.itemsize
+        nbytes = _extent(tensor) * dtype.itemsize
     address = tensor.data_ptr()
     start = storage.data_ptr()
     if not start or address + nbytes > start + storage.nbytes():

@@ -14,7 +14,7 @@ from prim.engine.arrays import real_array, shared_array
 from prim.engine.binding import overlap
 
 _FLOATS = frozenset(map(np.dtype, ("float32", "float64", "float16")))
-_NUMBERS = _FLOATS | frozenset(map(np.dtype, ("int8", "uint8", "int32", "int64")))
+_SCALARS = _FLOATS | frozenset(map(np.dtype, ("int8", "uint8", "int32", "int64")))
 
 
 def as_floats(name: str, value: Any) -> np.ndarray:
@@ -29,7 +29,7 @@ def as_floats(name: str, value: Any) -> np.ndarray:
 
 def as_reals(name: str, value: Any) -> np.ndarray:
     """Any real array. An integer type that prim lacks widens to one that it has."""
-    if type(value) is np.ndarray and value.dtype in _NUMBERS and value.flags.forc:
+    if type(value) is np.ndarray and value.dtype in _SCALARS and value.flags.forc:
         return value
     array = real_array(name, value)
     if find_data_type(array.dtype) is None:

@@ -1,100 +1,17 @@
 """attention and its gradients."""
 
-from collections.abc import Hashable
 from typing import Any
 
-import attrs
 import numpy as np
-from numpy import ndarray
 
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.strides import Dims
-from prim.desc.ops.attention.descriptors import (
-    AttentionBackward,
-    AttentionForward,
-    check_dims,
-    heads_of,
-)
-from prim.desc.ops.attention.options import (
-    NUMBERS,
-    Window,
-    checked_dropout,
-    key_capacity,
-    most_decode_queries,
-)
-from prim.functions.arguments import as_reals, has_distinct_elements
+from prim.desc.ops.attention.descriptors import AttentionBackward, AttentionForward, check_dims
+from prim.desc.ops.attention.options import SCALARS, Window
+from prim.functions.arguments import as_reals
 from prim.functions.calls import call
 from prim.functions.signature import PER_ROW, Arguments, Input, Result, Signature
-
-_PER_KEY = frozenset({"key", "value", "diff_key", "diff_value"})
-_WITH_ROWS = _PER_KEY | {"query", "out", "dst", "diff_dst", "diff_query"}
-
-
-@attrs.define(eq=False)
-class _AttentionSignature(Signature):
-    """Its kernels read the two lengths and the strides on each run, so its key leaves them out."""
-
-    def __attrs_post_init__(self) -> None:
-        super().__attrs_post_init__()
-        declared = self.option_values
-        # Kernels are compiled for whether these numbers are given.
-        self.option_values = lambda arguments: (
-            *declared(arguments),
-            arguments["softcap"] is None,
-            arguments["seed"] is None,
-            not checked_dropout(arguments["dropout"]),
-        )
-
-    def key(self, arguments: Arguments, engine: Hashable) -> tuple[Hashable, int]:
-        query, key = arguments["query"], arguments["key"]
-        if not (type(query) is type(key) is ndarray and query.ndim > 1 < key.ndim):
-            raise TypeError
-        query_dims, key_dims = query.shape, key.shape
-        queries, keys = query_dims[-2], key_dims[-2]
-        if self.op is AttentionBackward:
-            size = key_capacity(keys)
-        else:
-            size = queries > 1 and queries > most_decode_queries(_group(query_dims, key_dims))
-        parts = [self.token_of(*self.option_values(arguments)), engine, size, not queries, not keys]
-        for name in self.tensors:
-            array = arguments.get(name)
-            if array is None:
-                continue
-            if type(array) is not ndarray:
-                raise TypeError
-            shape = array.shape
-            if name in _WITH_ROWS and len(shape) > 1:
-                length = keys if name in _PER_KEY else queries
-                parts += name, array.dtype, shape[:-2], shape[-2] == length, shape[-1]
-            else:
-                parts += name, array.dtype, _other_dims(name, shape, queries, keys)
-            if name in self.results or (shape and array.strides[-1] != array.itemsize):
-                parts.append(_stride_kind(array, is_written=name in self.results))
-        return tuple(parts), 0
-
-
-def _group(query: Dims, key: Dims) -> int:
-    return heads_of(query) // (heads_of(key) or 1)
-
-
-def _other_dims(name: str, shape: Dims, queries: int, keys: int) -> tuple[Any, ...]:
-    if name == "logsumexp":
-        return shape[:-1], shape[-1:] == (queries,)
-    if name not in ("mask", "diff_mask"):
-        return shape
-    rows, columns = (1, 1, *shape)[-2:]
-    return shape[:-2], len(shape), rows in (1, queries), columns == keys or (columns == 1 and "one")
-
-
-def _stride_kind(array: np.ndarray, is_written: bool) -> str:
-    """Kernels take any steps between rows, but are compiled for the step along them."""
-    if is_written and not has_distinct_elements(array):
-        return "overlapping"
-    if not array.ndim or array.strides[-1] == array.itemsize or array.shape[-1] == 1:
-        return "contiguous"
-    step = array.strides[-1]
-    return "strided" if step >= 0 and step % array.itemsize == 0 else "irregular"
 
 
 def _as_lengths(name: str, value: Any) -> np.ndarray:
@@ -127,7 +44,7 @@ _INPUTS = dict.fromkeys(("query", "key", "value"), _REQUIRED) | {
     "key_lengths": _OPTIONAL._replace(convert=_as_lengths),
     "sinks": _OPTIONAL,
 }
-ATTENTION = _AttentionSignature(
+ATTENTION = Signature(
     AttentionForward,
     inputs=_INPUTS,
     results={
@@ -137,11 +54,10 @@ ATTENTION = _AttentionSignature(
         ),
     },
     options=("return_logsumexp",),
-    numbers=NUMBERS,
+    scalars=SCALARS,
     prepare=_prepare,
-    varying="lengths",
 )
-ATTENTION_BACKWARD = _AttentionSignature(
+ATTENTION_BACKWARD = Signature(
     AttentionBackward,
     inputs=_INPUTS | dict.fromkeys(("dst", "logsumexp", "diff_dst"), _REQUIRED),
     results={
@@ -150,9 +66,8 @@ ATTENTION_BACKWARD = _AttentionSignature(
         "diff_sinks": Result(like="sinks", only_if="return_diff_sinks"),
     },
     options=("return_diff_mask", "return_diff_sinks"),
-    numbers=NUMBERS,
+    scalars=SCALARS,
     prepare=_prepare_backward,
-    varying="lengths",
 )
 
 

@@ -8,7 +8,9 @@ import numpy as np
 
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
-from prim.desc.layout.strides import stride_order
+from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.layout.strides import Dims, stride_order
+from prim.desc.tensors import check_broadcast
 
 Axis = int | Sequence[int] | None
 
@@ -37,11 +39,27 @@ def axes_of(axis: Any, ndims: int) -> tuple[int, ...]:
 class Folding:
     """Moves some axes to the end and merges them, in the order that avoids a copy if any does."""
 
-    def __init__(self, like: np.ndarray, axis: Any) -> None:
-        axes = axes_of(axis, like.ndim)
-        self._shape = like.shape
-        self._others = [dim for dim in range(like.ndim) if dim not in axes]
-        self._merged = [dim for dim in stride_order(like.shape, like.strides) if dim in axes]
+    def __init__(self, shape: Dims, strides: Dims, axis: Any) -> None:
+        axes = axes_of(axis, len(shape))
+        self._shape = shape
+        self._others = [dim for dim in range(len(shape)) if dim not in axes]
+        self._merged = [dim for dim in stride_order(shape, strides) if dim in axes]
+
+    def fold_md(self, name: str, md: MemoryDesc) -> MemoryDesc:
+        """As `fold`, for a tensor that it does not have to copy."""
+        check_broadcast(name, md, self._shape)
+        missing = len(self._shape) - md.ndims
+        dims = [1] * missing + list(md.dims)
+        strides = [0] * missing + list(md.strides)
+        if any(dims[dim] != 1 for dim in self._merged):
+            for dim in self._merged:
+                strides[dim] = 0 if dims[dim] == 1 else strides[dim]
+                dims[dim] = self._shape[dim]
+        moved = MemoryDesc(dims, md.data_type, strides=strides).transpose(
+            self._others + self._merged
+        )
+        kept = len(self._others)
+        return moved.reshape((*moved.dims[:kept], math.prod(moved.dims[kept:])))
 
     def fold(self, array: np.ndarray) -> np.ndarray:
         """`array` may broadcast to the shape; it is expanded only along the merged axes."""

@@ -1,6 +1,7 @@
 """Runs a function's call: at once if one like it has run before, and else after checking it."""
 
 import itertools
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -24,40 +25,51 @@ from prim.functions.plans import Plan
 from prim.functions.signature import Arguments, Result, Signature, as_returned, same_shape
 
 
+@attrs.frozen
+class CachedCall:
+    """What the cache holds for a call's key: a plan, and how to make the results for it."""
+
+    plan: Plan
+    new_results: tuple[tuple[str, Callable[[Arguments], Any]], ...]
+    """The name of each result that the caller does not give, with the function that makes it."""
+    results_of: Callable[[Arguments], Any]
+    """Picks the one result, or a tuple of several."""
+    given_results: tuple[str, ...] = ()
+
+
 def call(
     signature: Signature,
     arguments: Arguments,
-    choice: engines.Choice | None = None,
+    engine: engines.EngineKey | None = None,
     only_if_planned: bool = False,
 ) -> Any:
     """Execute the op. It gives the one result, or a tuple of them in the signature's order.
 
-    A result that is among the arguments is written there. Without a `choice` of engine it takes the
+    A result that is among the arguments is written there. Without an `engine` it takes the
     functions' own. With `only_if_planned`, a call that would have to be checked just gives None.
     """
+    engine = engine or engines.chosen()
     try:
-        key, length = signature.key(arguments, choice or engines.chosen())
-    except TypeError:
-        key = None
-    plan = cache.plans.get(key)
-    if (
-        plan is not None
-        and (plan.is_small or choice or plan.choice == engines.current())
-        and (not plan.given_results or _can_write(signature, plan, arguments))
+        key = signature.key(arguments, engine)
+        cached = cache.get(key)
+    except (AttributeError, TypeError):
+        key = cached = None
+    if cached is not None and (
+        not cached.given_results or _can_write(signature, cached, arguments)
     ):
-        with_results = arguments.copy()  # a debugger would undo a change to `locals()`
-        results_of = plan.results
-        for name, allocate in plan.new_results:
-            with_results[name] = allocate(arguments)
-        if plan.run(with_results, length):
-            return results_of(with_results)
+        tensors = arguments.copy()  # a debugger would undo a change to `locals()`
+        for name, allocate in cached.new_results:
+            tensors[name] = allocate(arguments)
+        if cached.plan.run(tensors, arguments, engine):
+            results_of = cached.results_of  # slower called as a method
+            return results_of(tensors)
     if only_if_planned:
         return None
-    return _check_and_call(signature, arguments, choice, key)
+    return _check_and_call(signature, arguments, engine, key)
 
 
 def _check_and_call(
-    signature: Signature, arguments: Arguments, choice: engines.Choice | None, key: Hashable
+    signature: Signature, arguments: Arguments, engine: engines.EngineKey | None, key: Hashable
 ) -> Any:
     """Inputs and axes that are not yet of a usable kind are converted, and looked up again."""
     converted: Arguments = {}
@@ -70,18 +82,18 @@ def _check_and_call(
         if (array := role.convert(name, given)) is not given:
             converted[name] = array
     if converted:
-        return call(signature, arguments | converted, choice)
+        return call(signature, arguments | converted, engine)
     generation = cache.generation
     checked = _CheckedCall(signature, arguments)
-    plan = checked.run(choice or engines.current())
-    if key and plan and (reusable := checked.for_calls_like_it(plan)):
-        cache.remember_plan(key, reusable, generation, len(signature.tensors))
+    plan = checked.run(engine or engines.current())
+    if key and plan and (cached := checked.for_calls_like_it(plan)):
+        cache.put(key, cached, len(signature.tensors), generation)
     return checked.finish()
 
 
-def _can_write(signature: Signature, plan: Plan, arguments: Arguments) -> bool:
+def _can_write(signature: Signature, cached: CachedCall, arguments: Arguments) -> bool:
     """A quick test, which may say no where the full one would say yes."""
-    for result in plan.given_results:
+    for result in cached.given_results:
         out = arguments[result]
         if not out.flags.writeable:
             return False
@@ -109,24 +121,22 @@ def _new_result(result: Result, like: np.ndarray, shape: Dims, dtype: np.dtype) 
 
 
 def _allocator(
-    signature: Signature, name: str, example: np.ndarray
+    signature: Signature, name: str, checked: Arguments
 ) -> Callable[[Arguments], np.ndarray]:
-    """Makes that result for the other calls of the plan that made the `example`."""
+    """Makes that result in the other calls that have the checked one's key."""
+    like, dtype = signature.like(name), checked[name].dtype
+
+    def of_same_shape(arguments: Arguments) -> np.ndarray:
+        array = arguments[like]
+        return empty(array.shape, dtype) if array.flags.c_contiguous else new_like(array, dtype)
+
     result = signature.results[name]
-    like = result.like or signature.leader
-    shape, dtype, strides = example.shape, example.dtype, example.strides
-
-    def by_rule(arguments: Arguments) -> np.ndarray:
-        own_shape = result.shape(arguments[like].shape, arguments)
-        return _new_result(result, arguments[like], own_shape, dtype)
-
-    if signature.varying == "lengths":
-        return by_rule
-    if result.shape is same_shape and example.flags.c_contiguous:
-        return lambda arguments: empty(arguments[like].shape, dtype)
-    if example.flags.c_contiguous:
-        return lambda _: empty(shape, dtype)
-    return lambda _: np.ndarray(shape, dtype, strides=strides)
+    if result.shape is same_shape:
+        return of_same_shape
+    shape_of = signature.shape_getter(name, checked)
+    if result.per_row:
+        return lambda arguments: empty(shape_of(arguments), dtype)
+    return lambda arguments: _new_result(result, arguments[like], shape_of(arguments), dtype)
 
 
 class _CheckedCall:
@@ -135,10 +145,12 @@ class _CheckedCall:
     def __init__(self, signature: Signature, given: Arguments) -> None:
         self._signature = signature
         self._given = given
-        self._arguments = {name: given[name] for name in signature.numbers}
+        self._arguments = {name: given[name] for name in signature.scalars}
         for name, check in signature.checks.items():
             self._arguments[name] = given[name] if check is None else check(given[name])
         self._arguments |= {n: given[n] for n in signature.inputs if given.get(n) is not None}
+        for name, as_floats in signature.scalars.items():
+            as_floats(given[name])  # first, as with a plan, so the error is the same
         signature.prepare(self._arguments)
         self._outs: Arguments = {}
         """The arrays behind the results that the caller gave."""
@@ -152,7 +164,7 @@ class _CheckedCall:
     def _room_for(self, name: str, result: Result) -> np.ndarray:
         """The caller's array if a kernel can write to it, and else a new one."""
         signature = self._signature
-        like = self._arguments[result.like or signature.leader]
+        like = self._arguments[signature.like(name)]
         shape = result.shape(like.shape, self._arguments)
         data_type = self._arguments.get("dtype")
         if self._given.get(name) is not None:
@@ -164,50 +176,49 @@ class _CheckedCall:
         dtype = (data_type or result.data_type(data_type_of(like.dtype))).numpy
         return _new_result(result, like, shape, dtype)
 
-    def run(self, choice: engines.Choice) -> Plan | None:
+    def run(self, engine: engines.EngineKey) -> Plan | None:
         signature = self._signature
         arguments = self._arguments
-        leader = arguments[signature.leader]
+        first = arguments[signature.first_input]
         if "axis" not in arguments:
-            return plans.run(signature, arguments, choice)
-        if is_single(arguments["axis"], leader.ndim):
-            arguments["axis"] = checks.axis(arguments["axis"], leader.ndim)
-            return plans.run(signature, arguments, choice)
-        return self._run_folded(leader, choice)
+            return plans.run(signature, arguments, engine)
+        if is_single(arguments["axis"], first.ndim):
+            arguments["axis"] = checks.axis(arguments["axis"], first.ndim)
+            return plans.run(signature, arguments, engine)
+        return self._run_folded(first, engine)
 
-    def _run_folded(self, leader: np.ndarray, choice: engines.Choice) -> Plan | None:
+    def _run_folded(self, first: np.ndarray, engine: engines.EngineKey) -> Plan | None:
         signature = self._signature
         arguments = self._arguments
-        folding = Folding(leader, arguments["axis"])
+        folding = Folding(first.shape, first.strides, arguments["axis"])
         folded = {}
         for name, array in signature.present(arguments).items():
             if not signature.tensors[name].per_row:
-                if name in signature.inputs and array.shape != leader.shape:
-                    check_broadcast(name, MemoryDesc.of(array), leader.shape)
+                if name in signature.inputs and array.shape != first.shape:
+                    check_broadcast(name, MemoryDesc.of(array), first.shape)
                 folded[name] = folding.fold(array)
         along_last = arguments | folded | {"axis": -1}
-        plan = plans.run(signature, along_last, choice)
         copied = {name for name in folded if not may_share_memory(arguments[name], folded[name])}
+        if not copied:
+            return plans.run(signature, arguments, engine, along_last)
+        plans.run(signature, along_last, engine)
         for name in self._results.keys() & copied:
             folding.unfold_into(arguments[name], folded[name])
-        if plan is None or plan.rivals or copied:
-            return None
-        # A view starts where its array does, and the kernel reads nothing else of either.
-        _, length = signature.key(along_last, choice)
-        return attrs.evolve(plan, length=plan.length - length)
+        return None
 
-    def for_calls_like_it(self, plan: Plan) -> Plan | None:
+    def for_calls_like_it(self, plan: Plan) -> CachedCall | None:
         """None unless the plan ran on the caller's very arrays."""
         signature = self._signature
         for name, array in signature.present(self._given).items():
             if array is not self._arguments[name]:
                 return None
-        new_results = tuple(
-            (name, _allocator(signature, name, array))
-            for name, array in self._results.items()
+        new_results = [
+            (name, _allocator(signature, name, self._arguments))
+            for name in self._results
             if name not in self._outs
-        )
-        return attrs.evolve(plan, new_results=new_results, given_results=tuple(self._outs))
+        ]
+        results_of = operator.itemgetter(*self._results)
+        return CachedCall(plan, tuple(new_results), results_of, tuple(self._outs))
 
     def finish(self) -> Any:
         """The results, as `call` gives them. The caller's own get their values."""

@@ -13,15 +13,14 @@ from prim.functions.arguments import as_reals, check_shape
 from prim.functions.axes import Axis
 from prim.functions.calls import call
 from prim.functions.signature import LOSS, PER_ROW, Arguments, Input, Result, Signature
-from prim.functions.softmax import TEMPERATURE_NUMBER
+from prim.functions.softmax import TEMPERATURE_SCALAR
 
 ENTROPY = Signature(
     Entropy,
     inputs={"logits": Input("src"), "grad": Input("diff_dst", per_row=True, optional=True)},
     results={"dst": PER_ROW},
     options=("axis",),
-    numbers=TEMPERATURE_NUMBER,
-    varying="last axis",
+    scalars=TEMPERATURE_SCALAR,
 )
 ENTROPY_WITH_GRADIENT = attrs.evolve(ENTROPY, results={"dst": PER_ROW, "diff_src": Result()})
 
@@ -47,7 +46,7 @@ DIVERGENCE = Signature(
     },
     results={"loss": LOSS},
     options=("axis", "kind", "beta", "reduction"),
-    numbers=TEMPERATURE_NUMBER,
+    scalars=TEMPERATURE_SCALAR,
     prepare=_prepare_divergence,
 )
 DIVERGENCE_WITH_GRADIENT = attrs.evolve(

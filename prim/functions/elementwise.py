@@ -21,7 +21,6 @@ CONVERT = Signature(
     results={"out": Result("dst")},
     options=("dtype",),
     prepare=lambda arguments: data_type_of(arguments["dtype"], "dtype"),  # it refuses None
-    varying="size",
 )
 
 
@@ -34,9 +33,8 @@ def _sum_signature(sources: int) -> Signature:
         inputs=inputs,
         results={"out": Result("dst")},
         options=("dtype",),
-        numbers={"scales": lambda scales: scales or ones},
+        scalars={"scales": lambda scales: scales or ones},
         prepare=lambda arguments: check_same_shapes([arguments[name] for name in inputs]),
-        varying="size",
     )
 
 

@@ -11,19 +11,19 @@ from prim.engine.engine import Engine
 from prim.engine.threads import run_time_limit
 
 
-class Choice(str):
+class EngineKey(str):
     """An engine, as a part of a key that costs nothing to hash."""
 
     engine: Engine
 
     @classmethod
-    def of(cls, engine: Engine) -> "Choice":
-        choice = cls(repr(engine))
-        choice.engine = engine
-        return choice
+    def of(cls, engine: Engine) -> "EngineKey":
+        key = cls(repr(engine))
+        key.engine = engine
+        return key
 
 
-_chosen: ContextVar[Choice | None] = ContextVar("engine", default=None)
+_chosen: ContextVar[EngineKey | None] = ContextVar("engine", default=None)
 chosen = _chosen.get
 """What `using` has set, or None."""
 
@@ -36,21 +36,21 @@ def using(engine: Engine) -> Iterator[Engine]:
     """
     if not isinstance(engine, Engine):
         raise InvalidArguments(f"engine: expected an Engine, got {engine!r}")
-    token = _chosen.set(Choice.of(engine))
+    token = _chosen.set(EngineKey.of(engine))
     try:
         yield engine
     finally:
         _chosen.reset(token)
 
 
-def current() -> Choice:
+def current() -> EngineKey:
     """The chosen engine, or else the default one under the thread limits of this moment."""
     return _chosen.get() or _default(run_time_limit(), pool.is_lost())
 
 
 @functools.cache
-def _default(_limit: int, _pool_is_lost: bool) -> Choice:
-    return Choice.of(Engine())
+def _default(_limit: int, _pool_is_lost: bool) -> EngineKey:
+    return EngineKey.of(Engine())
 
 
 def forget_default() -> None:

@@ -17,7 +17,7 @@ from prim.functions.arguments import as_floats, checked_out
 from prim.functions.axes import Axis, axes_of
 from prim.functions.calls import call
 from prim.functions.signature import Arguments, Input, Result, Signature, row_shape
-from prim.functions.softmax import MASK, TEMPERATURE_NUMBER
+from prim.functions.softmax import MASK, TEMPERATURE_SCALAR
 
 
 def kept_shape(shape: Dims, arguments: Arguments) -> Dims:
@@ -32,17 +32,15 @@ LOGSUMEXP = Signature(
     inputs={"x": Input("src"), "mask": MASK, "b": Input("weight", optional=True)},
     results={"dst": _KEPT, "sign": _KEPT._replace(only_if="return_sign")},
     options=("axis", "return_sign"),
-    numbers=TEMPERATURE_NUMBER,
-    varying="last axis",
+    scalars=TEMPERATURE_SCALAR,
 )
 LOGSUMEXP_GRADIENT = Signature(
     SoftmaxForward,
     inputs={"x": Input("src"), "grad": Input("post_op_src[0]")},
     results={"dst": Result()},
     options=("axis", "masked_rows"),
-    numbers=TEMPERATURE_NUMBER,
+    scalars=TEMPERATURE_SCALAR,
     attr=lambda arguments: Attr(post_ops=[Binary("mul", arguments["grad"])]),
-    varying="last axis",
 )
 """A softmax, times the incoming gradient."""
 

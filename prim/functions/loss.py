@@ -25,10 +25,10 @@ from prim.functions.signature import (
     Input,
     Result,
     Signature,
-    one_number,
+    one_float,
     row_shape,
 )
-from prim.functions.softmax import TEMPERATURE_NUMBER
+from prim.functions.softmax import TEMPERATURE_SCALAR
 
 
 def _prepare(arguments: Arguments) -> None:
@@ -59,7 +59,7 @@ CROSS_ENTROPY = Signature(
     inputs=_INPUTS,
     results={"loss": LOSS, "workspace": _WORKSPACE},
     options=("axis", "reduction", "ignore_index", "label_smoothing", "softcap", "z_loss"),
-    numbers=TEMPERATURE_NUMBER | {"loss_weight": one_number(checked_loss_weight)},
+    scalars=TEMPERATURE_SCALAR | {"loss_weight": one_float(checked_loss_weight)},
     prepare=_prepare,
 )
 CROSS_ENTROPY_WITH_GRADIENT = attrs.evolve(

@@ -1,13 +1,14 @@
-"""Makes the plan for a call whose arguments have been checked.
+"""Finds the code for a call whose arguments have been checked, and runs it.
 
-If the first implementation that could serve it is a native built-in, one `Plan` serves any numbers
-and a range of lengths. Otherwise each problem is dispatched by itself, so that plugins and the
-verbose log see every one.
+If the first implementation that could serve it is a native built-in, it is planned on symbolic
+sizes, and the result serves every call of that class of size. Otherwise each problem is dispatched
+by itself, so that plugins and the verbose log see every one.
 """
 
+import math
 import operator
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import attrs
@@ -17,16 +18,21 @@ from prim.desc.identity import identity
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.pd_state import flatten
 from prim.desc.primitive_desc import state_of
+from prim.desc.sizes import Trace
 from prim.engine import cache, log, registry
 from prim.engine.binding import check_match
 from prim.engine.dispatch import Dispatch
 from prim.engine.implementation import NativeImplementation
-from prim.engine.primitive import Primitive, runner_of
-from prim.engine.runner import NativeRunner, capacity
-from prim.functions.engines import Choice
-from prim.functions.signature import Arguments, Signature, grouped
+from prim.engine.primitive import Primitive
+from prim.engine.registry import Entry
+from prim.engine.runner import NativeRunner, Range
+from prim.functions import engines
+from prim.functions.axes import Folding
+from prim.functions.engines import EngineKey
+from prim.functions.signature import Arguments, AsFloats, Signature, grouped
 
 _KEPT_SCRATCH_BYTES = 2 << 20
+_MOST_CLASSES_OF_SIZE = 64
 
 
 class _PerThread(threading.local):
@@ -39,117 +45,117 @@ class _PerThread(threading.local):
 _per_thread = _PerThread()
 
 
-class Rival(NamedTuple):
-    """A plugin that comes first, and can serve those of a plan's calls that it has support for."""
-
-    defaults: dict[str, Any]
-    """The numbers that it cannot vary."""
-    dense: list[str]
-    """The tensors that it cannot take with strides."""
-
-
-def _any_can_serve(rivals: list[Rival], arguments: Arguments) -> bool:
-    return any(
-        all(arguments[name] == default for name, default in rival.defaults.items())
-        and all(arguments[name].flags.c_contiguous for name in rival.dense)
-        for rival in rivals
-    )
-
-
 @attrs.define(eq=False)
 class Plan:
-    """A built-in's machine code, with all that it takes to launch it."""
+    """A built-in's machine code for the calls that have one key."""
 
-    native: Callable[[tuple[Any, ...]], int]
-    in_launch_order: Callable[[Arguments], tuple[Any, ...]]
-    numbers: list[tuple[str, Callable[[Any], tuple[float, ...]]]]
-    scratch_bytes: int
-    length: float
-    """The varying length that it was planned for."""
-    choice: Choice
-    is_small: bool
-    """Whether it is the same for any number of threads."""
-    rivals: list[Rival]
-    results: Callable[[Arguments], Any]
-    """Picks the one result, or a tuple of several."""
-    given_results: tuple[str, ...]
-    new_results: tuple[tuple[str, Callable[[Arguments], np.ndarray]], ...] = ()
-    """The name of each result that the caller does not give, with the function that makes it."""
+    tensors_of: Callable[[Arguments], tuple[Any, ...]]
+    """Picks a launch's tensors, in its order."""
+    scalars: list[tuple[str, AsFloats]]
+    engine: EngineKey
+    runners: list[NativeRunner]
+    """One for each class of size so far, the latest first. The list is never changed in place."""
 
-    def run(self, arguments: Arguments, length: int) -> bool:
-        """False, with nothing written, if the call needs a closer look."""
-        if self.rivals and _any_can_serve(self.rivals, arguments):
-            return False
-        native, in_launch_order = self.native, self.in_launch_order  # slower called as methods
-        is_kept = self.scratch_bytes <= _KEPT_SCRATCH_BYTES
-        scratch = _per_thread.scratch if is_kept else np.empty(self.scratch_bytes, np.uint8)
-        launch = in_launch_order(arguments)
-        launch += scratch, self.length - length
-        for name, as_floats in self.numbers:
-            launch += as_floats(arguments[name])
-        if native(launch):
-            return False
-        cache.counts.hits += 1
-        return True
+    def run(self, tensors: Arguments, arguments: Arguments, engine: EngineKey | None) -> bool:
+        """Whether some runner took the call. Without an engine, it is the default one."""
+        tensors_of = self.tensors_of  # slower called as a method
+        launch = tensors_of(tensors)
+        scalars: tuple[Any, ...] = ()
+        for name, as_floats in self.scalars:
+            scalars += as_floats(arguments[name])
+        runners = self.runners
+        for runner in runners:
+            if not (engine or runner.is_small or self.engine == engines.current()):
+                continue
+            status = runner.run((*launch, _per_thread.scratch, *scalars))
+            if status < 0:
+                status = runner.run((*launch, np.empty(-status, np.uint8), *scalars))
+            if not status:
+                if runner is not runners[0]:
+                    self.put_first(runner)
+                cache.counts.hits += 1
+                return True
+        return False
+
+    def put_first(self, runner: NativeRunner) -> None:
+        others = [each for each in self.runners if each is not runner]
+        self.runners = [runner, *others][:_MOST_CLASSES_OF_SIZE]
 
 
-def run(signature: Signature, arguments: Arguments, choice: Choice) -> Plan | None:
+def run(
+    signature: Signature, arguments: Arguments, engine: EngineKey, folded: Arguments | None = None
+) -> Plan | None:
     """Execute the call, and give the plan if other calls can share it.
 
     The arguments include the results. Those are writable, and apart from the inputs or one of them.
+    A call over several axes also has `folded` arguments, which are views along one axis.
     """
     generation = cache.generation
-    key, length = signature.key(arguments, choice)
-    plan = cache.plans.get(key)
-    if plan is not None and plan.run(arguments, length):
+    key = signature.key(arguments, engine), Plan
+    plan = cache.get(key)
+    if plan is not None and plan.run(arguments, arguments, engine):
         return plan
-    arrays = signature.present(arguments)
-    numbers = [as_floats(arguments[name]) for name, as_floats in signature.numbers.items()]
-    layouts = [(array.shape, array.strides) for array in arrays.values()]
-    exact_key: Hashable = key, identity(numbers), *layouts
-    primitive = cache.plans.get(exact_key)
-    if primitive is None:
-        mds = {name: MemoryDesc.of(array) for name, array in arrays.items()}
-        if plan is None and not log.events:
-            plan = _shared_plan(signature, arguments, mds, length, choice)
-            if plan is not None and plan.run(arguments, length):
-                cache.counts.hits -= 1  # making its primitive has been counted
-                cache.remember_plan(key, plan, generation, len(arrays))
-                return plan
-        primitive = Primitive(choice.engine.primitive_desc(*signature.problem(arguments, mds)))
-        if not log.events:  # else each call logs its creation, a cache hit included
-            cache.remember_plan(exact_key, primitive, generation, len(arrays))
-    else:
+    exact = folded or arguments
+    arrays = signature.present(exact)
+    scalars = [as_floats(arguments[name]) for name, as_floats in signature.scalars.items()]
+    exact_key = key, identity(scalars), *[(each.shape, each.strides) for each in arrays.values()]
+    if (primitive := cache.get(exact_key)) is not None:
         cache.counts.hits += 1
+    else:
+        problem = signature.problem(exact, {n: MemoryDesc.of(each) for n, each in arrays.items()})
+        built_in = None if log.events else _built_in(signature, Dispatch(engine.engine, *problem))
+        new = built_in and _plan(signature, arguments, engine, built_in, folded is not None)
+        if new and new.run(arguments, arguments, engine):
+            if plan is not None:
+                plan.put_first(*new.runners)
+                return plan
+            cache.counts.hits -= 1
+            cache.counts.misses += 1
+            cache.put(key, new, len(arrays), generation)
+            return new
+        primitive = Primitive(engine.engine.primitive_desc(*problem))
+        if not log.events:  # else each call logs its creation, a cache hit included
+            cache.put(exact_key, primitive, len(arrays), generation)
     primitive.execute(**grouped(signature.by_field(arrays)))
     return None
 
 
-def _shared_plan(
-    signature: Signature,
-    arguments: Arguments,
-    mds: dict[str, MemoryDesc],
-    length: int,
-    choice: Choice,
-) -> Plan | None:
-    problem = signature.problem(arguments, mds)  # this also checks the arrays' own shapes
-    if stretched := signature.at_capacity(signature.present(arguments), length):
-        mds = mds | stretched
-        problem = signature.problem(arguments, mds)
-    dispatch = Dispatch(choice.engine, *problem)
-    rivals = []
+class _BuiltIn(NamedTuple):
+    entry: Entry
+    unusual_scalars: set[str]
+    """If one of these had its default, a plugin that comes first could serve the call."""
+
+
+def _built_in(signature: Signature, dispatch: Dispatch) -> _BuiltIn | None:
+    """The first implementation that supports the problem, if that is a native one."""
+    unusual: set[str] = set()
     for entry in registry.entries(signature.op):
         lacking = dispatch.lacking(entry)
         if not lacking:
-            break
-        # The key leaves out the numbers and some strides. All else that it lacks, it always lacks.
-        if lacking <= {*signature.numbers, "strided"}:
-            fields = attrs.fields_dict(signature.op)
-            defaults = {n: fields[n].default for n in signature.numbers.keys() - entry.supports}
-            rivals.append(Rival(defaults, [] if "strided" in entry.supports else list(mds)))
-    else:
+            return _BuiltIn(entry, unusual) if issubclass(entry.cls, NativeImplementation) else None
+        if lacking <= signature.scalars.keys():  # the key or a guard fixes anything else
+            unusual |= lacking
+    return None
+
+
+def _plan(
+    signature: Signature, arguments: Arguments, engine: EngineKey, built_in: _BuiltIn, folds: bool
+) -> Plan | None:
+    """With one runner, for this call's class of size. None if the built-in declines."""
+    arrays = signature.present(arguments)
+    if not all(each.size for each in arrays.values()):
         return None
-    if not (issubclass(entry.cls, NativeImplementation) and (pd := dispatch.first([entry]))):
+    trace = Trace()
+    mds = {name: _traced_md(trace, array) for name, array in arrays.items()}
+    if folds:
+        first = mds[signature.first_input]
+        folding = Folding(first.dims, first.strides, arguments["axis"])
+        mds |= {
+            n: folding.fold_md(n, md) for n, md in mds.items() if not signature.tensors[n].per_row
+        }
+        arguments = arguments | {"axis": -1}
+    pd = Dispatch(engine.engine, *signature.problem(arguments, mds)).first([built_in.entry])
+    if pd is None:
         return None
     names = signature.by_field({name: name for name in mds})
     order = []
@@ -157,20 +163,39 @@ def _shared_plan(
         order.append(names[field])
         if md is not mds[names[field]]:  # the pd derives some mds itself, such as a workspace's
             check_match(field, md, mds[names[field]])
-    runner = runner_of(Primitive(pd))
-    assert isinstance(runner, NativeRunner)
-    if not {slot for slot, name in enumerate(order) if name in stretched} <= runner.shrinks:
+    traced = dict(zip(arrays, trace.tensors, strict=True))
+    trace.tensors = [traced[name] for name in order]
+    impl = state_of(pd).impl
+    ranges = _unlike_defaults(signature, arguments, built_in, impl.scalar_slots)
+    if ranges is None:
         return None
-    results = tuple(signature.wanted_results(arguments))
-    return Plan(
-        native=runner.run,
-        in_launch_order=operator.itemgetter(*order),
-        numbers=[(name, signature.numbers[name]) for name in runner.number_names],
-        scratch_bytes=pd.scratch_bytes,
-        length=float(capacity(length) if stretched else length),
-        choice=choice,
-        is_small=runner.is_small,
-        rivals=rivals,
-        results=operator.itemgetter(*results),
-        given_results=results,
-    )
+    scalars = [(name, signature.scalars[name]) for name in impl.scalar_slots]
+    return Plan(operator.itemgetter(*order), scalars, engine, [impl.build(trace, ranges)])
+
+
+def _traced_md(trace: Trace, array: np.ndarray) -> MemoryDesc:
+    steps = [stride // array.itemsize for stride in array.strides]
+    tensor = trace.add_tensor(array.itemsize, array.shape, steps)
+    # A dim of 1 may have any stride, which must not start a class of its own.
+    strides = [1 if extent == 1 else step for extent, step in zip(*tensor[1:], strict=True)]
+    return MemoryDesc(tensor.dims, array.dtype, strides=strides)
+
+
+def _unlike_defaults(
+    signature: Signature, arguments: Arguments, built_in: _BuiltIn, slots: Mapping[str, int]
+) -> list[Range] | None:
+    """Ranges that keep each unusual scalar off its default. None if one cannot be told from it."""
+    ranges = []
+    for name in built_in.unusual_scalars:
+        as_floats = signature.scalars[name]
+        defaults = as_floats(attrs.fields_dict(signature.op)[name].default)
+        for slot, (own, default) in enumerate(
+            zip(as_floats(arguments[name]), defaults, strict=True), slots[name]
+        ):
+            if own != default:
+                far = math.copysign(math.inf, own - default)
+                ranges.append(Range(slot, *sorted((math.nextafter(default, far), far))))
+                break
+        else:
+            return None
+    return ranges

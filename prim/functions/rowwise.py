@@ -20,7 +20,7 @@ from prim.desc.ops.rowwise.tracing import Symbol
 from prim.functions.arguments import as_floats, as_reals
 from prim.functions.axes import Axis, axes_of
 from prim.functions.calls import call
-from prim.functions.signature import PER_ROW, Arguments, Input, Result, Signature, one_number
+from prim.functions.signature import PER_ROW, Arguments, Input, Result, Signature, one_float
 
 
 @functools.lru_cache(256)
@@ -41,10 +41,9 @@ def signature_of(op: Any, traced: Traced) -> Signature:
         results=results,
         options=("axis", "dtype", *definition.flags),
         prepare=_check_type,
-        numbers={
-            name: one_number(functools.partial(checks.real, name)) for name in definition.numbers
+        scalars={
+            name: one_float(functools.partial(checks.real, name)) for name in definition.numbers
         },
-        varying="" if program.reads_length or definition.like else "last axis",
     )
 
 

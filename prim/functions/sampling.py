@@ -20,8 +20,8 @@ _INPUTS = {
     "mask": Input(convert=as_reals, in_place=False, optional=True),
     **{f"row_{name}": Input(name, as_reals, per_row=True, optional=True) for name in _NAMES},
 }
-_NUMBERS = dict.fromkeys(_NAMES, lambda value: (float(min(value, _LARGEST_COUNT)),))
-_FILTER_LOGITS = Signature(FilterLogits, _INPUTS, {"out": Result("dst")}, numbers=_NUMBERS)
+_SCALARS = dict.fromkeys(_NAMES, lambda value: (float(min(value, _LARGEST_COUNT)),))
+_FILTER_LOGITS = Signature(FilterLogits, _INPUTS, {"out": Result("dst")}, scalars=_SCALARS)
 _SAMPLE = Signature(
     Sample,
     inputs=_INPUTS | {"uniforms": Input(per_row=True)},
@@ -30,7 +30,7 @@ _SAMPLE = Signature(
         "log_probs": PER_ROW._replace(only_if="return_log_probs"),
     },
     options=("return_log_probs",),
-    numbers=_NUMBERS,
+    scalars=_SCALARS,
 )
 
 

@@ -3,26 +3,26 @@
 import functools
 import operator
 from collections.abc import Callable, Collection, Hashable, Mapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
-from numpy import ndarray
 
 from prim.desc.data_type import DataType, arithmetic_type, data_type_of
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.layout.strides import Dims, without_axes
-from prim.desc.layout.tags import MAX_NDIMS
 from prim.desc.primitive_desc import Problem
-from prim.engine.runner import capacity
 from prim.functions.arguments import as_floats
 from prim.functions.axes import Axes, axes_of
 
 Arguments = dict[str, Any]
-"""A call's tensors, options and numbers by name, such as a function's `locals()`.
+"""A call's tensors, options and scalars by name, such as a function's `locals()`.
 
 A tensor that is absent is None, or left out. Names that the signature does not know are ignored.
 """
+AsFloats = Callable[[Any], tuple[float, ...]]
+"""Checks a scalar, and gives the floats that stand for it in a launch."""
 _IMMUTABLE = (str, int, float, type(None), np.generic, Axes)
 
 
@@ -69,7 +69,7 @@ PER_ROW = Result(shape=row_shape, data_type=arithmetic_type, per_row=True)
 LOSS = PER_ROW._replace(shape=loss_shape)
 
 
-def one_number(check: Callable[[Any], float]) -> Callable[[Any], tuple[float, ...]]:
+def one_float(check: Callable[[Any], float]) -> AsFloats:
     """A float goes unchecked, so the launch must refuse one that is out of range."""
     return lambda value: (value if type(value) is float else check(value),)
 
@@ -86,6 +86,11 @@ def tuple_getter(names: Collection[str]) -> Callable[[Arguments], tuple[Any, ...
     return lambda arguments: (*map(arguments.get, names),)
 
 
+class _Dim(NamedTuple):
+    tensor: str
+    place: int
+
+
 @attrs.define(eq=False)
 class Signature:
     op: Any
@@ -94,94 +99,52 @@ class Signature:
     results: Mapping[str, Result]
     options: Collection[str] = ()
     """What a plan depends on. The op's converters check them, or else `prepare` does."""
-    numbers: Mapping[str, Callable[[Any], tuple[float, ...]]] = attrs.Factory(dict)
-    """What a kernel reads at run time, each with the check that gives the floats to pass."""
+    scalars: Mapping[str, AsFloats] = attrs.Factory(dict)
+    """What a kernel reads at run time, such as a temperature."""
     prepare: Callable[[Arguments], object] = lambda arguments: None
     """Checks and conversions that involve several arguments. It changes them in place."""
     attr: Callable[[Arguments], Any] | None = None
     """The attributes, from the arguments with mds for their tensors."""
-    varying: str = ""
-    """What may differ between calls of one plan: the "last axis", the whole "size", or nothing.
-
-    With "lengths", a subclass's `key` decides, and results get their shapes anew in each call.
-    """
 
     tensors: dict[str, Input | Result] = attrs.field(init=False)
-    leader: str = attrs.field(init=False)
-    _others: list[str] = attrs.field(init=False)
-    _first_varying: int = attrs.field(init=False)
+    first_input: str = attrs.field(init=False)
     checks: dict[str, Any] = attrs.field(init=False)
     """For each option, what gives its canonical form, or None."""
-    option_values: Callable[[Arguments], tuple[Any, ...]] = attrs.field(init=False)
-    token_of: Callable[..., object] = attrs.field(init=False)
+    _others: list[str] = attrs.field(init=False)
+    _option_values: Callable[[Arguments], tuple[Any, ...]] = attrs.field(init=False)
+    _token_of: Callable[..., object] = attrs.field(init=False)
     """From the options' values, an object that stands for them and the signature in a key."""
 
     def __attrs_post_init__(self) -> None:
         self.tensors = {**self.inputs, **self.results}
-        self.leader, *self._others = self.tensors
-        self._first_varying = -1 if self.varying == "last axis" else 0
+        self.first_input, *self._others = self.tensors
         checks = {field.name: field.converter for field in attrs.fields(self.op)}
         checks["dtype"] = lambda value: value if value is None else data_type_of(value, "dtype")
         self.checks = {name: checks.get(name) for name in self.options}
-        self.option_values = tuple_getter(self.options)
+        self._option_values = tuple_getter(self.options)
         # Typed, since True equals 1 but is no axis.
-        self.token_of = functools.lru_cache(1024, typed=True)(self._new_token)
+        self._token_of = functools.lru_cache(1024, typed=True)(self._new_token)
 
     def _new_token(self, *values: Any) -> object:
-        for name, value in zip(self.options, values, strict=False):
+        for name, value in zip(self.options, values, strict=True):
             if name != "dtype" and not isinstance(value, _IMMUTABLE):
                 raise TypeError  # a 0-d tensor, say, can change in place
         return object()
 
-    def key(self, arguments: Arguments, engine: Hashable) -> tuple[Hashable, int]:
-        """What calls that can share a plan have in common, and this call's varying length, or 0.
+    def key(self, arguments: Arguments, engine: Hashable) -> Hashable:
+        """What calls that share a plan have in common. It holds no sizes.
 
-        It raises TypeError unless the tensors are NumPy arrays and the options are immutable.
+        It raises TypeError or AttributeError unless the tensors are arrays of some kind, and the
+        options are immutable.
         """
-        leader = arguments[self.leader]
-        if type(leader) is not ndarray:
-            raise TypeError
-        shape = leader.shape
-        strides = None if leader.flags.c_contiguous else leader.strides
-        length = 0
-        if strides or not shape:
-            pass
-        elif self.varying == "last axis":
-            if type(axis := arguments["axis"]) is int and (axis == -1 or axis == len(shape) - 1):
-                length = shape[-1]
-        elif self.varying and len(shape) <= MAX_NDIMS:
-            length = leader.size
-        start = self._first_varying if length else len(shape)
-        token_of, option_values = self.token_of, self.option_values  # slower called as methods
-        token = token_of(*option_values(arguments))
+        first = arguments[self.first_input]
+        token_of, option_values = self._token_of, self._option_values  # slower called as methods
         # A list, since extending a tuple copies it, and a sum may have thousands of tensors.
-        key = [token, engine, leader.dtype, shape[:start], strides, capacity(length)]
+        key = [token_of(*option_values(arguments)), engine, type(first), first.dtype, first.ndim]
         for name in self._others:
-            array = arguments.get(name)
-            if array is None:
-                continue
-            if type(array) is not ndarray:
-                raise TypeError
-            own = array.shape
-            if not array.flags.c_contiguous:  # then no array's length can vary
-                key += name, array.dtype, own, array.strides, shape
-            elif length and own[start:] == shape[start:] and not self.tensors[name].per_row:
-                key += name, array.dtype, own[:start], None
-            else:
-                key += name, array.dtype, own
-        return tuple(key), length
-
-    def at_capacity(self, arrays: Arguments, length: int) -> dict[str, MemoryDesc]:
-        """The mds to plan for, of the arrays whose length varies."""
-        if not (length > 1 and all(array.flags.c_contiguous for array in arrays.values())):
-            return {}
-        start = self._first_varying
-        varying_dims = arrays[self.leader].shape[start:]
-        return {
-            name: MemoryDesc((*array.shape[:start], capacity(length)), array.dtype)
-            for name, array in arrays.items()
-            if array.shape[start:] == varying_dims and not self.tensors[name].per_row
-        }
+            if (tensor := arguments.get(name)) is not None:
+                key += name, type(tensor), tensor.dtype, tensor.ndim
+        return tuple(key)
 
     def present(self, arguments: Arguments) -> Arguments:
         """The tensors among the arguments."""
@@ -190,6 +153,35 @@ class Signature:
     def wanted_results(self, arguments: Arguments) -> dict[str, Result]:
         results = self.results.items()
         return {name: each for name, each in results if not each.only_if or arguments[each.only_if]}
+
+    def like(self, result: str) -> str:
+        """The input that a result's rules apply to."""
+        return self.results[result].like or self.first_input
+
+    def shape_getter(self, result: str, checked: Arguments) -> Callable[[Arguments], Dims]:
+        """The result's shape in any call with the key of this checked one, without its rule's cost.
+
+        The rule runs once, on markers, which shows which dims it picks.
+        """
+        marked = {
+            name: SimpleNamespace(shape=tuple([_Dim(name, index) for index in range(tensor.ndim)]))
+            for name, tensor in self.present(checked).items()
+        }
+        dims: Any = self.results[result].shape(marked[self.like(result)].shape, checked | marked)
+        constants = tuple([dim for dim in dims if type(dim) is int])
+        sources = list(dict.fromkeys(dim.tensor for dim in dims if type(dim) is _Dim))
+        candidates = [*constants, *(dim for name in sources for dim in marked[name].shape)]
+        places = [candidates.index(dim) for dim in dims]
+        pick = operator.itemgetter(*places) if len(places) > 1 else None
+        only = slice(places[0], places[0] + 1) if places else slice(0)
+
+        def shape(arguments: Arguments) -> Dims:
+            found = constants
+            for name in sources:
+                found = (*found, *arguments[name].shape)
+            return pick(found) if pick else found[only]
+
+        return shape
 
     def by_field(self, tensors: Arguments) -> Arguments:
         return {self.tensors[name].field or name: each for name, each in tensors.items()}

@@ -16,10 +16,10 @@ from prim.desc.ops.softmax import SoftmaxBackward, SoftmaxForward, checked_tempe
 from prim.functions.arguments import as_floats, as_reals, check_shape, is_per_row, per_row
 from prim.functions.axes import Axis, axes_of
 from prim.functions.calls import call
-from prim.functions.signature import Arguments, Input, Result, Signature, one_number, row_shape
+from prim.functions.signature import Arguments, Input, Result, Signature, one_float, row_shape
 
 MASK = Input(convert=as_reals, optional=True)
-TEMPERATURE_NUMBER = {"temperature": one_number(checked_temperature)}
+TEMPERATURE_SCALAR = {"temperature": one_float(checked_temperature)}
 
 
 def _check_causal(arguments: Arguments, ndims: int) -> None:
@@ -43,9 +43,8 @@ SOFTMAX = Signature(
     inputs={"x": Input("src"), "mask": MASK, "row_temperature": Input(per_row=True, optional=True)},
     results={"out": Result("dst")},
     options=("axis", "causal", "masked_rows", "dtype"),
-    numbers=TEMPERATURE_NUMBER,
+    scalars=TEMPERATURE_SCALAR,
     prepare=functools.partial(_prepare, "softmax"),
-    varying="last axis",
 )
 LOG_SOFTMAX = attrs.evolve(SOFTMAX, prepare=functools.partial(_prepare, "log_softmax"))
 SOFTMAX_BACKWARD = Signature(
@@ -53,9 +52,8 @@ SOFTMAX_BACKWARD = Signature(
     inputs={"dst": Input(), "diff_dst": Input(), "mask": MASK},
     results={"out": Result("diff_src")},
     options=("axis", "algorithm", "causal", "dtype"),
-    numbers=TEMPERATURE_NUMBER,
+    scalars=TEMPERATURE_SCALAR,
     prepare=_prepare_backward,
-    varying="last axis",
 )
 
 

@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import prim
 from prim.codegen.compiler import python_launcher
-from prim.codegen.planning.work import WORK_PER_THREAD
+from prim.codegen.compiler.work import WORK_PER_THREAD
 from prim.engine import pool
 from prim.engine.python_pool import run_shares
 

@@ -12,14 +12,14 @@ import weakref
 import numpy as np
 import oracle
 import pytest
-from helpers import assert_close, execute, logits, wide
+from helpers import assert_close, execute, logits, thorough, wide
 from numpy.testing import assert_array_equal
 
 import prim
 from prim import InvalidArguments, MemoryDesc
 from prim.codegen.compiler import object_layout
 from prim.desc.ops.sum import MAX_SOURCES
-from prim.engine.runner import capacity
+from prim.functions import plans
 
 
 class Mutable:
@@ -132,7 +132,6 @@ def scaled(x, factor):
     ],
 )
 def test_a_strided_array_of_the_last_calls_length(simd, call, length):
-    """These lengths share a plan only while every array is dense."""
     memory = np.zeros((1, 40), np.float32)
     strided = memory[:, :20:2]
     for _ in range(2):
@@ -260,18 +259,7 @@ def test_any_sequence_of_calls_gives_what_each_gives_alone(draw, count):
         assert outcome(call) == expected
 
 
-def test_a_capacity_is_never_far_above_the_length():
-    for length in (*range(300), 4097, 50257, 2**31 + 1):
-        assert (
-            length
-            <= capacity(length)
-            == capacity(capacity(length))
-            <= max(length + 7, length * 1.25)
-        )
-
-
 def test_every_length_gives_the_bits_of_its_own_descriptor(engine):
-    """Rows that fall short of the plan's must also leave the memory after them alone."""
     for length in (*range(1, 70), 127, 129, 255, 257, 513, 1000, 1025, 30001):
         x = logits((5, length))
         mask = logits((length,), seed=1) > -3
@@ -459,3 +447,48 @@ def test_a_plan_for_new_results_does_not_vouch_for_an_out(simd):
     prim.convert(SMALL, prim.DataType.f16)
     with pytest.raises(InvalidArguments, match="writable"):
         prim.convert(SMALL, prim.DataType.f16, out=read_only)
+
+
+def attention_of(x):
+    tokens = x.reshape(1, *x.shape)
+    dst, logsumexp = prim.attention(tokens, tokens, tokens, causal=True, return_logsumexp=True)
+    return prim.attention_backward(tokens, tokens, tokens, dst, logsumexp, dst, causal=True)[0]
+
+
+def by_row(x):
+    return np.arange(len(x)) % x.shape[1]
+
+
+ON_ANY_SHAPE = {
+    "softmax": lambda x: prim.softmax(x, mask=x[0] > -3, causal=True),
+    "columns": lambda x: prim.log_softmax(x, 0),
+    "sliced": lambda x: prim.softmax_backward(x[:, 1:], x[:, :-1]),
+    "all axes": lambda x: prim.logsumexp(x, None),
+    "entropy": prim.entropy,
+    "loss": lambda x: prim.cross_entropy_with_grad(x, by_row(x), label_smoothing=0.1)[1],
+    "divergence": lambda x: prim.divergence(x, x * 2),
+    "sample": lambda x: prim.sample(x, top_k=3, rng=0),
+    "sum": lambda x: prim.scaled_sum([x, x], [2, 3]),
+    "transpose": lambda x: prim.convert(x.T, "f16", out=np.empty(x.T.shape, np.float16)),
+    "quantize": lambda x: prim.quantize(x, "s8", abs(x[0]) + 1, axis=1),
+    "row function": lambda x: scaled(x, x[0]),
+    "attention": attention_of,
+}
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in ("softmax", "loss") else thorough(name) for name in ON_ANY_SHAPE]
+)
+def test_new_shapes_are_planned_only_by_class_of_size(simd, monkeypatch, name):
+    """And a shape that another's plan serves gets the bits of its own."""
+    planned = []
+    plan = plans._plan
+    monkeypatch.setattr(plans, "_plan", lambda *given: planned.append(1) or plan(*given))
+    prim.clear_caches()
+    arrays = [logits(shape) for shape in np.random.default_rng(0).integers(70, 200, (300, 2))]
+    results = list(map(ON_ANY_SHAPE[name], arrays))
+    assert 0 < len(planned) <= 12
+    assert prim.cache_info().size <= 4
+    for array, result in zip(arrays[::15], results[::15], strict=True):
+        prim.clear_caches()
+        assert_array_equal(ON_ANY_SHAPE[name](array), result)

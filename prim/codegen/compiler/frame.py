@@ -6,38 +6,29 @@ from typing import Any
 
 from llvmlite import ir
 
-from prim.codegen.compiler.object_layout import DATA
-from prim.codegen.planning.lanes import vector_lanes
+from prim.codegen.compiler.native import WORD
 from prim.codegen.vector import float_mode
 from prim.codegen.vector.control import Var, loop
 from prim.codegen.vector.emitter import F64, I64, POINTER, builder, current, emitting
 from prim.codegen.vector.pointer import Pointer, VectorType
 from prim.codegen.vector.value import Value, ValueLike, as_value
+from prim.codegen.vector.widths import vector_lanes
 from prim.desc.data_type import DataType, data_type_of
 
-WORD = VectorType(DataType.s64, 0)
 KERNEL_TYPE = ir.FunctionType(I64, [POINTER, POINTER, I64, I64, I64])
-"""status = kernel(values, arrays, first task, last task, worker)
+"""status = kernel(values, items, first task, last task, worker)
 
+The items are the addresses of the launch's tensors, and then its floats.
 A positive status is a failure. A negative one reports the work of the later stages.
 """
-
-
-def words_at(address: Value) -> Pointer:
-    return Pointer.at(address, DataType.s64, WORD)
-
-
-def first_field(address: Value) -> Value:
-    """The word after a Python object's header: an array's data pointer, or a float's value."""
-    return words_at(address)[DATA]
 
 
 class Frame:
     """The run-time inputs of one call of a kernel. Several calls share the tasks between them."""
 
     def __init__(self) -> None:
-        values, arrays, *numbers = current().function.args
-        self._values, self._arrays = (Pointer(p, DataType.s64, WORD) for p in (values, arrays))
+        values, items, *numbers = current().function.args
+        self._values, self._items = (Pointer(p, DataType.s64, WORD) for p in (values, items))
         self.first, self.last, self.worker = map(Value, numbers)
         self._parameters: dict[str, str] = {}
         self._array_count = 0
@@ -59,7 +50,7 @@ class Frame:
             if position < 0:
                 raise IndexError(f"array: positions count from 0, got {position}")
             self._array_count = max(self._array_count, int(position) + 1)
-        return Pointer.at(first_field(self._arrays[position]), data_type_of(data_type), vector)
+        return Pointer.at(self._items[position], data_type_of(data_type), vector)
 
     def integer(self, name: str) -> Value:
         """The s64 value that `parallel` is given under this name."""
@@ -93,17 +84,12 @@ class Frame:
 
 
 def number(frame: Frame, name: str, index: Value | None = None) -> Value:
-    """One of the launch's numbers, as an f64. Only the built-ins have them."""
+    """One of the launch's floats, as an f64. Only the built-ins have them."""
     slot = frame.integer(name)
     if index is not None:
-        return first_field(frame._arrays[slot + index]).view(F64)
+        return frame._items[slot + index].view(F64)
     with current().at_entry():
-        return first_field(frame._arrays[slot]).view(F64)
-
-
-def array_object(frame: Frame, slot: Value) -> Pointer:
-    """The words of one of the launch's NumPy arrays, as `object_layout` names them."""
-    return words_at(frame._arrays[slot])
+        return frame._items[slot].view(F64)
 
 
 def report_work(frame: Frame, work: Value) -> None:

@@ -28,8 +28,6 @@ class CompiledKernel:
         self.array_count = array_count
         self.parameters = parameters
         """The names of its run-time values, in order, each with its kind."""
-        self.codes = "".join("d" if kind == "real" else "q" for kind in parameters.values())
-        self.tables = [i for i, kind in enumerate(parameters.values()) if kind == "table"]
 
 
 class Kernel:

@@ -1,4 +1,4 @@
-"""Where kernels find the contents of the Python objects that a launch passes to them."""
+"""Where the launcher finds the contents of the Python objects that it is given."""
 
 import ctypes
 import functools
@@ -8,9 +8,11 @@ import numpy as np
 from prim.desc.errors import Unimplemented
 
 # In 8-byte words from the object's address.
+TYPE, LENGTH = range(object.__basicsize__ // 8 - 1, object.__basicsize__ // 8 + 1)
 FIRST_ITEM = tuple.__basicsize__ // 8
+FIRST_BYTES = bytes.__basicsize__ // 8
 DATA, NDIM, SHAPE, STRIDES = range(object.__basicsize__ // 8, object.__basicsize__ // 8 + 4)
-"""An array's fields. A float has its value at DATA, and a ctypes object its address."""
+"""An array's fields. A float has its value at DATA."""
 
 
 def require_known_layout() -> None:
@@ -27,14 +29,16 @@ def _is_as_expected() -> bool:
 
     array = np.empty((3, 5), np.uint8)
     number = 1.5
-    byte = ctypes.c_char()
+    text = bytes(range(8))
     launch = array, number
     # In this order, no word is followed as a pointer unless those before it were right.
     return (
         ctypes.sizeof(ctypes.c_void_p) == 8
         and word(id(launch), FIRST_ITEM + 1) == id(number)
         and word(id(number), DATA) == np.float64(number).view(np.int64)
-        and word(id(byte), DATA) == ctypes.addressof(byte)
+        and word(id(launch), TYPE) == id(tuple)
+        and word(id(launch), LENGTH) == len(launch)
+        and word(id(text), FIRST_BYTES) == int.from_bytes(text, "little")
         and word(id(array), DATA) == array.ctypes.data
         and word(id(array), NDIM) & 0xFFFFFFFF == array.ndim
         and word(word(id(array), SHAPE), 1) == array.shape[1]

@@ -1,27 +1,20 @@
 """Binds compiled kernels to their values and to the thread pool."""
 
-import ctypes
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from prim.codegen.compiler.kernel import CompiledKernel
-from prim.codegen.compiler.launcher import STAGE_HEADER, launcher
-from prim.codegen.compiler.python_launcher import PackedStage, python_launcher
-from prim.codegen.planning.work import WORK_PER_THREAD, count_workers
+from prim.codegen.compiler.launcher import launcher
+from prim.codegen.compiler.program import StageHeader, bits_of, write_program
+from prim.codegen.compiler.python_launcher import python_launcher
+from prim.codegen.compiler.work import WORK_PER_THREAD, count_workers
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
+from prim.desc.sizes import Trace, minimum
 from prim.engine import pool
-
-
-class Range(NamedTuple):
-    """The launch fails, before any stage runs, if the number in this slot is outside it."""
-
-    slot: int
-    low: float
-    high: float
+from prim.engine.runner import Range
 
 
 class CompiledStage(NamedTuple):
@@ -29,42 +22,48 @@ class CompiledStage(NamedTuple):
     values: dict[str, Any]
     tasks: int
     workers: int
-    work: float
+    work: int
 
 
-def program(
-    stages: Sequence[CompiledStage], threads: int, ranges: Sequence[Range] = ()
+def link(
+    stages: Sequence[CompiledStage],
+    threads: int,
+    ranges: Sequence[Range] = (),
+    trace: Trace | None = None,
+    scratch_bytes: int = 0,
 ) -> Callable[[tuple[Any, ...]], int]:
     """A function of a launch that runs the stages until one fails."""
-    packed = [_packed(stage, threads) for stage in stages]
-    shared = pool.get_pool() if any(stage.threads > 1 for stage in packed) else None
-    if shared and shared.layer == "python":
-        return python_launcher(_native_program(ranges, []), packed)
-    return _native_program(ranges, packed)
-
-
-def _native_program(
-    ranges: Sequence[Range], stages: Sequence[PackedStage]
-) -> Callable[[tuple[Any, ...]], int]:
-    parts = [struct.pack("3q", ctypes.addressof(pool.state), len(ranges), len(stages))]
-    parts += [struct.pack("qdd", *each) for each in ranges]
+    words: list[Any] = []
+    shared = None
     for stage in stages:
-        words = STAGE_HEADER + len(stage.values) // 8
-        parts += struct.pack(f"{STAGE_HEADER}q", *stage[:-1], words), stage.values
-    return launcher(b"".join(parts))
+        values = _value_words(stage)
+        team = _team_size(stage, threads)
+        least_work = 0
+        if team > 1:
+            shared = pool.get_pool()
+            least_work = _least_work(shared)
+        size = len(StageHeader._fields) + len(values)
+        words += StageHeader(
+            stage.kernel.address, stage.tasks, stage.workers, team, least_work, size
+        )
+        words += values
+    program = write_program(words, ranges, trace, scratch_bytes)
+    return python_launcher(program) if shared and shared.layer == "python" else launcher(program)
 
 
-def _packed(stage: CompiledStage, threads: int) -> PackedStage:
-    kernel = stage.kernel
-    words = [stage.values[name] for name in kernel.parameters]
-    for place in kernel.tables:  # a table goes to the end, and its word says where
-        table = words[place]
-        words[place] = len(words)
-        words += table
-    values = struct.pack(f"{kernel.codes}{len(words) - len(kernel.codes)}q", *words)
-    team = _team_size(stage, threads)
-    least_work = _least_work(pool.get_pool()) if team > 1 else 0
-    return PackedStage(kernel.address, stage.tasks, stage.workers, team, least_work, values)
+def _value_words(stage: CompiledStage) -> list[Any]:
+    """The tables go to the end, and a table's own word says where."""
+    parameters = stage.kernel.parameters
+    words: list[Any] = []
+    tables: list[Any] = []
+    for name, kind in parameters.items():
+        value = stage.values[name]
+        if kind == "table":
+            words.append(len(parameters) + len(tables))
+            tables += value
+        else:
+            words.append(bits_of(value) if kind == "real" else value)
+    return words + tables
 
 
 def _least_work(shared: pool.Pool | None) -> int:
@@ -77,7 +76,7 @@ def _team_size(stage: CompiledStage, threads: int) -> int:
     if shared is None or stage.work < _least_work(shared):
         return 1
     # OpenMP ends and restarts threads when a team shrinks and grows, so keep it whole.
-    return min(threads if shared.layer == "omp" else stage.workers, shared.size)
+    return minimum(threads if shared.layer == "omp" else stage.workers, shared.size)
 
 
 def parallel(
@@ -106,9 +105,9 @@ def parallel(
         raise InvalidArguments(
             f"tasks, threads: expected at least 0 and 1, got {tasks} and {threads}"
         )
-    workers = count_workers(threads, tasks, checks.finite("work", work))
-    stage = CompiledStage(kernel, values, tasks, workers, work)
-    run = program([stage] if tasks else [], threads)
+    elements = int(checks.finite("work", work))
+    stage = CompiledStage(kernel, values, tasks, count_workers(threads, tasks, elements), elements)
+    run = link([stage] if tasks else [], threads)
 
     def launch(*arrays: np.ndarray) -> None:
         if len(arrays) < kernel.array_count or not all(isinstance(a, np.ndarray) for a in arrays):

@@ -1,59 +1,56 @@
-"""Runs a program's stages from Python, on `python_pool`. `launcher` does it in native code."""
+"""Runs a program's stages from Python, on `python_pool`. `stages` does it in native code."""
 
 import ctypes
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-from prim.codegen.compiler.object_layout import FIRST_ITEM
+import numpy as np
+
+from prim.codegen.compiler.launcher import launcher
+from prim.codegen.compiler.program import Header, StageHeader
 from prim.engine.python_pool import run_shares
-
-Launch = tuple[Any, ...]
 
 # As `frame.KERNEL_TYPE`. ctypes releases the GIL for the call.
 _Kernel = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3)
 
 
-class PackedStage(NamedTuple):
-    """The words of `launcher`'s stage header, in its order, and then the kernel's values."""
+def python_launcher(program: np.ndarray) -> Callable[[tuple[Any, ...]], int]:
+    """As `launcher`."""
+    bind = launcher(program, runs_stages=False)
+    header = _read(Header, program)
+    end = header.end - header.record
 
-    kernel: int
-    tasks: int
-    workers: int
-    threads: int
-    least_work: int
-    values: bytes
-
-
-def python_launcher(
-    check_ranges: Callable[[Launch], int], stages: Sequence[PackedStage]
-) -> Callable[[Launch], int]:
-    """A function that runs the stages on a tuple of arrays and floats, and gives their status."""
-
-    def run(launch: Launch) -> int:
-        if status := check_ranges(launch):
-            return status
+    def run(launch: tuple[Any, ...]) -> int:
+        bound = bind(launch)
+        if isinstance(bound, int):
+            return bound
+        record = np.frombuffer(bound, np.int64)
+        position = header.first_stage
         reported_work = math.inf
-        for stage in stages:
-            share = functools.partial(_run_share, stage, launch)
-            if stage.threads > 1 and reported_work >= stage.least_work:
-                statuses = run_shares(share, stage.workers, stage.threads)
-            else:
-                statuses = list(map(share, range(stage.workers)))
-            status = functools.reduce(operator.or_, statuses)
+        while position < end:
+            stage = _read(StageHeader, record[position:])
+            share = functools.partial(_share, stage, record[position + len(stage) :], record[end:])
+            threads = stage.threads if reported_work >= stage.least_work else 1
+            status = functools.reduce(operator.or_, run_shares(share, stage.workers, threads))
             if status > 0:
                 return status
             if status < 0:
                 reported_work = -status
+            position += stage.words
         return 0
 
     return run
 
 
-def _run_share(stage: PackedStage, launch: Launch, worker: int) -> int:
+def _read(record_type: Any, words: np.ndarray) -> Any:
+    return record_type(*words[: len(record_type._fields)].tolist())
+
+
+def _share(stage: StageHeader, values: np.ndarray, items: np.ndarray, worker: int) -> int:
     first_task = stage.tasks * worker // stage.workers
     last_task = stage.tasks * (worker + 1) // stage.workers
-    items = id(launch) + 8 * FIRST_ITEM
-    return _Kernel(stage.kernel)(stage.values, items, first_task, last_task, worker)
+    kernel = _Kernel(stage.kernel)
+    return kernel(values.ctypes.data, items.ctypes.data, first_task, last_task, worker)

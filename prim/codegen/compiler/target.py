@@ -19,7 +19,7 @@ def signature(tier: str) -> tuple[Any, ...]:
 
 
 def interpreter() -> tuple[Any, ...]:
-    """Kernels read Python's objects, whose layout differs between versions and builds."""
+    """The launcher reads Python's objects, whose layout differs between versions and builds."""
     return sys.implementation.cache_tag, object.__basicsize__, tuple.__basicsize__
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from prim.codegen.compiler.frame import WORD
+from prim.codegen.compiler.native import WORD, call
 from prim.codegen.vector.control import Var, when
 from prim.codegen.vector.emitter import I32, I64, POINTER, VOID, builder
 from prim.codegen.vector.pointer import Pointer
@@ -27,10 +27,6 @@ _PARALLEL_FOR = ir.FunctionType(VOID, [POINTER] * 5 + [I64, I64, I32])
 _GET_COUNT = ir.FunctionType(I32, [])
 _SET_COUNT = ir.FunctionType(VOID, [I32])
 _CLOCK = ir.FunctionType(I32, [I32, POINTER])
-
-
-def call(address: Value, function_type: ir.FunctionType, *arguments: Any) -> Any:
-    return builder().call(builder().inttoptr(address.ir, function_type.as_pointer()), arguments)
 
 
 class Team:

@@ -13,8 +13,7 @@ from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.layout.tags import Blocks
 
 # A tensor's record in a kernel's table: these words, then its stride in each outer loop.
-# If IN_ROWS is set, its offset and its strides between rows count whole rows, not elements.
-SLOT, IN_ROWS, STEP, SEGMENT_STRIDE, OFFSET, ROW_STRIDE, RECORD = range(7)
+SLOT, STEP, SEGMENT_STRIDE, OFFSET, ROW_STRIDE, RECORD = range(6)
 _MAX_BOXES = 64
 
 
@@ -66,25 +65,14 @@ class Planes(NamedTuple):
     def planes(self) -> int:
         return math.prod(loop.size for loop in self.outer)
 
-    def has_dense_rows(self, tensor: int) -> bool:
-        """Whether a tensor's rows are contiguous and lie a whole number of rows apart."""
-        if self.segments or self.axis.strides[tensor] != 1:
-            return False
-        return not any(jump % self.axis.size for jump in self._jumps(tensor))
-
-    def _jumps(self, tensor: int) -> list[int]:
-        return [self.offsets[tensor], *[loop.strides[tensor] for loop in (self.rows, *self.outer)]]
-
-    def values(self, operands: Sequence[Operand], in_rows: Sequence[int] = ()) -> dict[str, Any]:
-        """What tells a kernel of the planes. The tensors numbered `in_rows` have dense rows."""
+    def values(self, operands: Sequence[Operand]) -> dict[str, Any]:
+        """What tells a kernel of the planes."""
         segments = self.segments or self.axis
         records: list[int] = []
         for tensor, each in enumerate(operands):
-            jumps = self._jumps(tensor)
-            if tensor in in_rows:
-                jumps = [jump // self.axis.size for jump in jumps]
-            step = self.axis.strides[tensor]
-            records += each.slot, tensor in in_rows, step, segments.strides[tensor], *jumps
+            records += each.slot, self.axis.strides[tensor], segments.strides[tensor]
+            records.append(self.offsets[tensor])
+            records += [loop.strides[tensor] for loop in (self.rows, *self.outer)]
         return {
             "rows": self.rows.size,
             "length": self.axis.size,
@@ -151,10 +139,18 @@ def boxes(dims: Sequence[int], operands: Sequence[Operand], axis: int | None = N
     return found
 
 
+def first_or_longest(loops: Sequence[Loop], enough: int) -> int:
+    """The place of the first loop that is long enough, or else of the longest."""
+    for place, loop in enumerate(loops):
+        if loop.size >= enough:
+            return place
+    return max(range(len(loops)), key=lambda place: loops[place].size)
+
+
 def _merged(loops: list[Loop]) -> list[Loop]:
     """Sort the loops, and join those that continue one another in every tensor."""
     loops = [loop for loop in loops if loop.size != 1]
-    loops.sort(key=lambda loop: loop.strides[0] or math.inf)
+    loops.sort(key=lambda loop: (loop.strides[0] == 0, loop.strides[0]))
     merged = loops[:1]
     for loop in loops[1:]:
         inner = merged[-1]

@@ -1,15 +1,16 @@
 """What a planner makes of a pd: the kernels to run in turn, and where their arguments are.
 
-Native code gets one tuple, the *launch*: the pd's arrays, the scratchpad, and then the *numbers*.
+Native code gets one tuple, the *launch*: the pd's tensors, the scratchpad, and then the *scalars*.
 Those are floats such as a temperature, which can change from run to run without a new plan.
 """
 
 from typing import Any, NamedTuple
 
 from prim.codegen.compiler.kernel import Kernel
-from prim.codegen.compiler.parallel import CompiledStage, Range
+from prim.codegen.compiler.parallel import CompiledStage
 from prim.desc.pd_state import members
 from prim.desc.primitive_desc import PrimitiveDesc, state_of
+from prim.engine.runner import Range
 from prim.engine.tiers import TIERS
 
 
@@ -23,7 +24,7 @@ class Stage(NamedTuple):
     """What it reads at run time."""
     tasks: int = 1
     workers: int = 1
-    work: float = 0
+    work: int = 0
     tier: str | None = None
     """If it is not the plan's."""
 
@@ -43,24 +44,21 @@ class LaunchPlan:
         self.values: dict[str, Any] = {"scratch": self.scratch_slot}
         """The values that every stage may read."""
         self.stages: list[Stage] = []
-        self.numbers = [0.0]
-        self.number_names: list[str] = []
+        self.scalars: list[float] = []
+        self.scalar_slots: dict[str, int] = {}
         self.ranges: list[Range] = []
-        self.shrinks: set[int] = set()
-        """The slots of the arrays whose rows may be shorter than planned."""
-        self.values["spare_length"] = self.scratch_slot + 1
 
-    def add_numbers(self, field: str, *numbers: float, name: str = "") -> None:
+    def add_scalars(self, field: str, *floats: float, name: str = "") -> None:
         """Make a field's values `number(frame, name or field, index)`.
 
-        Nothing else in the plan may depend on them.
+        Nothing else in the plan may depend on them, unless `restrict` guards that.
         """
-        self.values[name or field] = self.scratch_slot + 1 + len(self.numbers)
-        self.number_names.append(field)
-        self.numbers += numbers
+        slot = self.scratch_slot + 1 + len(self.scalars)
+        self.values[name or field] = self.scalar_slots[field] = slot
+        self.scalars += floats
 
-    def restrict(self, name: str, low: float, high: float) -> None:
-        self.ranges.append(Range(self.values[name], low, high))
+    def restrict(self, field: str, low: float, high: float, index: int = 0) -> None:
+        self.ranges.append(Range(self.scalar_slots[field] + index, low, high))
 
     def compiled_stages(self) -> list[CompiledStage]:
         return [

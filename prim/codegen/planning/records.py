@@ -2,25 +2,18 @@
 
 from collections.abc import Sequence
 
-from prim.codegen.compiler.frame import Frame, number
+from prim.codegen.compiler.frame import Frame
 from prim.codegen.planning import geometry
 from prim.codegen.planning.geometry import OFFSET, RECORD
 from prim.codegen.planning.tensors import Role, TensorSpec
 from prim.codegen.vector.control import Var, loop
-from prim.codegen.vector.emitter import I64, current
 from prim.codegen.vector.pointer import Pointer, VectorType
-from prim.codegen.vector.value import Value, ValueLike, where
+from prim.codegen.vector.value import Value, ValueLike
 from prim.desc.data_type import DataType
 
 
 def record(frame: Frame, tensor: ValueLike) -> Pointer:
     return frame.table("records") + tensor * (frame.integer("depth") + RECORD)
-
-
-def row_length(frame: Frame) -> Value:
-    """The planned length, less the part of it that this launch leaves spare."""
-    with current().at_entry():
-        return frame.integer("length") - number(frame, "spare_length").to(I64)
 
 
 def plane_offsets(frame: Frame, plane: Value, records: Sequence[Pointer]) -> list[Value]:
@@ -61,8 +54,7 @@ class Tensor:
         self.data = frame.array(self.record[geometry.SLOT], self.data_type, vector)
         if self.role is Role.SUM:
             self.data = scratch_start(frame, vector).cast(self.data_type)
-        self.unit = where(self.record[geometry.IN_ROWS] != 0, row_length(frame), 1)
-        self.row_stride = self.record[geometry.ROW_STRIDE] * self.unit
+        self.row_stride = self.record[geometry.ROW_STRIDE]
         self.step = self.record[geometry.STEP]
         self.offset = self.record[geometry.OFFSET]
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from prim.codegen.compiler.frame import Frame
 from prim.codegen.planning.geometry import SEGMENT_STRIDE
-from prim.codegen.planning.lanes import UNROLL
 from prim.codegen.planning.records import Tensor
 from prim.codegen.planning.tensors import Access, Role
 from prim.codegen.rows.base import Body, Part, Patch, Rows, Step, Terms, Visit
@@ -17,6 +16,7 @@ from prim.codegen.vector.emitter import I64
 from prim.codegen.vector.lanes import any_lane, sum_lanes
 from prim.codegen.vector.pointer import Pointer
 from prim.codegen.vector.value import Value, ValueLike, as_value, maximum, minimum, opaque, where
+from prim.codegen.vector.widths import UNROLL
 
 _BLOCK = 12  # so many additions in a row cannot lose a millionth of an f32 sum
 _PREFETCH_BYTES = 128

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from prim.codegen.compiler.frame import Frame, number
-from prim.codegen.planning.lanes import UNROLL
-from prim.codegen.planning.records import Tensor, plane_offsets, row_length, scratch_slot
+from prim.codegen.planning.records import Tensor, plane_offsets, scratch_slot
 from prim.codegen.planning.tensors import Role
 from prim.codegen.rows.contract import Contract
 from prim.codegen.rows.layout import Keep, Passes, RowLayout
@@ -18,6 +17,7 @@ from prim.codegen.vector.emitter import I32, builder
 from prim.codegen.vector.lanes import constants
 from prim.codegen.vector.pointer import Pointer
 from prim.codegen.vector.value import Value, ValueLike, maximum, minimum
+from prim.codegen.vector.widths import UNROLL
 from prim.desc.data_type import DataType
 
 
@@ -123,7 +123,7 @@ class Rows:
         self.contract = Contract(passes)
         self.vector = frame.vector(layout.real)
         self.lanes = self.vector.lanes
-        self.length = row_length(frame)
+        self.length = frame.integer("length")
         self.share = Share(frame, layout.long)
         self.tensors = {
             spec.name: Tensor(frame, place, self.vector, spec)
@@ -257,7 +257,7 @@ class Rows:
         for plane, start, stop in spans(first, last, groups_per_plane):
             offsets = plane_offsets(self.frame, plane, [tensor.record for tensor in tensors])
             for tensor, offset in zip(tensors, offsets, strict=True):
-                tensor.offset = offset * tensor.unit
+                tensor.offset = offset
             for tensor in sums:  # its row is padded to whole steps
                 for position in loop(0, self.length, UNROLL * self.lanes):
                     tensor.row(0).store(position, self.vector.full(0.0, UNROLL))

@@ -3,8 +3,8 @@
 import enum
 from typing import NamedTuple
 
-from prim.codegen.planning.lanes import UNROLL
 from prim.codegen.planning.tensors import TensorSpec
+from prim.codegen.vector.widths import UNROLL
 from prim.desc.data_type import DataType
 
 SPAN = 768

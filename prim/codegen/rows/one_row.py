@@ -3,7 +3,6 @@
 import enum
 
 from prim.codegen.planning.geometry import SEGMENT_STRIDE
-from prim.codegen.planning.lanes import UNROLL
 from prim.codegen.planning.tensors import Access, Role
 from prim.codegen.rows.base import Rows, Step
 from prim.codegen.rows.layout import Keep
@@ -11,6 +10,7 @@ from prim.codegen.vector.control import loop
 from prim.codegen.vector.emitter import I64
 from prim.codegen.vector.pointer import Pointer, copy_elements
 from prim.codegen.vector.value import Value, ValueLike, as_value, maximum, minimum, where
+from prim.codegen.vector.widths import UNROLL
 
 
 class Row:

@@ -3,20 +3,16 @@
 Vectors run *along* a row when it is contiguous and long enough. Otherwise they run *across*
 rows, one row to a lane, and tensors whose rows are not neighbours in memory are *staged*:
 transposed through a tile in scratch.
-
-The choice of walk, and whether a row counts as long, affect a result's last bits. One plan serves
-all the lengths that `runner.capacity` rounds up to the same value. So those choices must be the
-same for all of them: any threshold on the length must be a value that `capacity` can give.
 """
 
 from collections.abc import Sequence
 
 from prim.codegen.planning.geometry import Box, Loop, Operand, boxes, shared_cuts
-from prim.codegen.planning.lanes import vector_lanes
 from prim.codegen.planning.launch_plan import LaunchPlan
 from prim.codegen.rows.plan_across import plan_across
 from prim.codegen.rows.plan_along import plan_along
 from prim.codegen.rows.problem import RowProblem
+from prim.codegen.vector.widths import vector_lanes
 from prim.desc.errors import Unimplemented
 
 _TILE_BYTES = 4 << 20

@@ -1,13 +1,13 @@
 """Plans the walk across rows."""
 
-from prim.codegen.planning.geometry import Box, Loop, Planes
-from prim.codegen.planning.lanes import UNROLL, vector_lanes
+from prim.codegen.compiler.work import count_workers, work_of
+from prim.codegen.planning.geometry import Box, Loop, Planes, first_or_longest
 from prim.codegen.planning.launch_plan import LaunchPlan, Stage
 from prim.codegen.planning.scratch import Region, lay_out
 from prim.codegen.planning.tensors import Access, TensorSpec
-from prim.codegen.planning.work import count_workers
 from prim.codegen.rows.layout import SPAN, Keep, RowLayout, Walk
-from prim.codegen.rows.problem import KEPT_BYTES, RowProblem, add_stages, count_slices, plane_values
+from prim.codegen.rows.problem import KEPT_BYTES, RowProblem, add_stages, count_slices
+from prim.codegen.vector.widths import UNROLL, vector_lanes
 
 _CONFLICTING_STRIDE = 1024  # its multiples put a whole strip into a few cache sets
 _SHORT = 64  # the staged rows of several vectors fit in L1 up to this length
@@ -20,8 +20,7 @@ def plan_across(
     passes = problem.passes
     lanes = vector_lanes(launch.tier, problem.real)
     outer = box.loops.copy() or [Loop(1, (0,) * len(problem.operands))]
-    rows = outer[0] if problem.sums_rows else max(outer, key=lambda loop: min(loop.size, lanes))
-    outer.remove(rows)
+    rows = outer.pop(0 if problem.sums_rows else first_or_longest(outer, lanes))
     planes = Planes(box.offsets, outer, rows, axis, segments)
     tensors = tuple(
         TensorSpec(each.name, each.data_type, each.role, _access(problem, planes, number, lanes))
@@ -36,7 +35,7 @@ def plan_across(
     width = _strip_width(problem, planes, tensors, lanes, strips_wanted)
 
     tasks = planes.planes * (1 if problem.sums_rows else -(-rows.size // (width * lanes)))
-    work = planes.planes * rows.size * axis.size * passes.cost
+    work = work_of(planes.planes * rows.size * axis.size, passes.cost)
     spans = -(-axis.size // SPAN)
     slices = count_slices(launch, passes, tasks, spans, work) if may_share else 1
     workers = tasks * slices if slices > 1 else count_workers(launch.threads, tasks, work)
@@ -50,7 +49,7 @@ def plan_across(
     regions["kept"] = Region(passes.kept if keeps else 0, axis.size * per_row_bytes)
     regions["partials"] = Region(sum(passes.reductions) if is_long else 0, spans * per_row_bytes)
     regions["picked"] = Region(passes.picks if is_long else 0, per_row_bytes)
-    values = plane_values(launch, problem, planes) | lay_out(launch, regions, workers // slices)
+    values = planes.values(problem.operands) | lay_out(launch, regions, workers // slices)
     keep = Keep.SCRATCH if keeps else Keep.NOWHERE
     layout = RowLayout(Walk.ACROSS, problem.real, tensors, keep, width, is_long)
     stage = Stage(problem.kernel, (layout, problem.options), values, tasks, workers, work)
@@ -80,9 +79,14 @@ def _strip_width(
     accesses = {each.access for each in tensors if each.role.has_elements}
     if Access.UNIT not in accesses:
         return min(preferred, UNROLL) if planes.axis.size <= _SHORT and rows > lanes else 1
-    conflicts = planes.axis.strides[0] * tensors[0].data_type.itemsize % _CONFLICTING_STRIDE == 0
-    can_be_wide = conflicts and Access.STAGED not in accesses and rows % (UNROLL * lanes) == 0
-    width = max(preferred, UNROLL) if can_be_wide else UNROLL
+    step_bytes = planes.axis.strides[0] * tensors[0].data_type.itemsize
+    can_be_wide = (
+        preferred > UNROLL
+        and Access.STAGED not in accesses
+        and step_bytes % _CONFLICTING_STRIDE == 0
+        and rows % (UNROLL * lanes) == 0
+    )
+    width = preferred if can_be_wide else UNROLL
 
     def strips(vectors: int) -> int:
         return -(-rows // (vectors * lanes))
@@ -90,7 +94,7 @@ def _strip_width(
     # Rows that end within a vector need a second one in the strip, for it to overlap.
     narrowest = 2 if rows > lanes else 1
     while width > narrowest:
-        saves_padding = strips(width // 2) < 1.8 * strips(width)
+        saves_padding = 5 * strips(width // 2) < 9 * strips(width)
         if not saves_padding and strips(width) >= strips_wanted:
             break
         width //= 2

@@ -1,13 +1,14 @@
 """Plans the walk along rows."""
 
+from prim.codegen.compiler.work import count_workers, work_of
 from prim.codegen.planning.geometry import Box, Loop, Planes
-from prim.codegen.planning.lanes import BLOCK, vector_lanes
 from prim.codegen.planning.launch_plan import LaunchPlan, Stage
 from prim.codegen.planning.scratch import Region, lay_out
 from prim.codegen.planning.tensors import STREAMING_BYTES, Access, Role, TensorSpec
-from prim.codegen.planning.work import count_workers
 from prim.codegen.rows.layout import Keep, RowLayout, Walk
-from prim.codegen.rows.problem import KEPT_BYTES, RowProblem, add_stages, count_slices, plane_values
+from prim.codegen.rows.problem import KEPT_BYTES, RowProblem, add_stages, count_slices
+from prim.codegen.vector.widths import BLOCK, vector_lanes
+from prim.desc.sizes import maximum, minimum
 
 _GROUP_BYTES = 16 << 10  # the rows that go through each pass together stay in L1
 _STREAMED_GROUP_BYTES = 4 << 10  # short bursts of stores drain behind the next rows' arithmetic
@@ -26,10 +27,10 @@ def plan_along(
     planes = Planes(box.offsets, box.loops[1:], rows, axis, segments)
     count = planes.planes * rows.size
     row_bytes = axis.size * problem.real.itemsize
-    work = count * axis.size * passes.cost
+    work = work_of(count * axis.size, passes.cost)
     blocks = -(-axis.size // (BLOCK * lanes))
     slices = 1 if problem.sums_rows else count_slices(launch, passes, count, blocks - 1, work)
-    layout = _layout(problem, planes, is_long=blocks > 1, is_shared=slices > 1)
+    layout = _layout(problem, planes, is_long=axis.size > BLOCK * lanes, is_shared=slices > 1)
 
     if layout.streamed:
         fitting = _STREAMED_GROUP_BYTES // row_bytes
@@ -37,8 +38,8 @@ def plan_along(
         fitting = _LIGHT_BYTES_PER_LANE * lanes // (axis.size * _bytes_read(problem, rows))
     else:
         fitting = _GROUP_BYTES // row_bytes
-    largest = min(layout.width * lanes, fitting, count // (4 * launch.threads))
-    group = max(largest, 1)
+    largest = minimum(layout.width * lanes, fitting, count // (4 * launch.threads))
+    group = maximum(largest, 1)
     tasks = planes.planes * (1 if problem.sums_rows else -(-rows.size // group))
     workers = count * slices if slices > 1 else count_workers(launch.threads, tasks, work)
 
@@ -50,9 +51,9 @@ def plan_along(
         "kept": Region(kept_rows, row_bytes + vector_bytes),
     }
     prefetches = count * axis.size >= _PREFETCH_FROM and slices == 1
-    values = plane_values(launch, problem, planes) | lay_out(launch, regions, workers // slices)
+    values = planes.values(problem.operands) | lay_out(launch, regions, workers // slices)
     values["group"] = group
-    ahead = max(group, _GROUP_BYTES // row_bytes) if layout.streamed else group
+    ahead = maximum(group, _GROUP_BYTES // row_bytes) if layout.streamed else group
     values["ahead"] = ahead if prefetches else 0
     stage = Stage(problem.kernel, (layout, problem.options), values, tasks, workers, work)
     add_stages(launch, stage, passes, slices)
@@ -88,7 +89,9 @@ def _access(planes: Planes, tensor: int) -> Access:
     segments = planes.segments
     if segments and segments.strides[tensor] != step * segments.size:
         return Access.SEGMENTED
-    return {0: Access.BROADCAST, 1: Access.UNIT}.get(step, Access.STRIDED)
+    if step == 0:
+        return Access.BROADCAST
+    return Access.UNIT if step == 1 else Access.STRIDED
 
 
 def _streamed_output(problem: RowProblem, planes: Planes, tensors: tuple[TensorSpec, ...]) -> str:

@@ -1,12 +1,12 @@
 """What an op's planner hands to the row engine."""
 
 from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple
+from typing import Generic, NamedTuple
 
-from prim.codegen.planning.geometry import Operand, Planes
+from prim.codegen.compiler.work import count_workers, is_small
+from prim.codegen.planning.geometry import Operand
 from prim.codegen.planning.launch_plan import LaunchPlan, Stage
 from prim.codegen.planning.tensors import Role
-from prim.codegen.planning.work import count_workers
 from prim.codegen.rows.kernel import Options, RowKernel
 from prim.codegen.rows.layout import Passes
 from prim.desc.data_type import DataType
@@ -23,8 +23,6 @@ class RowProblem(NamedTuple, Generic[Options]):
     operands: Sequence[Operand]
     real: DataType
     """The type of the arithmetic."""
-    may_shrink: bool = True
-    """False if the planner has made values of its own from the rows' length."""
 
     @property
     def passes(self) -> Passes:
@@ -36,21 +34,12 @@ class RowProblem(NamedTuple, Generic[Options]):
         return any(each.role is Role.SUM for each in self.operands)
 
 
-def plane_values(launch: LaunchPlan, problem: RowProblem, planes: Planes) -> dict[str, Any]:
-    """The values that describe the planes. Dense rows may be shorter than planned."""
-    in_rows = [
-        number
-        for number, each in enumerate(problem.operands)
-        if problem.may_shrink and each.role.has_elements and planes.has_dense_rows(number)
-    ]
-    launch.shrinks.update(problem.operands[number].slot for number in in_rows)
-    return planes.values(problem.operands, in_rows)
-
-
-def count_slices(launch: LaunchPlan, passes: Passes, groups: int, blocks: int, work: float) -> int:
+def count_slices(launch: LaunchPlan, passes: Passes, groups: int, blocks: int, work: int) -> int:
     """Between how many threads to share the rows of each group, if the groups are too few."""
+    if is_small(work) or groups > launch.threads // 2:
+        return 1
     # The threads meet after each reduction, so each phase must repay them.
-    work_per_phase = work / groups / (len(passes.reductions) + 1)
+    work_per_phase = work // groups // (len(passes.reductions) + 1)
     return count_workers(launch.threads // groups, blocks, work_per_phase)
 
 
@@ -61,5 +50,5 @@ def add_stages(launch: LaunchPlan, stage: Stage, passes: Passes, slices: int) ->
         return
     for phase in range(len(passes.reductions) + 1):
         values = stage.values | {"slices": slices, "phase": phase}
-        work = stage.work / passes.number if phase < passes.number else 0
+        work = stage.work // passes.number if phase < passes.number else 0
         launch.stages.append(stage._replace(values=values, tasks=stage.workers, work=work))

@@ -10,18 +10,19 @@ from collections.abc import Sequence
 
 from prim.codegen.compiler.frame import Frame
 from prim.codegen.compiler.kernel import Kernel
-from prim.codegen.planning.geometry import Box, Loop, Operand, Planes, boxes
-from prim.codegen.planning.lanes import UNROLL, vector_lanes
+from prim.codegen.compiler.work import count_workers
+from prim.codegen.planning.geometry import Box, Loop, Operand, Planes, boxes, first_or_longest
 from prim.codegen.planning.launch_plan import LaunchPlan, Stage
 from prim.codegen.planning.records import Tensor, plane_offsets, scratch_start
 from prim.codegen.planning.tensors import Access, Role, TensorSpec
-from prim.codegen.planning.work import count_workers
 from prim.codegen.rows.plan import plan_box
 from prim.codegen.rows.problem import RowProblem
 from prim.codegen.rows.reductions import SUM, Total
 from prim.codegen.vector.control import loop
+from prim.codegen.vector.widths import UNROLL, vector_lanes
 from prim.desc.data_type import DataType
 from prim.desc.errors import Unimplemented
+from prim.desc.sizes import maximum, minimum
 
 _BLOCKS_WANTED = 32  # enough to share between threads
 _FEWEST_ROWS = 8
@@ -41,8 +42,7 @@ def plan_row_sums(launch: LaunchPlan, problem: RowProblem, dims: Sequence[int], 
     patterns = {tuple(each.strides[number] == 0 for each in box.loops) for number in sums}
     if not summed or len(patterns) > 1:
         raise Unimplemented("the sums are not all over the same rows")
-    rows = max(summed, key=lambda each: min(each.size, _SHORT))
-    summed.remove(rows)
+    rows = summed.pop(first_or_longest(summed, _SHORT))
     length = dims[axis]
     steps = [each.strides[axis] for each in operands]
     planes = math.prod(each.size for each in (*summed, *kept))
@@ -68,14 +68,14 @@ def plan_row_sums(launch: LaunchPlan, problem: RowProblem, dims: Sequence[int], 
         outer.append(Loop(each.size, with_sums_at(stride, each.strides)))
         stride *= each.size
     block_strides = with_sums_at(pitch, [block * own for own in rows.strides])
-    whole, rest = divmod(rows.size, block)
+    whole, rest = rows.size // block, rows.size % block
     for first, count, block_rows in ((0, whole, block), (whole, 1, rest)):
         if count and block_rows:
             offsets = [starts.get(n, 0) + first * jump for n, jump in enumerate(block_strides)]
             loops = [Loop(block_rows, rows.strides), Loop(count, block_strides), *outer]
             plan_box(
                 launch,
-                problem._replace(operands=in_scratch, may_shrink=False),
+                problem._replace(operands=in_scratch),
                 Box(offsets, loops),
                 Loop(length, with_sums_at(1, steps)),
             )
@@ -92,7 +92,7 @@ def plan_row_sums(launch: LaunchPlan, problem: RowProblem, dims: Sequence[int], 
 def _block_rows(rows: int, is_contiguous: bool) -> int:
     if not is_contiguous:
         return _MOST_ROWS
-    return min(max(rows // _BLOCKS_WANTED // _FEWEST_ROWS, 1) * _FEWEST_ROWS, _MOST_ROWS)
+    return minimum(maximum(rows // _BLOCKS_WANTED // _FEWEST_ROWS, 1) * _FEWEST_ROWS, _MOST_ROWS)
 
 
 def _add_last_stage(
@@ -105,7 +105,7 @@ def _add_last_stage(
 ) -> None:
     access = Access.UNIT if result.axis.strides == (1,) else Access.STRIDED
     spec = TensorSpec(output.name, output.data_type, Role.OUT, access)
-    work = result.planes * result.axis.size * values["terms"] / 4
+    work = result.planes * result.axis.size * values["terms"] // 4
     workers = count_workers(launch.threads, tasks, work)
     launch.stages.append(
         Stage(_add_blocks, (real, spec), result.values([output]) | values, tasks, workers, work)

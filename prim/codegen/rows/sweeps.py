@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from prim.codegen.planning.lanes import BLOCK, UNROLL
 from prim.codegen.planning.records import Tensor
 from prim.codegen.planning.tensors import Role
 from prim.codegen.rows.base import Step, Terms, Visit
@@ -14,6 +13,7 @@ from prim.codegen.vector.emitter import builder
 from prim.codegen.vector.lanes import pairwise
 from prim.codegen.vector.pointer import Pointer
 from prim.codegen.vector.value import Value, as_value, maximum, minimum, where
+from prim.codegen.vector.widths import BLOCK, UNROLL
 from prim.engine.tiers import LINE_BYTES
 
 _UNSUMMED_BLOCK = 8 * BLOCK  # without a sum, blocks only serve to share a row between threads

@@ -4,7 +4,7 @@ A core can have only a dozen lines on their way, so a burst of prefetches stalls
 of a product's inner loop asks for a few.
 """
 
-from prim.codegen.compiler.frame import WORD
+from prim.codegen.compiler.native import WORD
 from prim.codegen.tiles.matrix import Matrix, pieces
 from prim.codegen.vector.control import Var, loop, when
 from prim.codegen.vector.pointer import Pointer

@@ -1,18 +1,20 @@
-"""The dims and strides of a launch's arrays, read on each run, so that one plan serves any lengths.
+"""Tensors of any rank, as stacks of matrices.
 
 Axes are counted from the last, which is 0, so tensors of different ranks line up as they broadcast.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from prim.codegen.compiler.frame import WORD, Frame, array_object, words_at
-from prim.codegen.compiler.object_layout import DATA, NDIM, SHAPE, STRIDES
+from prim.codegen.compiler.frame import Frame
+from prim.codegen.compiler.native import WORD
 from prim.codegen.tiles.matrix import Matrix
 from prim.codegen.vector.control import Var, loop
 from prim.codegen.vector.pointer import Pointer, VectorType
-from prim.codegen.vector.value import Value, ValueLike, where
+from prim.codegen.vector.value import Value, ValueLike
 from prim.desc.data_type import DataType
+from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.layout.tags import MAX_NDIMS
 
 COLUMNS, ROWS = range(2)
@@ -20,37 +22,36 @@ COLUMNS, ROWS = range(2)
 
 
 class TensorType(NamedTuple):
-    """What a kernel is compiled to know of an array. The value of this name is its slot."""
+    """What a kernel is compiled to know of a tensor. The value of this name is its `table`."""
 
     name: str
     data_type: DataType
     has_contiguous_rows: bool
 
 
+def table(slot: int, md: MemoryDesc, rank: int, missing_axes: int = 0) -> list[int]:
+    """The slot, and each axis's extent and stride. It lacks `missing_axes` at its end."""
+    axes = [(1, 0)] * missing_axes
+    for extent, stride in zip(md.dims[::-1], md.strides[::-1], strict=True):
+        axes.append((1, 0) if extent == 1 else (extent, stride))
+    axes += [(1, 0)] * (rank - len(axes))
+    return [slot, *itertools.chain(*axes)]
+
+
 class Tensor:
-    def __init__(
-        self, frame: Frame, type: TensorType, vector: VectorType, missing_axes: int = 0
-    ) -> None:
-        """The array counts as having `missing_axes` more at its end, of extent 1."""
+    def __init__(self, frame: Frame, type: TensorType, vector: VectorType) -> None:
         self.type = type
-        array = array_object(frame, frame.integer(type.name))
-        self._first = Pointer.at(array[DATA], type.data_type, vector)
-        self.rank = (array[NDIM] & 0xFFFFFFFF) + missing_axes
-        dims, strides = (words_at(array[field]) for field in (SHAPE, STRIDES))
-        # Both start as zeros, which suits an axis that the array lacks.
-        self._last_indices = Pointer.stack(WORD, MAX_NDIMS)
-        self._strides = Pointer.stack(WORD, MAX_NDIMS)
-        for dim in loop(0, self.rank - missing_axes):
-            axis = self.rank - 1 - dim
-            self._last_indices[axis] = dims[dim] - 1
-            self._strides[axis] = where(dims[dim] == 1, 0, strides[dim])
+        words = frame.table(type.name)
+        self._first = frame.array(words[0], type.data_type, vector)
+        self._extents = (words + 1).every(2)
+        self._strides = (words + 2).every(2)
 
     def extent(self, axis: ValueLike) -> Value:
-        return self._last_indices[axis] + 1
+        return self._extents[axis]
 
     def stride(self, axis: ValueLike) -> Value:
         """In bytes; 0 if the extent is 1."""
-        return self._strides[axis]
+        return self._strides[axis] * self.type.data_type.itemsize
 
     def matrix(self, index: "Index") -> Matrix:
         """The last two axes, at this index of the others."""

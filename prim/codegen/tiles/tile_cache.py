@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from prim.codegen.compiler.frame import WORD
+from prim.codegen.compiler.native import WORD
 from prim.codegen.tiles.matrix import Matrix
 from prim.codegen.vector.control import when
 from prim.codegen.vector.pointer import Pointer

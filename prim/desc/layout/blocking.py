@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from prim.desc.layout.strides import Dims
 from prim.desc.layout.tags import Blocks
+from prim.desc.sizes import minimum
 
 
 def block_cuts(blocks: Blocks, dim: int) -> list[int]:
@@ -42,7 +43,7 @@ def runs(cuts: Sequence[int], start: int, stop: int) -> Iterator[Run]:
         level = max(i for i, cut in enumerate(cuts) if start % cut == 0 and cut <= stop - start)
         room = stop - start
         if level + 1 < len(cuts):
-            room = min(room, cuts[level + 1] - start % cuts[level + 1])
+            room = minimum(room, cuts[level + 1] - start % cuts[level + 1])
         count = room // cuts[level]
         lower = [cuts[i + 1] // cuts[i] for i in reversed(range(level))]
         yield Run(start, (count, *lower), tuple(reversed(cuts[: level + 1])))

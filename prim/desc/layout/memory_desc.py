@@ -19,6 +19,7 @@ from prim.desc.layout.strides import (
     stride_order,
 )
 from prim.desc.layout.tags import MAX_NDIMS, Blocks, format_tag, parse_tag
+from prim.desc.sizes import Size
 
 _MAX_BYTES = 2**63 - 1
 
@@ -98,7 +99,7 @@ class MemoryDesc:
     ) -> "MemoryDesc":
         if len(strides) != len(dims):
             raise InvalidArguments(f"strides: expected one for each of {dims}, got {strides}")
-        if strides and not 0 <= min(strides) <= max(strides) <= _MAX_BYTES // data_type.itemsize:
+        if not all(0 <= stride <= _MAX_BYTES // data_type.itemsize for stride in strides):
             cause = "negative" if min(strides) < 0 else "overflowing"
             raise InvalidArguments(f"strides: {cause} strides are not supported, got {strides}")
         last = offset
@@ -111,14 +112,17 @@ class MemoryDesc:
             volume = 1
             for extent, stride in zip(dims[::-1], strides[::-1], strict=True):
                 last += (extent - 1) * stride
-                if stride != volume and extent != 1:
+                if row_major and extent != 1 and stride != volume:
                     row_major = False
                 volume *= extent
             if volume == 0:
                 row_major = True
-            elif not row_major and overlaps_itself(dims, strides):
+            elif row_major:
+                last = offset + volume - 1
+            elif overlaps_itself(dims, strides):
                 raise InvalidArguments(f"strides: {strides} make elements of {dims} overlap")
-        _check_size(padded, data_type, max(last + 1, offset))
+        if type(last) is not Size:  # an array that exists has a valid size
+            _check_size(padded, data_type, max(last + 1, offset))
         nbytes = 0 if 0 in dims else (last + 1) * data_type.itemsize
         return self._set(
             dims,
@@ -301,7 +305,7 @@ def _check_rank(dims: Dims) -> None:
 
 def _checked_dims(values: Any) -> Dims:
     dims = checks.integers("dims", values, MAX_NDIMS)
-    if dims and min(dims) < 0:
+    if any(extent < 0 for extent in dims):
         raise InvalidArguments(f"dims: expected no negative extent, got {dims}")
     return dims
 

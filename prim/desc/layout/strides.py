@@ -13,7 +13,7 @@ def without_axis(dims: Dims, axis: int) -> Dims:
 
 def without_axes(dims: Dims, axes: Collection[int]) -> Dims:
     """As `without_axis`, for rows that span several axes."""
-    return tuple(size for dim, size in enumerate(dims) if dim not in axes)
+    return tuple([size for dim, size in enumerate(dims) if dim not in axes])
 
 
 def with_extent(dims: Dims, axis: int, extent: int) -> Dims:
@@ -33,7 +33,8 @@ def stride_order(dims: Sequence[int], strides: Sequence[int]) -> list[int]:
     """The dimensions, outermost first. Those that do not move in memory keep their place."""
     order = list(range(len(dims)))
     moving = [dim for dim in order if dims[dim] > 1 and strides[dim]]
-    for place, dim in zip(moving, sorted(moving, key=lambda d: -abs(strides[d])), strict=True):
+    by_stride = sorted(moving, key=lambda dim: abs(strides[dim]), reverse=True)
+    for place, dim in zip(moving, by_stride, strict=True):
         order[place] = dim
     return order
 
@@ -41,11 +42,11 @@ def stride_order(dims: Sequence[int], strides: Sequence[int]) -> list[int]:
 def overlaps_itself(dims: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether the dimensions fail to nest. Broadcast dimensions, of stride 0, do not count."""
     span = 1
-    for stride, size in sorted(zip(strides, dims, strict=True)):
-        if size > 1 and stride:
-            if stride < span:
+    for dim in reversed(stride_order(dims, strides)):
+        if dims[dim] > 1 and strides[dim]:
+            if strides[dim] < span:
                 return 0 not in dims
-            span += (size - 1) * stride
+            span += (dims[dim] - 1) * strides[dim]
     return False
 
 

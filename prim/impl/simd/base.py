@@ -1,9 +1,11 @@
 """What the SIMD implementations share: a plan is a list of kernel stages."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from prim.codegen.compiler.object_layout import require_known_layout
-from prim.codegen.compiler.parallel import program
+from prim.codegen.compiler.parallel import link
+from prim.codegen.compiler.work import is_small
 from prim.codegen.planning.geometry import (
     Operand,
     Planes,
@@ -14,15 +16,15 @@ from prim.codegen.planning.geometry import (
 )
 from prim.codegen.planning.launch_plan import LaunchPlan, Stage
 from prim.codegen.planning.tensors import Role
-from prim.codegen.planning.work import is_small
 from prim.desc.data_type import DataType
 from prim.desc.errors import Unimplemented
 from prim.desc.ops.row_options import RowOption
 from prim.desc.pd_state import members
 from prim.desc.primitive_desc import EngineLike, state_of
+from prim.desc.sizes import Trace
 from prim.engine import environment
 from prim.engine.implementation import PD, NativeImplementation
-from prim.engine.runner import NativeRunner
+from prim.engine.runner import NativeRunner, Range
 from prim.impl.simd.shared.range_check import check_range
 
 LAYOUTS = frozenset({"strided", "blocked", "scratchpad"})
@@ -51,6 +53,7 @@ class Simd(NativeImplementation[PD]):
                 raise Unimplemented(f"{name} has no elements")
         self.launch = LaunchPlan(pd)
         self.plan()
+        self.scalar_slots = self.launch.scalar_slots
 
     @classmethod
     def name_on(cls, engine: EngineLike) -> str:
@@ -69,7 +72,7 @@ class Simd(NativeImplementation[PD]):
 
     def add_temperature(self, temperature: float) -> None:
         require_moderate("the temperature", temperature)
-        self.launch.add_numbers("temperature", temperature)
+        self.launch.add_scalars("temperature", temperature)
         self.launch.restrict("temperature", *MODERATE)
 
     def check_range(self, option: RowOption, argument: str | None = None) -> None:
@@ -87,16 +90,13 @@ class Simd(NativeImplementation[PD]):
         }
         self.launch.stages.append(Stage(check_range, (md.data_type,), values))
 
-    def build(self) -> NativeRunner:
+    def build(self, trace: Trace | None = None, ranges: Sequence[Range] = ()) -> NativeRunner:
         launch = self.launch
         stages = launch.compiled_stages()
-        return NativeRunner(
-            run=program(stages, launch.threads, launch.ranges),
-            numbers=tuple(launch.numbers),
-            number_names=tuple(launch.number_names),
-            shrinks=frozenset(launch.shrinks),
-            is_small=all(is_small(stage.work) for stage in stages),
-        )
+        small = all(is_small(stage.work) for stage in stages)  # before the trace is written down
+        ranges = [*launch.ranges, *ranges]
+        run = link(stages, launch.threads, ranges, trace, self.pd.scratch_bytes)
+        return NativeRunner(run, tuple(launch.scalars), small)
 
 
 def require_moderate(what: str, value: float) -> None:

@@ -6,7 +6,7 @@ from helpers import thorough
 from numpy.testing import assert_array_equal
 
 import prim
-from prim.codegen.planning.lanes import vector_lanes
+from prim.codegen.vector.widths import vector_lanes
 from prim.kernel import Kernel, Pointer, Var, parallel, sum_lanes, sweep
 
 TYPES = "f32", "f64", "bf16", "f16", "f8_e4m3", "f8_e5m2", "s8", "u8", "s32", "s64", "bool"

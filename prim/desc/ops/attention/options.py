@@ -64,20 +64,10 @@ def checked_return_logsumexp(value: Any) -> bool:
     return checks.flag("return_logsumexp", value)
 
 
-def most_decode_queries(group: int) -> int:
-    """Up to so many queries are planned as decoding, if `group` heads share a key head."""
-    return 16 // group if 0 < group <= 8 else 2
-
-
-def key_capacity(keys: int) -> int:
-    """The backward pass has room for so many keys, so that few plans serve all lengths."""
-    return max(1 << (keys - 1).bit_length(), 256)
-
-
 _OPEN_SIDE = 2**50
 
 
-def _optional_number(check: Callable[[Any], Any]) -> Callable[[Any], tuple[float, float]]:
+def _optional_float(check: Callable[[Any], Any]) -> Callable[[Any], tuple[float, float]]:
     return lambda value: (0.0, 0.0) if value is None else (float(check(value)), 1.0)
 
 
@@ -90,23 +80,26 @@ def window_sides(window: Window | None) -> tuple[int, ...]:
 _NO_WINDOW = float(_OPEN_SIDE), float(_OPEN_SIDE)
 
 
-def _window_numbers(value: Any) -> tuple[float, ...]:
+def _window_floats(value: Any) -> tuple[float, ...]:
     return _NO_WINDOW if value is None else (*map(float, window_sides(checked_window(value))),)
 
 
-def _seed_numbers(value: Any) -> tuple[float, float]:
-    high, low = divmod(checked_seed(value) or 0, 2**32)
+def _seed_floats(value: Any) -> tuple[float, float]:
+    """Its low and high halves; -1 if there is none."""
+    if (seed := checked_seed(value)) is None:
+        return -1.0, -1.0
+    high, low = divmod(seed, 2**32)
     return float(low), float(high)
 
 
-NUMBERS: dict[str, Callable[[Any], tuple[float, ...]]] = {
-    "scale": _optional_number(checked_scale),
+SCALARS: dict[str, Callable[[Any], tuple[float, ...]]] = {
+    "scale": _optional_float(checked_scale),
     "causal": lambda value: (1.0,) if checks.flag("causal", value) else (0.0,),
-    "window": _window_numbers,
-    "query_offset": _optional_number(checked_query_offset),
-    "softcap": lambda value: (checked_softcap(value) or 1.0,),
+    "window": _window_floats,
+    "query_offset": _optional_float(checked_query_offset),
+    "softcap": lambda value: (0.0,) if value is None else (checks.positive("softcap", value),),
     "dropout": lambda value: (checked_dropout(value),),
-    "seed": _seed_numbers,
+    "seed": _seed_floats,
 }
 """The options that kernels read on each run, as floats. One that may be None has two: its value,
 and whether it was given."""

@@ -8,8 +8,9 @@ block of keys in turn, so the order of the sums does not depend on who computes 
 import functools
 from collections.abc import Iterator
 
-from prim.codegen.compiler.frame import WORD, Frame
+from prim.codegen.compiler.frame import Frame
 from prim.codegen.compiler.kernel import Kernel
+from prim.codegen.compiler.native import WORD
 from prim.codegen.tiles.copies import store_rows, transpose
 from prim.codegen.tiles.matrix import Matrix
 from prim.codegen.tiles.product import Add, Size

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from prim.codegen.compiler.frame import WORD, Frame, number
+from prim.codegen.compiler.frame import Frame, number
+from prim.codegen.compiler.native import WORD
 from prim.codegen.planning.records import scratch_slot
 from prim.codegen.tiles.matrix import Matrix, pieces, rounded_up
 from prim.codegen.tiles.multipliers import MULTIPLIERS, MULTIPLY_ADD
@@ -21,7 +22,6 @@ BLOCK = 64
 """The most queries, and the most keys, in a tile. A block of keys has one bit each in an s64."""
 HEADS, SEQUENCES = ROWS + 1, ROWS + 2
 """The axis of the heads, and the first of the leading axes."""
-_MISSING_AXES = {"logsumexp": 1, "sinks": HEADS, "diff_sinks": HEADS, "key_lengths": SEQUENCES}
 _GRADIENTS = "diff_query", "diff_key", "diff_value", "diff_mask"
 
 
@@ -51,10 +51,7 @@ class Call:
         self.vector = frame.vector(options.real)
         self.multiplier = MULTIPLIERS[options.multiplier]
         self.packing = self.multiplier.packing
-        self.tensors = {
-            each.name: Tensor(frame, each, self.vector, _MISSING_AXES.get(each.name, 0))
-            for each in options.tensors
-        }
+        self.tensors = {each.name: Tensor(frame, each, self.vector) for each in options.tensors}
         query, key, value = (self.tensors[name] for name in ("query", "key", "value"))
         self.heads = query.extent(HEADS)
         self.kv_heads = key.extent(HEADS)
@@ -63,7 +60,7 @@ class Call:
         self.keys = key.extent(ROWS)
         self.head_size = query.extent(COLUMNS)
         self.value_size = value.extent(COLUMNS)
-        self.sequences = Axes(SEQUENCES, query.rank, query.extent)
+        self.sequences = Axes(SEQUENCES, frame.integer("rank"), query.extent)
         self.query_blocks = pieces(self.queries * self.group, BLOCK)
         """How many the heads of one group have together."""
         self.workers = frame.integer("workers")

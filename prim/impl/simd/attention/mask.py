@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from prim.codegen.compiler.frame import WORD
+from prim.codegen.compiler.native import WORD
 from prim.codegen.tiles.copies import RowFinder
 from prim.codegen.tiles.matrix import Matrix
 from prim.codegen.tiles.tensor import ROWS

@@ -1,17 +1,17 @@
-"""The plans for attention. The kernels read the lengths on each run, so a plan serves any."""
+"""The plans for attention."""
 
 import math
 from typing import Any
 
 from prim.codegen.compiler.kernel import Kernel
-from prim.codegen.planning.lanes import vector_lanes
+from prim.codegen.compiler.work import count_workers
 from prim.codegen.planning.launch_plan import LaunchPlan, Stage
 from prim.codegen.planning.scratch import Region, lay_out
-from prim.codegen.planning.work import REPORTED, count_workers
 from prim.codegen.tiles.matrix import rounded_up
 from prim.codegen.tiles.multipliers import MULTIPLIERS, MULTIPLY_ADD, Multiplier, fastest_for_bf16
-from prim.codegen.tiles.tensor import TensorType
+from prim.codegen.tiles.tensor import TensorType, table
 from prim.codegen.tiles.tile_cache import MOST_SLOTS
+from prim.codegen.vector.widths import vector_lanes
 from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.errors import Unimplemented
 from prim.desc.ops.attention.descriptors import (
@@ -21,27 +21,30 @@ from prim.desc.ops.attention.descriptors import (
     AttentionForwardPrimitiveDesc,
     AttentionPrimitiveDesc,
 )
-from prim.desc.ops.attention.options import NUMBERS, key_capacity, most_decode_queries
+from prim.desc.ops.attention.options import SCALARS
+from prim.desc.sizes import maximum, minimum
 from prim.engine.registry import register
 from prim.engine.tiers import LINE_BYTES
 from prim.impl.simd.attention import backward, bias_gradients, decode, prefill
-from prim.impl.simd.attention.call import BLOCK, Options
-from prim.impl.simd.attention.prepare import LONGEST, prepare
+from prim.impl.simd.attention.call import BLOCK, HEADS, SEQUENCES, Options
+from prim.impl.simd.attention.prepare import prepare, work_of_keys
 from prim.impl.simd.base import FLOAT_TYPES, MODERATE, WIDE_INTEGER_TYPES, Simd, require_moderate
 
 _SUPPORTS = frozenset(
     {*FLOAT_TYPES, *WIDE_INTEGER_TYPES, DataType.bool, "strided", "scratchpad"}
-    | {*NUMBERS, "mask", "key_lengths", "sinks"}
+    | {*SCALARS, "mask", "key_lengths", "sinks"}
 )
 _LARGEST_SCALE = 1e20
-_LEAST_GROUP_FOR_TILES = 3
+_MOST_DECODE_ROWS = 16
+_LEAST_ROWS_FOR_TILES = 3
 """In decoding, tile registers cost the same for any number of rows: about what two cost without."""
 # A second-level cache has to hold these beside the keys, and in the backward pass their gradients.
 _TRANSPOSED_VALUE_BYTES = 1 << 20
 _TRANSPOSED_KEY_BYTES = 192 << 10
-_COMPILED_OUT = "softcap", "dropout", "seed"
-"""The numbers that the kernels read only if they are given."""
-_SCALARS = "key_lengths", "sinks", "logsumexp", "diff_sinks"
+_MISSING_AXES = {"logsumexp": 1, "sinks": HEADS, "diff_sinks": HEADS, "key_lengths": SEQUENCES}
+_LONGEST = 2**31 - 128
+"""Keys and queries are counted in 32-bit lanes."""
+_BY_ELEMENT = "key_lengths", "sinks", "logsumexp", "diff_sinks"
 """The tensors that are read or written an element at a time, whatever their strides."""
 
 
@@ -53,12 +56,21 @@ class _Stages:
         self._pd = pd
         self._launch = launch
         self.group = pd.heads // pd.kv_heads
-        if max(pd.keys, pd.queries * self.group) >= LONGEST:
+        if pd.keys >= _LONGEST or pd.queries * self.group >= _LONGEST:
             raise Unimplemented("the lengths do not fit the 32-bit lanes that index them")
-        self._add_numbers()
-        self.workers = count_workers(launch.threads, launch.threads, REPORTED)
-        launch.values |= launch.slots | {"workers": self.workers}
+        self._add_scalars()
+        # The first stage finds how much of this the position rules leave.
+        self._work = work_of_keys(
+            math.prod(op.query.dims[:-3]) * pd.kv_heads * pd.keys,
+            pd.queries * self.group,
+            pd.head_size + pd.value_size,
+        )
+        self.workers = count_workers(launch.threads, launch.threads, self._work)
         self._mds: dict[str, Any] = {**pd.inputs, **pd.outputs}
+        rank = max(op.query.ndims, SEQUENCES)
+        launch.values.update(workers=self.workers, rank=rank)
+        for name, md in self._mds.items():
+            launch.values[name] = table(launch.slots[name], md, rank, _MISSING_AXES.get(name, 0))
         real = arithmetic_type(op.query.data_type)
         self.itemsize = real.itemsize
         self.lanes = vector_lanes(pd.engine.isa, real)
@@ -70,23 +82,27 @@ class _Stages:
             multiplier=self._fastest_multiplier().name,
         )
 
-    def _add_numbers(self) -> None:
+    def _add_scalars(self) -> None:
         op = self._pd.op_desc
-        for name, as_floats in NUMBERS.items():
-            if name not in _COMPILED_OUT or name in op.options():
-                self._launch.add_numbers(name, *as_floats(getattr(op, name)))
-        if abs(self._pd.scale) > _LARGEST_SCALE:
+        launch = self._launch
+        for name, as_floats in SCALARS.items():
+            launch.add_scalars(name, *as_floats(getattr(op, name)))
+        if abs(op.scale or 0) > _LARGEST_SCALE:
             raise Unimplemented(f"the scale is beyond {_LARGEST_SCALE:g}")
-        self._launch.restrict("scale", -_LARGEST_SCALE, _LARGEST_SCALE)
+        launch.restrict("scale", -_LARGEST_SCALE, _LARGEST_SCALE)
+        # The kernels are compiled for whether there is a softcap, and dropout.
         if op.softcap:
             require_moderate("the softcap", op.softcap)
-            self._launch.restrict("softcap", *MODERATE)
+        launch.restrict("softcap", *(MODERATE if op.softcap else (0.0, 0.0)))
+        launch.restrict("dropout", *((math.ulp(0.0), 1.0) if op.dropout else (0.0, 0.0)))
+        if op.dropout:
+            launch.restrict("seed", 0.0, math.inf)
 
     def _tensor_type(self, name: str) -> TensorType:
         md = self._mds[name]
         if name == "mask" and md.dims[-1:] in ((), (1,)):
             return TensorType(name, md.data_type, has_contiguous_rows=self._pd.keys == 1)
-        is_contiguous = name in _SCALARS or md.dims[-1:] in ((), (1,)) or md.strides[-1] == 1
+        is_contiguous = name in _BY_ELEMENT or md.dims[-1:] in ((), (1,)) or md.strides[-1] == 1
         return TensorType(name, md.data_type, is_contiguous)
 
     def _fastest_multiplier(self) -> Multiplier:
@@ -99,7 +115,7 @@ class _Stages:
         if not MULTIPLIERS[self.options.multiplier].uses_tile_registers:
             return {}
         slot_bytes = rounded_up(size, self.lanes) * BLOCK * DataType.bf16.itemsize
-        slots = min(max(most_bytes // slot_bytes, 1), MOST_SLOTS)
+        slots = minimum(maximum(most_bytes // slot_bytes, 1), MOST_SLOTS)
         self._launch.values["transposes"] = slots
         return {"transposes": Region(self.workers * slots, slot_bytes)}
 
@@ -108,7 +124,7 @@ class _Stages:
 
     def begin(self, tiles: int, counters: int, **regions: Region) -> None:
         """Reserve the scratch, and add the first stage."""
-        widest = max(self._pd.head_size, self._pd.value_size, BLOCK)
+        widest = maximum(self._pd.head_size, self._pd.value_size, BLOCK)
         regions["tiles"] = Region(self.workers * tiles, BLOCK * self.row_bytes(widest))
         regions["counters"] = Region(1, counters * LINE_BYTES)
         regions["most_visible"] = Region(1, 8)
@@ -122,7 +138,7 @@ class _Stages:
         """A stage whose workers find their tasks themselves."""
         uses_tiles = MULTIPLIERS[options[0].multiplier].uses_tile_registers
         tier = self._pd.engine.isa if uses_tiles else None
-        stage = Stage(kernel, options, values, self.workers, self.workers, REPORTED, tier)
+        stage = Stage(kernel, options, values, self.workers, self.workers, self._work, tier)
         self._launch.stages.append(stage)
 
 
@@ -134,13 +150,12 @@ class SimdAttentionForward(Simd[AttentionForwardPrimitiveDesc]):
     def plan(self) -> None:
         pd = self.pd
         stages = _Stages(pd, self.launch)
-        most_queries = most_decode_queries(stages.group)
-        if pd.queries > most_queries:
+        if pd.queries > 2 and pd.queries * stages.group > _MOST_DECODE_ROWS:
             transposes = stages.reserve_transposes(pd.value_size, _TRANSPOSED_VALUE_BYTES)
             stages.begin(prefill.TILES, counters=stages.workers, **transposes)
             stages.add(prefill.attend, stages.options)
             return
-        rows = min(most_queries * stages.group, BLOCK)
+        rows = minimum(pd.queries * stages.group, BLOCK)
         stages.begin(
             decode.TILES,
             counters=stages.workers + decode.MOST_PIECES // 2,
@@ -151,7 +166,7 @@ class SimdAttentionForward(Simd[AttentionForwardPrimitiveDesc]):
         multiplier = MULTIPLIERS[stages.options.multiplier]
         are_whole = pd.head_size % stages.lanes == pd.value_size % stages.lanes == 0
         if multiplier.uses_tile_registers:
-            pays = stages.group >= _LEAST_GROUP_FOR_TILES
+            pays = rows >= _LEAST_ROWS_FOR_TILES
         else:  # pairs pay only if the keys can be read in place
             pays = are_whole and pd.head_size % (2 * stages.lanes) == 0
         name = multiplier.name if pays else MULTIPLY_ADD.name
@@ -173,8 +188,8 @@ class SimdAttentionBackward(Simd[AttentionBackwardPrimitiveDesc]):
         if key_sequences != value_sequences:
             raise Unimplemented("key and value are broadcast along different dims")
         stages = _Stages(pd, self.launch)
-        slots = min(math.prod(key_sequences) * pd.kv_heads, stages.workers)
-        keys = key_capacity(pd.keys)
+        slots = minimum(math.prod(key_sequences) * pd.kv_heads, stages.workers)
+        keys = pd.keys
         regions = {
             "key_sums": Region(slots, keys * stages.row_bytes(pd.head_size)),
             "value_sums": Region(slots, keys * stages.row_bytes(pd.value_size)),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from prim.codegen.compiler.frame import WORD
+from prim.codegen.compiler.native import WORD
 from prim.codegen.tiles.copies import RowFinder
 from prim.codegen.tiles.matrix import Matrix, pieces, rounded_up
 from prim.codegen.tiles.prefetch import PrefetchQueue

@@ -41,14 +41,14 @@ class _SoftmaxLoss(SimdLoss[LossPD]):
         super().start_plan(data_name)
         op = self.pd.op_desc
         classes = self.pd.axis_size
-        self.launch.add_numbers("loss_weight", op.loss_weight)
+        self.launch.add_scalars("loss_weight", op.loss_weight)
         self.launch.restrict("loss_weight", -sys.float_info.max, sys.float_info.max)
         self.add_temperature(op.temperature)
         if op.softcap:
             require_moderate("the softcap", op.softcap)
         self.launch.values.update(
             kept_share=1 - op.label_smoothing,
-            class_share=op.label_smoothing / classes,
+            label_smoothing=op.label_smoothing,
             softcap=op.softcap or 0.0,
             z_loss=op.z_loss,
         )

@@ -51,7 +51,7 @@ class Targets:
     def __init__(self, rows: Rows, options: TargetOptions, data: str) -> None:
         self.options = options
         self._kept_share = rows.frame.real("kept_share")
-        self._class_share = rows.frame.real("class_share")
+        self._class_share = rows.frame.real("label_smoothing") / rows.length
         self.label = self._label(rows, data) if options.has_indices else None
         self.factor = reduction_factor(rows.frame, options.has_indices)
         """What the reduction multiplies each row's cross entropy by."""

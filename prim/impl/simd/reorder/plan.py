@@ -3,19 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
+from prim.codegen.compiler.work import count_workers, work_of
 from prim.codegen.planning.geometry import Box, Loop, Operand, Planes, boxes
-from prim.codegen.planning.lanes import vector_lanes
 from prim.codegen.planning.launch_plan import Stage
 from prim.codegen.planning.scratch import Region, lay_out
 from prim.codegen.planning.tensors import STREAMING_BYTES, Role
-from prim.codegen.planning.work import count_workers
 from prim.codegen.rows.plan import plan_box
 from prim.codegen.rows.plan_across import plan_across
 from prim.codegen.rows.problem import RowProblem
+from prim.codegen.vector.widths import vector_lanes
 from prim.desc.attr import runtime_values
 from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.layout.blocking import runs
 from prim.desc.ops.reorder import Reorder, ReorderPrimitiveDesc, has_arithmetic
+from prim.desc.sizes import minimum
 from prim.engine.registry import register
 from prim.engine.tiers import LINE_BYTES
 from prim.impl.simd.base import BYTE_TYPES, FLOAT_TYPES, LAYOUTS, WIDE_INTEGER_TYPES, Simd
@@ -45,7 +46,7 @@ class SimdReorder(Simd[ReorderPrimitiveDesc]):
         for box in boxes(dims, problem.operands):
             in_dst = next((loop for loop in box.loops if loop.strides[0] == 1), None)
             in_src = next((loop for loop in box.loops if loop.strides[1] == 1), None)
-            if in_dst and in_src and in_dst != in_src:
+            if in_dst and in_src and in_dst is not in_src:
                 self._plan_transpose(problem, box, in_dst, in_src)
             elif has_arithmetic(self.pd.attr):
                 planes = Planes.along_innermost(box)
@@ -56,7 +57,7 @@ class SimdReorder(Simd[ReorderPrimitiveDesc]):
     def _plain(self, operands: list[Operand]) -> RowProblem[Any]:
         is_wide = any(each.data_type.itemsize == 8 for each in operands)
         real = DataType.f64 if is_wide else DataType.f32
-        return RowProblem(kernel.transpose, None, operands, real, may_shrink=False)
+        return RowProblem(kernel.transpose, None, operands, real)
 
     def _quantizing(self, data: list[Operand]) -> RowProblem[Any]:
         dims = self.pd.dst_md.dims
@@ -72,14 +73,14 @@ class SimdReorder(Simd[ReorderPrimitiveDesc]):
             operands.append(self.operand("dst", dims)._replace(name="old"))
         options = quantizing.Options(self.pd.attr.saturate)
         real = arithmetic_type(*(each.data_type for each in data))
-        return RowProblem(quantizing.quantize, options, operands, real, may_shrink=False)
+        return RowProblem(quantizing.quantize, options, operands, real)
 
     def _plan_transpose(self, problem: RowProblem[Any], box: Box, rows: Loop, axis: Loop) -> None:
         """The tensors are contiguous along different loops: dst along `rows`, src along `axis`."""
         lanes = vector_lanes(self.launch.tier, problem.real)
         if rows.size < lanes:
             rows, axis = axis, rows
-        others = [loop for loop in box.loops if loop not in (rows, axis)]
+        others = [loop for loop in box.loops if loop is not rows and loop is not axis]
         keeps_type = self.pd.src_md.data_type is self.pd.dst_md.data_type
         if rows.size >= lanes and keeps_type and not has_arithmetic(self.pd.attr):
             planes = Planes(box.offsets, others, rows, axis)
@@ -97,22 +98,22 @@ class SimdReorder(Simd[ReorderPrimitiveDesc]):
         self, operands: Sequence[Operand], planes: Planes, real: DataType
     ) -> None:
         side = direct.SIDE
-        block_length = min(planes.axis.size, side)
+        block_length = minimum(planes.axis.size, side)
         block_rows = side * (side // block_length)
         blocks = -(-planes.rows.size // block_rows) * -(-planes.axis.size // block_length)
         elements = planes.planes * planes.rows.size * planes.axis.size
         tasks = planes.planes * blocks
-        work = elements * _TRANSPOSE_COST
+        work = work_of(elements, _TRANSPOSE_COST)
         workers = count_workers(self.launch.threads, tasks, work)
 
         data_type = self.pd.dst_md.data_type
         size = data_type.itemsize
         inward = planes.rows.strides[0] == 1
-        prefetches = block_rows == side and elements * size >= _PREFETCHED_BYTES
+        prefetches = elements * size >= _PREFETCHED_BYTES and block_rows == side
         line = LINE_BYTES // size
-        has_whole_lines = planes.rows.size % line == 0 and planes.axis.strides[0] % line == 0
         is_large = 2 * elements * size >= STREAMING_BYTES
-        streams = inward and block_rows == side and has_whole_lines and is_large
+        streams = is_large and inward and block_rows == side
+        streams = streams and planes.rows.size % line == 0 and planes.axis.strides[0] % line == 0
         tile = Region(1 if streams else 0, side * side * size)
         values = planes.values(operands) | lay_out(self.launch, {"tile": tile}, workers)
         values.update(

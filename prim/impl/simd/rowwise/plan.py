@@ -25,7 +25,7 @@ class SimdRowwise(Simd[RowwisePrimitiveDesc]):
         op = self.pd.op_desc
         dims = op.leader().dims
         for name, number in op.numbers().items():
-            self.launch.add_numbers(name, number, name=f"number {name}")
+            self.launch.add_scalars(name, number, name=f"number {name}")
         tables = state_of(self.pd).never_in_place
         operands = [
             self.operand(name, dims, Role.TABLE if name in tables else Role.IN)

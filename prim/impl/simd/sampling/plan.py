@@ -3,12 +3,12 @@
 from typing import Any, TypeVar
 
 from prim.codegen.compiler.kernel import Kernel
+from prim.codegen.compiler.work import count_workers
 from prim.codegen.planning.geometry import Loop, Operand, Planes, boxes
-from prim.codegen.planning.lanes import BLOCK, UNROLL, vector_lanes
 from prim.codegen.planning.launch_plan import Stage
 from prim.codegen.planning.scratch import Region, lay_out
 from prim.codegen.planning.tensors import Access, Role, TensorSpec
-from prim.codegen.planning.work import count_workers
+from prim.codegen.vector.widths import BLOCK, UNROLL, vector_lanes
 from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.ops.sampling import (
@@ -68,10 +68,10 @@ class _SimdFiltering(Simd[FilteringPD]):
             is_tensor = isinstance(value, MemoryDesc)
             self.launch.values[f"{option.name}_is_tensor"] = is_tensor
             if is_tensor:
-                self.launch.add_numbers(option.name, 0.0)
+                self.launch.add_scalars(option.name, 0.0)
                 operands.append(self.per_row(option.name))
                 continue
-            self.launch.add_numbers(
+            self.launch.add_scalars(
                 option.name, float(min(value, _LARGEST_COUNT) if option.is_count else value)
             )
             data_type = DataType.s64 if option.is_count else DataType.f64

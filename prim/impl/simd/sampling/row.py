@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from prim.codegen.planning.lanes import BLOCK, UNROLL
 from prim.codegen.vector.control import Var, loop, when
 from prim.codegen.vector.emitter import F64
 from prim.codegen.vector.lanes import any_lane, max_lanes, pairwise, sum_lanes
@@ -20,6 +19,7 @@ from prim.codegen.vector.value import (
     quick_maximum,
     where,
 )
+from prim.codegen.vector.widths import BLOCK, UNROLL
 from prim.desc.data_type import DataType
 from prim.impl.simd.shared.logits import headroom
 

@@ -10,13 +10,13 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from prim.codegen.planning.lanes import UNROLL
 from prim.codegen.vector.compress import compress
 from prim.codegen.vector.control import Var, loop, when
 from prim.codegen.vector.emitter import I1, I64, current, width
 from prim.codegen.vector.lanes import across, max_lanes
 from prim.codegen.vector.pointer import Pointer
 from prim.codegen.vector.value import Value, as_value, intrinsic, maximum, minimum, where
+from prim.codegen.vector.widths import UNROLL
 from prim.desc.data_type import DataType
 from prim.impl.simd.sampling.row import HeldRow, Run
 

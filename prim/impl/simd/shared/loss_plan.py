@@ -33,9 +33,8 @@ class SimdLoss(Simd[PD]):
         self.real = arithmetic_type(data.data_type)
         self.operands = [self.operand(data_name, self.dims)]
         self.reduces = self.pd.op_desc.reduction != "none"
-        self._is_mean = self.pd.op_desc.reduction == "mean"
-        count = math.prod(self.pd.row_dims)
-        self.launch.values.update(count=count, factor=1 / count if self._is_mean else 1.0)
+        is_mean = self.pd.op_desc.reduction == "mean"
+        self.launch.values.update(count=math.prod(self.pd.row_dims), is_mean=is_mean)
 
     def plan_labels(
         self, name: str, label_type: DataType, weight_type: DataType | None = None, **values: int
@@ -52,7 +51,7 @@ class SimdLoss(Simd[PD]):
         operands = [self._in_scratch(copies), self.operand(name, row_dims)]
         (box,) = boxes(row_dims, operands)
         planes = Planes.along_innermost(box)
-        values |= planes.values(operands) | {"planes": planes.planes, "is_mean": self._is_mean}
+        values |= planes.values(operands) | {"planes": planes.planes}
         options = loss_stages.LabelOptions(label_type, planes.axis.strides[1] != 1, weight_type)
         self.launch.stages.append(Stage(loss_stages.prepare, (options,), values))
 
@@ -70,7 +69,7 @@ class SimdLoss(Simd[PD]):
         return tensor._replace(offset=self.launch.values[tensor.name] // tensor.data_type.itemsize)
 
     def plan_main(self, kernel: RowKernel[Options], options: Options) -> None:
-        problem = RowProblem(kernel, options, self.operands, self.real, may_shrink=False)
+        problem = RowProblem(kernel, options, self.operands, self.real)
         plan_rows(self.launch, problem, self.dims, self.pd.axis)
 
     def plan_with_total(self, kernel: RowKernel[Options], options: Options) -> None:

@@ -75,8 +75,10 @@ def _factor_for(frame: Frame, divisor: Value) -> Value:
 
 
 def reduction_factor(frame: Frame, has_summary: bool, which: int = FACTOR) -> Value:
-    """What each row's loss is multiplied by. Without labels to count, the planner knows it."""
-    return summary(frame)[which] if has_summary else frame.real("factor")
+    """What each row's loss is multiplied by. Without labels to count, every row counts."""
+    if has_summary:
+        return summary(frame)[which]
+    return _factor_for(frame, frame.integer("count").to(F64))
 
 
 def _sum_weights(frame: Frame, weight_type: DataType, indices: Pointer) -> tuple[Value, Value]:

@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from prim.codegen.compiler.frame import WORD, Frame
+from prim.codegen.compiler.frame import Frame
+from prim.codegen.compiler.native import WORD
 from prim.codegen.planning.geometry import ROW_STRIDE, SLOT, STEP
-from prim.codegen.planning.lanes import UNROLL
-from prim.codegen.planning.records import plane_offsets, record, row_length, scratch_slot
+from prim.codegen.planning.records import plane_offsets, record, scratch_slot
 from prim.codegen.vector.control import loop, spans
 from prim.codegen.vector.convert import widen
 from prim.codegen.vector.pointer import Pointer, fence
 from prim.codegen.vector.sweep import sweep
 from prim.codegen.vector.value import Value, ValueLike, minimum, where
+from prim.codegen.vector.widths import UNROLL
 from prim.desc.data_type import DataType
 from prim.engine.tiers import LINE_BYTES
 from prim.impl.simd.shared.stream_plan import StreamLayout
@@ -66,7 +67,7 @@ class Stream:
 
     def run(self, start_row: Callable[[], Result]) -> None:
         frame = self._frame
-        length = row_length(frame)
+        length = frame.integer("length")
         itemsizes = frame.table("itemsizes")
         chunks = frame.integer("chunks")
         chunk = ((length + chunks - 1) // chunks + 127) & -128

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from prim.codegen.compiler.kernel import Kernel
+from prim.codegen.compiler.work import count_workers, work_of
 from prim.codegen.planning.geometry import Box, Operand, Planes
 from prim.codegen.planning.launch_plan import LaunchPlan, Stage
 from prim.codegen.planning.scratch import Region, lay_out
 from prim.codegen.planning.tensors import STREAMING_BYTES
-from prim.codegen.planning.work import count_workers
 from prim.desc.data_type import DataType
 
 TYPE_CODES = {data_type: code for code, data_type in enumerate(DataType)}
@@ -37,13 +37,13 @@ def plan_stream(
     rows = planes.planes * planes.rows.size
     dst_type, *source_types = types = [each.data_type for each in operands]
     itemsizes = [each.itemsize for each in types]
-    is_strided = set(planes.axis.strides) != {1}
+    is_strided = any(stride != 1 for stride in planes.axis.strides)
     is_large = rows * length * sum(itemsizes) >= STREAMING_BYTES and length >= _CHUNK
     layout = StreamLayout(
         real, tuple(sorted(set(source_types))), dst_type, is_strided, is_large and not is_strided
     )
     chunks = -(-length // _CHUNK)
-    work = rows * length * len(operands) * (1 if is_strided else _COST_PER_TENSOR)
+    work = work_of(rows * length * len(operands), 1 if is_strided else _COST_PER_TENSOR)
     workers = count_workers(launch.threads, rows * chunks, work)
     word_each = Region(1, 8 * len(operands))
     regions = dict.fromkeys(("plane_starts", "row_starts", "factors"), word_each)
@@ -54,6 +54,4 @@ def plan_stream(
         itemsizes=itemsizes,
         types=[TYPE_CODES[each] for each in types],
     )
-    if rows == 1 and not is_strided:
-        launch.shrinks.update(each.slot for each in operands)
     launch.stages.append(Stage(kernel, (layout,), values, rows * chunks, workers, work))

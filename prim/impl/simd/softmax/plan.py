@@ -1,16 +1,11 @@
 """Plans for softmax and its backward pass."""
 
-from typing import Any
-
-import attrs
-
 from prim.codegen.planning.geometry import Operand, operand
 from prim.codegen.planning.tensors import Role
 from prim.codegen.rows.plan import plan_rows
 from prim.codegen.rows.problem import RowProblem
 from prim.desc.attr import Eltwise, operands_of
 from prim.desc.data_type import DataType, arithmetic_type
-from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.ops.row_options import TEMPERATURE
 from prim.desc.ops.softmax import (
     SoftmaxBackward,
@@ -18,8 +13,8 @@ from prim.desc.ops.softmax import (
     SoftmaxForward,
     SoftmaxForwardPrimitiveDesc,
 )
+from prim.desc.sizes import maximum
 from prim.engine.registry import register
-from prim.engine.runner import NativeRunner
 from prim.impl.simd.base import (
     BYTE_TYPES,
     FLOAT_TYPES,
@@ -33,8 +28,6 @@ from prim.impl.simd.softmax import kernel
 from prim.impl.simd.softmax.post_ops import PostStep
 
 _CHEAP_EXPONENTS = (-0.5, 0.5, *range(-4, 5))
-_LENGTH_OF_EACH_WALK = (2, 64, 1024)
-_seen_variants: set[tuple[Any, ...]] = set()
 
 
 @register
@@ -94,35 +87,11 @@ class SimdSoftmaxForward(Simd[SoftmaxForwardPrimitiveDesc]):
             steps.append(PostStep("dst_scale"))
         return tuple(steps)
 
-    def build(self) -> NativeRunner:
-        variant = self.launch.tier, self.launch.stages[-1].options
-        if variant not in _seen_variants:
-            _seen_variants.add(variant)
-            self._compile_for_other_lengths()
-        return super().build()
-
-    def _compile_for_other_lengths(self) -> None:
-        """Rows that grow, as in a decoding loop, must not stop to compile when the walk changes."""
-        op = self.pd.op_desc
-        mds = {"src": self.pd.src_md, "dst": self.pd.dst_md}
-        plain = all(md.strides[-1] == 1 and not md.inner_blocks for md in mds.values())
-        if not plain or op.axis != op.src.ndims - 1 or self.pd.attr.post_ops:
-            return
-        if op.mask and op.mask.dims[-1:] == op.src.dims[-1:]:
-            mds["mask"] = op.mask
-        for length in _LENGTH_OF_EACH_WALK:
-            resized: dict[str, Any] = {
-                name: MemoryDesc((*md.dims[:-1], length), md.data_type) for name, md in mds.items()
-            }
-            other = type(self.pd)(attrs.evolve(op, **resized), self.pd.attr, self.pd.engine)
-            for stage in type(self)(other).launch.stages:
-                stage.kernel.compile(self.launch.tier, *stage.options)
-
 
 def _diagonal(dims: tuple[int, ...]) -> Operand:
     """Counts, for each row, how many elements a causal mask keeps, less the row's length."""
     rows, cols = (1, *dims)[-2:]
-    require_s32("a causal mask's size", max(rows, cols))
+    require_s32("a causal mask's size", maximum(rows, cols))
     strides = tuple(1 if dim == len(dims) - 2 else 0 for dim in range(len(dims)))
     return Operand("diagonal", DataType.s32, 0, strides, Role.COUNTER, offset=1 - rows)
 

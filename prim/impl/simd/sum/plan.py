@@ -17,7 +17,7 @@ class SimdSum(Simd[SumPrimitiveDesc]):
 
     def plan(self) -> None:
         dims = self.pd.dst_md.dims
-        self.launch.add_numbers("scales", *self.pd.scales)
+        self.launch.add_scalars("scales", *self.pd.scales)
         operands = [self.operand("dst", dims, Role.OUT)]
         operands += [operand("src", md, slot, dims) for slot, md in enumerate(self.pd.src_md)]
         types = {each.data_type for each in operands}
