@@ -10,7 +10,7 @@ import pytest
 from helpers import run, run_code
 
 import prim
-from prim.codegen.compiler import builtin, disk, launcher, target
+from prim.codegen.compiler import disk, launcher, target
 from prim.engine import isa
 from prim.kernel import Kernel, parallel
 
@@ -108,10 +108,9 @@ def test_another_interpreter_does_not_share_files(folder, monkeypatch):
     assert fetch(1) == "compiler"
 
 
-@pytest.mark.parametrize("module", [launcher, builtin])
-def test_the_launcher_has_no_unwind_tables(module):
+def test_the_launcher_has_no_unwind_tables():
     """Their 32-bit relocations can abort the process on Windows."""
-    source, _ = module.trace("launch")
+    source, _ = launcher.trace("launch")
     assert not re.search(r"\.cfi_|\.seh_", target.assembly(source, "portable"))
 
 

@@ -5,7 +5,7 @@ import pytest
 from helpers import assert_close, logits, wide
 
 import prim
-from prim.codegen.compiler.parallel import program
+from prim.codegen.compiler.parallel import link
 from prim.codegen.planning.geometry import operand
 from prim.codegen.planning.launch_plan import LaunchPlan
 from prim.codegen.planning.tensors import Role
@@ -37,7 +37,7 @@ def run_kernel(passes, x, axis=1):
     stages = launch.compiled_stages()
     result = np.zeros_like(x)
     scratch = np.zeros(pd.scratch_bytes + 4096, np.uint8)
-    assert program(stages, 3)((x, result, scratch, 0.0)) == 0
+    assert link(stages, 3)((x, result, scratch)) == 0
     assert not scratch[pd.scratch_bytes :].any()
     return result
 
