@@ -12,6 +12,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 from torch.testing import assert_close  # noqa: E402
 
+from prim.interop.torch import causal_lm_loss  # noqa: E402
 from prim.interop.transformers import fuse_loss  # noqa: E402
 
 SIZES = {
@@ -29,6 +30,7 @@ MODELS = {
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "llama": {},
     "qwen2": {},
+    "cohere": {"logit_scale": 1.0},
     "gemma2": {"final_logit_softcapping": 3.0, "head_dim": 8},
     "granite": {"logits_scaling": 4.0},
     "mixtral": {"output_router_logits": True, "router_aux_loss_coef": 0.5},
@@ -183,7 +185,13 @@ def changed(change):
 
 
 UNREPRODUCIBLE = {
-    "scaled": lambda: altering(lambda logits, loss: loss(logits * 1.02)),
+    "shifted": lambda: altering(lambda logits, loss: loss(logits + torch.zeros(97))),
+    "by class": lambda: altering(lambda logits, loss: loss(logits * torch.ones(97))),
+    "detached": lambda: altering(lambda logits, loss: loss(logits.detach())),
+    "rounded": lambda: altering(lambda logits, loss: loss(logits.to(torch.bfloat16))),
+    "floored": lambda: altering(lambda x, loss: loss(torch.div(x, 1, rounding_mode="floor"))),
+    "capped twice": lambda: altering(lambda logits, loss: loss(logits.tanh().tanh())),
+    "learnt cap": lambda: altering(lambda logits, loss: loss(logits.tanh() * torch.ones(()))),
     "clamped": lambda: altering(lambda logits, loss: loss(logits.clamp(-50, 50))),
     "penalised": lambda: altering(lambda x, loss: loss(x) + 1e-4 * x.logsumexp(-1).square().mean()),
     "faintly": lambda: altering(lambda logits, loss: loss(logits) + 1e-9 * logits.sum()),
@@ -207,7 +215,7 @@ def test_what_cannot_be_reproduced_is_refused(case):
 
 def test_a_refusal_gives_the_true_reason():
     for case, reason in {
-        "scaled": "softcap=None and temperature=1.0",
+        "clamped": "outside its loss_function: clamp",
         "wrapped": "torch.nn.modules.container.Sequential",
         "no head": "no language-model head",
     }.items():
@@ -291,6 +299,110 @@ def test_a_call_that_uses_the_logits_is_refused():
     model = fuse_loss(WarmingUp(make().config))
     with pytest.raises(prim.Unimplemented, match="outside its loss_function"):
         model(TOKENS, LABELS, penalty=0.1)
+
+
+class Scaling(transformers.LlamaForCausalLM):
+    """It leaves its logits as they are, until a call gives it a `change`."""
+
+    def __init__(self, config):
+        torch.manual_seed(0)
+        super().__init__(config)
+        self.lm_head = torch.nn.Linear(16, 97)  # with a bias, which a scale must reach too
+        self.loss_type = "ForCausalLM"
+        self.scale = torch.nn.Parameter(torch.ones(1))
+
+    def forward(self, input_ids, labels, change=lambda logits: logits, **options):
+        logits = self.lm_head(self.model(input_ids, use_cache=False).last_hidden_state)
+        logits = change(logits * self.scale)
+        loss = self.loss_function(logits, labels, 97, **options)
+        return transformers.modeling_outputs.CausalLMOutput(loss, logits)
+
+
+def scaling_pair(scale=1.0):
+    plain, fused = Scaling(make().config), fuse_loss(Scaling(make().config))
+    for model in (plain, fused):
+        model.scale.data.fill_(scale)
+    return plain, fused
+
+
+def in_place_through_a_view(logits):
+    rows = logits.float().view(-1, logits.size(-1))
+    rows /= 0.3
+    return logits
+
+
+CHANGES = {
+    "none": lambda x: x,
+    "temperature": lambda x: x / 0.3,
+    "tensors": lambda x: torch.tensor(2.0) * torch.div(x, torch.tensor([0.7])),
+    "negative": lambda x: -2 * x,
+    "zero": lambda x: x * 0,
+    "softcap": lambda x: 3 * torch.tanh(x / 0.5) / 2,
+    "in place": in_place_through_a_view,
+    "an unused copy": lambda x: (x.clone().mul_(5), x)[1],
+}
+
+
+@pytest.mark.parametrize("scale", [1.0, 2.5])
+@pytest.mark.parametrize("change", CHANGES)
+def test_what_each_call_does_to_the_logits_counts(simd, change, scale):
+    found, expected = (outcome(model, change=CHANGES[change]) for model in scaling_pair(scale))
+    assert_close(found, expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x * torch.rand(*TOKENS.shape, 1),
+        lambda x: x + 1,
+        lambda x: x.flip(1),
+        lambda x: x[:, :, :50],
+        lambda x: torch.nn.functional.dropout(x, 0.5),
+        lambda x: torch.ones(97) * x,
+    ],
+)
+def test_a_change_that_the_probe_did_not_see_raises_at_its_call(change):
+    with pytest.raises(prim.Unimplemented, match="outside its loss_function"):
+        outcome(scaling_pair()[1], change=change)
+
+
+def test_a_scale_that_is_set_later(simd):
+    plain, fused = make("cohere"), fuse_loss(make("cohere"))
+    plain.logit_scale = fused.logit_scale = 3.0
+    assert_trains_as(fused, plain)
+
+
+def test_a_config_that_the_model_no_longer_reads(simd):
+    fused = fuse_loss(make("cohere"))
+    fused.config.logit_scale = 3.0
+    assert_trains_as(fused, make("cohere"))
+
+
+def test_the_options_of_prims_own_loss_function(simd):
+    plain, fused = scaling_pair()
+    plain.loss_function = fused.loss_function = causal_lm_loss
+    options = {"softcap": 2.0, "temperature": 0.5, "z_loss": 0.1, "change": lambda x: x * 3}
+    assert_close(outcome(fused, **options), outcome(plain, **options), atol=2e-5, rtol=1e-4)
+
+
+def test_several_losses_in_one_call(simd):
+    class TwoHeads(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels, **options):
+            hidden = self.model(input_ids).last_hidden_state
+            heads = self.lm_head(hidden), self.lm_head(-hidden), hidden @ self.lm_head.weight.T / 2
+            loss = sum(self.loss_function(logits, labels, 97) for logits in heads)
+            return transformers.modeling_outputs.CausalLMOutput(loss, heads[0])
+
+    plain = TwoHeads(make().config)
+    assert_trains_as(fuse_loss(copy.deepcopy(plain)), plain)
+
+
+@pytest.mark.thorough
+def test_a_learnt_scale_under_the_compiler_and_export(simd):
+    plain, fused = scaling_pair(2.5)
+    assert_trains_as(torch.compile(fused, backend="aot_eager", fullgraph=True), plain)
+    exported = torch.export.export(fused, (TOKENS,), {"labels": LABELS}).module()
+    assert_close(exported(TOKENS, labels=LABELS).loss, plain(TOKENS, labels=LABELS).loss)
 
 
 def test_the_modes_that_fuse_loss_is_called_in_do_not_matter():

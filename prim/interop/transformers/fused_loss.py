@@ -19,13 +19,9 @@ from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from prim.desc.errors import InvalidArguments, Unimplemented
-from prim.interop.torch.linear import linear_cross_entropy
 from prim.interop.torch.losses import causal_lm_loss, next_tokens, per_item
-from prim.interop.transformers.logit_transform import logit_transform
+from prim.interop.transformers.pending_logits import PendingLogits
 
-_PROBE_SPREADS = (1.0, 10.0, 100.0, 1.0)
-"""Those of the logits at each position of the probe. The last position has no label."""
-_USES_LOGITS = "fuse_loss makes no logits, but the model uses them outside its loss_function"
 _UNPICKLING = "unpickling"
 """A pickle calls `fuse_loss((_UNPICKLING, cls))` for an empty model, to name nothing private."""
 
@@ -162,42 +158,25 @@ def _has_hooks(linear: nn.Linear) -> bool:
     return any(own + of_every_module)
 
 
-class _NoLogits(Tensor):
-    """Logits of no classes. A model may scale or cast them, but must take nothing from them."""
-
-    @classmethod
-    def __torch_function__(cls, *call: Any, **keywords: Any) -> Any:  # type: ignore[override]
-        try:
-            result = super().__torch_function__(*call, **keywords)
-        except (IndexError, RuntimeError) as error:
-            raise Unimplemented(_USES_LOGITS) from error
-        if isinstance(result, Tensor) and result.numel():
-            raise Unimplemented(_USES_LOGITS)
-        return result
-
-
 class _StandIn(nn.Module):
-    """Takes the head's place, and keeps the hidden states. It gives `logits`, or `_NoLogits`."""
+    """Takes the head's place, and gives `PendingLogits`."""
 
-    def __init__(self, linear: nn.Linear, logits: Tensor | None = None) -> None:
+    def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
+        self.linear = linear
         self.weight = linear.weight  # models read its type
         self.bias = linear.bias
-        self.logits = logits
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        self.hidden = hidden
-        if self.logits is not None:
-            return self.logits
-        if torch.compiler.is_exporting():  # export takes no subclass; lowering drops unused logits
-            return nn.functional.linear(hidden, self.weight, self.bias)
-        return hidden.new_empty(*hidden.shape[:-1], 0).as_subclass(_NoLogits)
+    def forward(self, hidden: Tensor) -> PendingLogits:
+        is_cast = torch.is_autocast_enabled("cpu") and hidden.dtype != torch.float64
+        dtype = torch.get_autocast_dtype("cpu") if is_cast else hidden.dtype
+        return PendingLogits(hidden, self.linear, dtype)
 
 
-def _twin(model: Any, stand_in: _StandIn, loss_function: Callable[..., Tensor]) -> Any:
+def _twin(model: Any, loss_function: Callable[..., Tensor]) -> Any:
     twin = object.__new__(type(model))
     twin.__dict__.update(model.__dict__)
-    twin._modules = {**model._modules, _head_name(model): stand_in}
+    twin._modules = {**model._modules, _head_name(model): _StandIn(model.get_output_embeddings())}
     twin.loss_function = loss_function
     twin.training = True
     return twin
@@ -205,79 +184,59 @@ def _twin(model: Any, stand_in: _StandIn, loss_function: Callable[..., Tensor]) 
 
 @torch.inference_mode(False)
 def _probe(model: Any) -> None:
-    """Give the model known logits, and see that its loss depends on them just as prim's does."""
-    head = model.get_output_embeddings()
-    softcap, temperature = logit_transform(model)
-    classes = len(head.weight)
-    generator = torch.Generator().manual_seed(0)
-    rows = [
-        torch.randn(classes, generator=generator, dtype=torch.float32) * spread
-        for spread in _PROBE_SPREADS
-    ]
-    logits = torch.stack(rows).unsqueeze(0).requires_grad_()
-    tokens = torch.arange(len(rows)).unsqueeze(0) % classes
-    calls = []
+    """Refuse at once a model whose every call would fail, or would fuse nothing."""
+    tokens = torch.arange(4).unsqueeze(0) % len(model.get_output_embeddings().weight)
+    given = []
 
-    def own_loss(*arguments: Any, **keywords: Any) -> Tensor:
-        calls.append(arguments)
-        return ForCausalLMLoss(*arguments, **keywords)
+    def loss_function(logits: Any, *_: Any, **__: Any) -> Tensor:
+        given.append(logits)
+        return torch.zeros(())
 
-    def trial(given: Tensor | None, loss_function: Callable[..., Tensor]) -> Tensor:
-        twin = _twin(model, _StandIn(head, given), loss_function)
-        return type(model).forward(twin, input_ids=tokens, labels=tokens, return_dict=True).loss
-
+    twin = _twin(model, loss_function)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         try:
-            (theirs,) = torch.autograd.grad(trial(logits, own_loss), logits)
-            trial(None, lambda *_, **__: torch.zeros(()))
+            type(model).forward(twin, input_ids=tokens, labels=tokens, return_dict=True)
         except Exception as error:
             _refuse(model, f"a trial on four tokens raised {error!r}")
-        loss = causal_lm_loss(logits, tokens, softcap=softcap, temperature=temperature)
-        (ours,) = torch.autograd.grad(loss, logits)
-    if len(calls) != 1:
-        _refuse(model, "it does not compute its loss with its loss_function")
-    if not torch.allclose(ours, theirs, rtol=1e-3, atol=1e-6 / temperature):
-        _refuse(
-            model,
-            f"its loss is not the cross entropy with {softcap=} and {temperature=}, "
-            "which is what prim reads from its config",
+    if not any(isinstance(logits, PendingLogits) for logits in given):
+        _refuse(model, "it does not give its head's logits to its loss_function")
+
+
+def _fused_loss(
+    own_loss: Callable[..., Tensor],
+    logits: Any,
+    labels: Tensor,
+    vocab_size: int | None = None,
+    num_items_in_batch: Tensor | int | None = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **others: Any,
+) -> Tensor:
+    """What the model's loss function `own_loss` would give."""
+    if not isinstance(logits, PendingLogits):  # those of a second head
+        return own_loss(
+            logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **others
         )
+    options = others if own_loss is causal_lm_loss else {}  # Transformers' own loss takes none
+    loss = logits.cross_entropy(
+        next_tokens(labels, ignore_index) if shift_labels is None else shift_labels,
+        softcap=options.get("softcap"),
+        temperature=options.get("temperature", 1.0),
+        z_loss=options.get("z_loss", 0.0),
+        reduction="mean" if num_items_in_batch is None else "sum",
+        ignore_index=ignore_index,
+    )
+    return per_item(loss, num_items_in_batch).float()  # as Transformers', even in f64
 
 
 def _fused_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    head = model.get_output_embeddings()
-    softcap, temperature = logit_transform(model)
-    stand_in = _StandIn(head)
-
-    def loss_function(
-        logits: Tensor,
-        labels: Tensor,
-        vocab_size: int,
-        num_items_in_batch: Tensor | int | None = None,
-        ignore_index: int = -100,
-        shift_labels: Tensor | None = None,
-        **_model_arguments: Any,
-    ) -> Tensor:
-        targets = next_tokens(labels, ignore_index) if shift_labels is None else shift_labels
-        loss = linear_cross_entropy(
-            stand_in.hidden.flatten(0, -2),
-            head.weight,
-            targets.flatten(),
-            head.bias,
-            reduction="mean" if num_items_in_batch is None else "sum",
-            ignore_index=ignore_index,
-            softcap=softcap,
-            temperature=temperature,
-        )
-        return per_item(loss, num_items_in_batch).float()  # as Transformers', even in f64
-
-    twin = _twin(model, stand_in, loss_function)
+    twin = _twin(model, functools.partial(_fused_loss, model.loss_function))
     before = dict(twin.__dict__)
     output = model._unfused_class.forward(twin, *args, **kwargs)
     for name, value in twin.__dict__.items():  # such as a count of steps that `forward` keeps
         if name not in before or value is not before[name]:
             setattr(model, name, value)
     if isinstance(output, tuple):
-        loss, _logits, *others = output
-        return loss, None, *others
-    return type(output)(**{name: value for name, value in output.items() if name != "logits"})
+        return tuple(None if isinstance(each, PendingLogits) else each for each in output)
+    kept = {name: each for name, each in output.items() if not isinstance(each, PendingLogits)}
+    return type(output)(**kept)
