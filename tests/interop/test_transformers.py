@@ -86,6 +86,108 @@ def test_without_the_draw_generate_is_as_with_its_own_filters(simd, feature):
     torch.testing.assert_close(found, generate(**options))
 
 
+PROMPT = torch.tensor([[1, 2]])
+
+
+def seeded(model, **options):
+    torch.manual_seed(2)
+    return model.generate(PROMPT, max_new_tokens=5, **options)
+
+
+NEED_THE_SCORES = {
+    "the watermark": FEATURES["watermark"],
+    "beam search": FEATURES["beams"],
+    "output_scores": lambda: {"output_scores": True, "return_dict_in_generate": True},
+    "typical_p": lambda: {"typical_p": 0.5},
+    "eta_cutoff": lambda: {"eta_cutoff": 0.1},
+}
+
+
+@pytest.mark.parametrize("do_sample", [False, True])
+@pytest.mark.parametrize("need", NEED_THE_SCORES)
+def test_a_draw_that_would_undo_a_setting_raises(need, do_sample):
+    model = make()
+    vars(model.generation_config).update(NEED_THE_SCORES[need]())
+    with pytest.raises(prim.InvalidArguments, match=f"{need} needs the scores.*draw=False"):
+        seeded(model, do_sample=do_sample, logits_processor=[Sampler(top_p=0.9)])
+
+
+def test_a_draw_with_an_assistant_raises():
+    with pytest.raises(prim.InvalidArguments, match="assistant"):
+        seeded(make(), assistant_model=make(1), logits_processor=[Sampler()])
+
+
+@pytest.mark.parametrize("place", ["in the list", "in a nested list", "in a wrapper"])
+def test_a_processor_after_the_draw_raises(place):
+    sampler = Sampler()
+    first = {
+        "in the list": sampler,
+        "in a nested list": lambda ids, x: transformers.LogitsProcessorList([sampler])(ids, x),
+        "in a wrapper": lambda ids, x: sampler(ids, x),
+    }[place]
+    processors = [first, transformers.RepetitionPenaltyLogitsProcessor(1.5)]
+    with pytest.raises(prim.InvalidArguments, match="RepetitionPenaltyLogitsProcessor after it"):
+        seeded(make(), logits_processor=processors)
+
+
+@pytest.mark.parametrize("do_sample", [False, True])
+@pytest.mark.parametrize(
+    ("in_config", "in_sampler", "in_effect"),
+    [
+        ({}, {}, {}),
+        ({"temperature": 0.3, "top_k": 50}, {}, {"temperature": 0.3, "top_k": 50}),
+        ({"min_p": 0.2, "top_p": 0.1}, {"top_p": 0.9}, {"min_p": 0.2, "top_p": 0.9}),
+        ({"top_k": 2, "renormalize_logits": True}, {"top_k": None}, {}),
+    ],
+)
+def test_an_option_that_is_left_out_is_the_generation_configs(
+    simd, in_config, in_sampler, in_effect, do_sample
+):
+    model = make()
+    vars(model.generation_config).update(in_config)
+    sampler = pickle.loads(pickle.dumps(Sampler(**in_sampler, rng=5)))
+    outputs = {"output_logits": True, "return_dict_in_generate": True}
+    output = seeded(model, do_sample=do_sample, logits_processor=[sampler], **outputs)
+    rng = np.random.default_rng(5)
+    expected = [prim.sample(step, rng=rng, **in_effect) for step in output.logits]
+    assert_array_equal(output.sequences[:, 2:].T, expected)
+
+
+def test_a_top_k_of_50_counts_if_the_call_gives_it(simd):
+    def generated(sampler, **options):
+        return make().generate(PROMPT, logits_processor=[sampler], **options).tolist()
+
+    plain = {"do_sample": True, "max_new_tokens": 9}
+    expected = generated(Sampler(top_k=50, rng=0), **plain)
+    assert generated(Sampler(rng=0), **plain) != expected
+    assert generated(Sampler(rng=0), **plain, top_k=50) == expected
+    config = transformers.GenerationConfig(**plain, top_k=50)
+    assert generated(Sampler(rng=0), generation_config=config) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({}, "top_k=0"),
+        ({"top_k": 0, "temperature": 0.6, "top_p": 0.9}, "temperature=1.0, top_p=1.0"),
+        ({"top_k": 0, "top_h": 0.4}, "top_h=None"),
+    ],
+)
+def test_filtering_twice_raises(options, advice):
+    sampler = Sampler(top_p=0.95, draw=False)
+    with pytest.raises(prim.InvalidArguments, match=advice):
+        seeded(make(), do_sample=True, logits_processor=[sampler], **options)
+
+
+@pytest.mark.parametrize("ends", [5, [5, 6, 7]])
+def test_a_narrow_filter_leaves_beams_as_many_tokens_as_transformers(simd, ends):
+    model, narrow = make(), {"temperature": 0.7, "top_p": 0.01}
+    options = {"do_sample": True, "top_k": 0, "num_beams": 2, "eos_token_id": ends}
+    options |= {"output_scores": True, "return_dict_in_generate": True}
+    found = seeded(model, logits_processor=[Sampler(**narrow, draw=False)], **options)
+    torch.testing.assert_close(found.scores, seeded(model, **narrow, **options).scores)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_beam_with_nothing_left_stays_so(simd, dtype):
     scores = torch.tensor([[1.0, 4.0, 2.0], [-torch.inf] * 3], dtype=getattr(torch, dtype))
