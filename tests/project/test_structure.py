@@ -16,6 +16,7 @@ OTHERS_PRIVATE_API = {  # each library's is confined to one file
     "prim/engine/pool.py",
     "prim/interop/torch/eager.py",
     "prim/interop/transformers/fused_loss.py",
+    "prim/interop/transformers/internals.py",
 }
 OTHER_LIBRARIES = {"_softmax_backward_data", "_asdict", "_fields", "_getvalue", "_replace"}
 

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from prim.desc.errors import InvalidArguments, Unimplemented
 from prim.desc.ops.attention.options import Window
 from prim.interop.torch import scaled_dot_product_attention
+from prim.interop.transformers.internals import records_attentions, supports_sdpa
 from prim.interop.transformers.keywords import check_ignorable
 from prim.interop.transformers.mask import LazyMask
 
@@ -47,11 +48,19 @@ def attention(
     `s_aux` has a sink for each head, and `sinks` one for each query, as [B, H, L, 1].
     """
     check_ignorable(module, others)
+    if records_attentions(module, others):
+        raise Unimplemented(
+            "output_attentions: the call or the model's config asks for the probabilities, which "
+            'prim\'s attention never holds; use attn_implementation="eager"'
+        )
     queries, keys = query.shape[-2], key.shape[-2]
     if attention_mask is not None:
         pattern = _pattern_of_mask(attention_mask, queries, keys)
     else:
         is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        if (is_causal or sliding_window) and not supports_sdpa(module):
+            # "eager" reads neither, so in a model that has only "eager" they may well be wrong.
+            is_causal, sliding_window = False, None
         pattern = _pattern_without_mask(bool(is_causal), sliding_window, queries, keys)
     mask = pattern.mask
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
@@ -105,18 +114,24 @@ def _pattern_of_mask(mask: Tensor, queries: int, keys: int) -> _Pattern:
         mask = mask.filled()
     if not isinstance(mask, Tensor):
         raise InvalidArguments(f"attention_mask: expected a tensor, got {type(mask).__name__}")
+    is_traced = getattr(mask, "stands_for_lazy_mask", False)
     mask = _cropped(mask, keys)
     is_shared_by_heads = mask.dim() == 4 and mask.shape[1] == 1
     if is_shared_by_heads and mask.is_floating_point() and not mask.requires_grad:
-        mask = _with_infinities(mask)
+        mask = _with_infinities(mask, in_every_row=is_traced)
     return _Pattern(keys, mask)
 
 
-def _with_infinities(mask: Tensor) -> Tensor:
-    """Transformers hides a key by the type's minimum, but the kernels skip only -inf."""
+def _with_infinities(mask: Tensor, in_every_row: bool) -> Tensor:
+    """Transformers hides a key by the type's minimum, but the kernels skip only -inf.
+
+    A row that is all at the minimum gives the mean of the values, and one that is all -inf gives 0.
+    """
     least = torch.finfo(mask.dtype).min
-    sees_a_key = mask.amax(-1, keepdim=True) > least / 2
-    return mask.masked_fill((mask == least) & sees_a_key, -math.inf)
+    hidden = mask == least
+    if not in_every_row:
+        hidden = hidden & (mask.amax(-1, keepdim=True) > least / 2)
+    return mask.masked_fill(hidden, -math.inf)
 
 
 def _cropped(mask: Tensor, keys: int) -> Tensor:

@@ -14,12 +14,21 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
-_PROPERTIES = "shape", "ndim", "dtype", "device", "layout", "is_cpu", "is_cuda", "requires_grad"
+from prim.interop.torch.eager import is_eager
+
+# The placeholder answers these. `torch.compile` asks most of them of each tensor that it is given,
+# and guards on the answers, so they must be true of the placeholder and must not fill the mask.
+_PROPERTIES = (
+    *("shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad", "is_leaf", "_base"),
+    *("is_cpu", "is_cuda", "is_meta", "is_sparse", "is_mkldnn", "is_quantized", "is_nested"),
+)
+_METHODS = (
+    *("size", "dim", "numel", "stride", "storage_offset", "untyped_storage", "_is_view"),
+    *("is_floating_point", "is_conj", "is_neg", "is_inference"),
+)
 _NEEDS_NO_VALUES = {
-    Tensor.size,
-    Tensor.dim,
-    Tensor.is_floating_point,
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
+    *(getattr(Tensor, name) for name in _METHODS),
 }
 
 
@@ -84,6 +93,8 @@ def make_mask(
     It never gives None, which would leave the pattern to a module's `is_causal`. Some modules
     have that wrong.
     """
+    if torch.compiler.is_compiling() or not is_eager([arguments.get("attention_mask")]):
+        return _plain_mask(batch_size, q_length, kv_length, mask_function, dtype, arguments)
     is_known_pattern = mask_function is causal_mask_function or bool(arguments.get("local_size"))
     may_be_causal = allow_is_causal_skip and is_known_pattern
     visible = sdpa_mask(
@@ -96,8 +107,6 @@ def make_mask(
     )
     is_causal = visible is None and may_be_causal and q_length > 1
     shape = (batch_size, 1, q_length, kv_length) if visible is None else visible.shape
-    if torch.compiler.is_compiling():
-        return _as_floats(visible, is_causal, shape, dtype)
     # NaN, so that any code which gets past `__torch_function__` cannot go unnoticed.
     placeholder = torch.full((), math.nan, dtype=dtype, device=arguments.get("device"))
     mask = placeholder.expand(shape).as_subclass(LazyMask)
@@ -105,6 +114,27 @@ def make_mask(
     mask.is_causal = is_causal
     mask.used_keys = min(q_length, kv_length) if is_causal else _used_keys(visible, kv_length)
     mask.floats = None
+    return mask
+
+
+def _plain_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    mask_function: Callable[..., Any],
+    dtype: torch.dtype,
+    arguments: dict[str, Any],
+) -> Tensor:
+    """The mask for a tracer. It takes no short cut, which would hold for this padding only."""
+    visible = sdpa_mask(
+        batch_size=batch_size,
+        q_length=q_length,
+        kv_length=kv_length,
+        mask_function=mask_function,
+        **{**arguments, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False},
+    )
+    mask: Any = _as_floats(visible, False, visible.shape, dtype)
+    mask.stands_for_lazy_mask = True  # so a query that sees no key gets 0, as without the tracer
     return mask
 
 

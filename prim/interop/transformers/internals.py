@@ -1,0 +1,64 @@
+"""What prim's attention must know of a model, and Transformers has no public way to tell."""
+
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.utils import output_capturing
+
+
+def records_attentions(module: Any, keywords: dict[str, Any]) -> bool:
+    """Whether the running model collects the probabilities, by an argument or by its config."""
+    collector = output_capturing._active_collector
+    if not torch.compiler.is_dynamo_compiling():
+        if _is_asked_for_attentions(module):
+            return True
+    elif not collector.compiling:
+        # Only a layer is compiled, and the compiler cannot read what its model has set.
+        in_config = getattr(getattr(module, "config", None), "output_attentions", False)
+        return bool(keywords.get("output_attentions", in_config))
+    return any([name.endswith("attentions") for name in collector.get() or ()])
+
+
+def _is_asked_for_attentions(module: Any) -> bool:
+    """An older module, such as Falcon's, takes `output_attentions` and does not pass it on."""
+    forward = _forward_with_output_attentions(module.__class__)
+    frame = forward and inspect.currentframe()
+    while frame and frame.f_code is not forward:
+        frame = frame.f_back
+    return bool(frame and frame.f_locals.get("output_attentions"))
+
+
+@functools.cache
+def _forward_with_output_attentions(module_class: Any) -> Any:
+    """The code of its `forward`, or None if that has no such argument."""
+    forward: Any = getattr(module_class, "forward", None)
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    return code if code and "output_attentions" in code.co_varnames else None
+
+
+def supports_sdpa(module: Any) -> bool:
+    """Whether the model that an attention module belongs to does. True if it belongs to none."""
+    return _supports_sdpa(type(module), type(getattr(module, "config", None)))
+
+
+@torch.compiler.assume_constant_result  # the compiler cannot trace the search
+def _supports_sdpa(module_class: type, config_class: type) -> bool:
+    return all(model._supports_sdpa for model in _owners(module_class, config_class))
+
+
+@functools.cache
+def _owners(module_class: type, config_class: type) -> list[Any]:
+    """A module does not know its model. These are from its file, with its config if any has it."""
+    files = {base.__module__ for base in module_class.__mro__}
+    models = [model for model in _subclasses(PreTrainedModel) if model.__module__ in files]
+    return [model for model in models if model.config_class is config_class] or models
+
+
+def _subclasses(cls: Any) -> Iterator[Any]:
+    for subclass in cls.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
