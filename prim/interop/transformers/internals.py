@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 import torch
@@ -24,20 +25,20 @@ def records_attentions(module: Any, keywords: dict[str, Any]) -> bool:
 
 
 def _is_asked_for_attentions(module: Any) -> bool:
-    """An older module, such as Falcon's, takes `output_attentions` and does not pass it on."""
-    forward = _forward_with_output_attentions(module.__class__)
-    frame = forward and inspect.currentframe()
-    while frame and frame.f_code is not forward:
+    """An older model, such as Falcon, takes `output_attentions` and drops it on the way."""
+    forwards = _forwards_with_output_attentions(type(module).__module__)
+    frame = inspect.currentframe() if forwards else None
+    while frame and id(frame.f_code) not in forwards:
         frame = frame.f_back
     return bool(frame and frame.f_locals.get("output_attentions"))
 
 
 @functools.cache
-def _forward_with_output_attentions(module_class: Any) -> Any:
-    """The code of its `forward`, or None if that has no such argument."""
-    forward: Any = getattr(module_class, "forward", None)
-    code = getattr(inspect.unwrap(forward), "__code__", None)
-    return code if code and "output_attentions" in code.co_varnames else None
+def _forwards_with_output_attentions(file: str) -> dict[int, CodeType]:
+    """The code of each `forward` there that has such an argument, by its id: hashing it is slow."""
+    classes = [cls for cls in _subclasses(torch.nn.Module) if cls.__module__ == file]
+    codes = [getattr(inspect.unwrap(cls.forward), "__code__", None) for cls in classes]
+    return {id(code): code for code in codes if code and "output_attentions" in code.co_varnames}
 
 
 def supports_sdpa(module: Any) -> bool:
