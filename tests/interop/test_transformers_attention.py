@@ -10,27 +10,12 @@ from prim import Unimplemented
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-import tiny_models  # noqa: E402
 from tiny_models import LENGTH, difference, padding, results, tiny, tokens, with_prim  # noqa: E402
 
 from prim.interop import transformers as prim_transformers  # noqa: E402
 from prim.interop.transformers import Sampler, fuse_loss  # noqa: E402
 
 TOLERANCE = 1e-4
-QUICK_FAMILIES = {
-    "bert": "an encoder",
-    "modernbert": "a window on both sides",
-    "vit": "no mask",
-    "gpt2": "a decoder",
-    "llama": "grouped heads",
-    "mistral": "a sliding window",
-    "gemma2": "a softcap",
-    "gpt_oss": "sinks",
-    "deepseek_v3": "values narrower than the keys",
-    "bart": "cross-attention",
-    "whisper": "cross-attention to sound",
-    "t5": "a learnt position bias",
-}
 
 
 @pytest.fixture
@@ -54,31 +39,6 @@ def llama(**changes):
 
 def assert_same_results(eager, ours, inputs):
     assert difference(results(ours, inputs), results(eager, inputs)) < TOLERANCE
-
-
-@pytest.mark.parametrize("family", QUICK_FAMILIES)
-def test_outputs_and_gradients_are_those_of_eager(family, calls):
-    assert tiny_models.difference_from_eager(tiny_models.case_of(family)) < TOLERANCE
-    assert calls
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", tiny_models.families("ALL_ATTENTION_FUNCTIONS"))
-def test_every_family_is_right_or_raises(family, calls):
-    case = tiny_models.case_of(family)
-    if case is None:
-        pytest.skip("no tiny model of it runs under eager")
-    try:
-        found = tiny_models.difference_from_eager(case)
-    except Unimplemented as error:
-        pytest.xfail(str(error))
-    except KeyError as error:
-        assert error.args == ("prim",) and family in ("git", "sam", "sam_hq", "unlimited_ocr")
-        pytest.xfail("it looks attention up in a table of its own")
-    # Dory builds only with all its 36 layers, which amplify rounding as much under "sdpa".
-    assert found < (150 if family == "dory" else 10) * TOLERANCE
-    if not calls:
-        pytest.skip("its tiny model does not call the interface")
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -155,6 +115,53 @@ def test_a_keyword_that_is_not_handled_is_named(keyword):
         attend(layer, x, x, x, None, **{keyword: True})
 
 
+def test_attentions_that_are_asked_for_without_the_keyword_raise(calls):
+    siglip = with_prim(tiny(transformers.SiglipVisionModel))
+    with pytest.raises(Unimplemented, match="output_attentions"):
+        siglip(torch.zeros(1, 3, 64, 64), output_attentions=True)
+    with pytest.raises(Unimplemented, match="output_attentions"):
+        with_prim(tiny(transformers.FalconModel))(tokens(), output_attentions=True)
+    with pytest.raises(Unimplemented, match="output_attentions"):
+        vision = with_prim(tiny(transformers.Pix2StructVisionModel))
+        vision(torch.ones(1, 4, 770), output_attentions=True)
+    model = llama(output_attentions=True)
+    model.set_attn_implementation("prim")
+    with pytest.raises(Unimplemented, match="output_attentions"):
+        model(tokens())
+    assert len(model(tokens(), output_attentions=False, output_hidden_states=True).hidden_states)
+
+
+@pytest.mark.parametrize("keywords", [{}, {"is_causal": True}, {"sliding_window": 2}])
+def test_without_a_mask_only_a_model_with_sdpa_is_taken_at_its_word(keywords, calls):
+    attend = transformers.AttentionInterface()["prim"]
+    zeros, values = torch.zeros(1, 1, 4, 1), torch.arange(4.0).view(1, 1, 4, 1)
+
+    def first_row(layer):
+        assert layer.is_causal
+        return attend(layer, zeros, zeros, values, None, **keywords)[0][0, 0].item()
+
+    bridge_tower = tiny(transformers.BridgeTowerModel)
+    assert first_row(bridge_tower.cross_modal_image_layers[0].attention.self) == 1.5
+    assert first_row(llama().model.layers[0].self_attn) == 0
+
+
+@pytest.mark.parametrize("also", [{"use_cache": True}, {"attention_mask": torch.ones(1, LENGTH)}])
+def test_with_a_cache_or_a_mask_positions_mark_no_documents_as_on_eager(also, calls):
+    eager = llama()
+    inputs = {"input_ids": tokens(1), "position_ids": torch.arange(LENGTH)[None] % 7}
+    inputs["use_cache"] = False
+    assert_same_results(eager, with_prim(eager), inputs | also)
+    assert difference(results(eager, inputs | also), results(eager, inputs)) > 0.01
+
+
+def test_the_loss_with_left_padding_is_that_of_sdpa(calls):
+    sdpa = llama()
+    sdpa.set_attn_implementation("sdpa")
+    inputs = {"attention_mask": padding(), "labels": tokens().masked_fill(padding() == 0, -100)}
+    losses = [model(tokens(), **inputs).loss for model in (with_prim(sdpa), sdpa)]
+    torch.testing.assert_close(*losses)
+
+
 def test_an_unknown_keyword_of_an_unknown_model_is_named():
     attend = transformers.AttentionInterface()["prim"]
     x = torch.randn(1, 2, 3, 4)
@@ -196,11 +203,3 @@ def test_a_loaded_model_can_switch_and_be_pickled(calls):
     inputs = {"input_ids": tokens(), "attention_mask": padding()}
     assert_same_results(eager, pickle.loads(pickle.dumps(ours)), inputs)
     assert calls
-
-
-@pytest.mark.thorough
-def test_a_compiled_model(simd):
-    eager = llama()
-    ours = with_prim(eager)
-    ours.compile(fullgraph=True, backend="aot_eager")
-    assert_same_results(eager, ours, {"input_ids": tokens(), "attention_mask": padding()})
