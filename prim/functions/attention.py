@@ -43,6 +43,8 @@ _INPUTS = dict.fromkeys(("query", "key", "value"), _REQUIRED) | {
     "mask": _OPTIONAL._replace(convert=as_reals),
     "key_lengths": _OPTIONAL._replace(convert=_as_lengths),
     "sinks": _OPTIONAL,
+    "query_starts": _OPTIONAL._replace(convert=_as_lengths),
+    "key_starts": _OPTIONAL._replace(convert=_as_lengths),
 }
 ATTENTION = Signature(
     AttentionForward,
@@ -86,6 +88,8 @@ def attention(
     sinks: Any = None,
     dropout: float = 0.0,
     seed: int | None = None,
+    query_starts: Any = None,
+    key_starts: Any = None,
     return_logsumexp: bool = False,
     out: Any = None,
 ) -> Any:
@@ -101,6 +105,10 @@ def attention(
     `key_lengths` says how many keys, n, each sequence has. Query i stands at p = i + n - L, or at
     i + `query_offset`. `causal` keeps the keys j <= p, and `window=(left, right)` those from
     p - left to p + right, with None for an open side. A row with no key left gives 0.
+
+    With `query_starts`, sequences lie end to end in [H, T, D] and [G, U, D]. Sequence n has the
+    queries from query_starts[n] up to query_starts[n + 1], and its keys likewise by `key_starts`,
+    which defaults to the same.
 
     `dropout` is the chance that a probability is dropped, and needs an integer `seed`. With
     `return_logsumexp`, the result comes in a tuple with each row's logsumexp. Bad arguments raise
@@ -129,14 +137,17 @@ def attention_backward(
     sinks: Any = None,
     dropout: float = 0.0,
     seed: int | None = None,
+    query_starts: Any = None,
+    key_starts: Any = None,
     return_diff_mask: bool = False,
     return_diff_sinks: bool = False,
 ) -> tuple[np.ndarray, ...]:
     """(diff_query, diff_key, diff_value), from `attention`'s two results and dst's gradient.
 
     `query`, `key`, `value`, `scale`, `mask`, `causal`, `window`, `query_offset`, `key_lengths`,
-    `softcap`, `sinks`, `dropout` and `seed` are the forward pass's, and `dst` and `logsumexp` its
-    results. `diff_dst` is like dst. Each gradient has its tensor's shape, type and order.
+    `softcap`, `sinks`, `dropout`, `seed`, `query_starts` and `key_starts` are the forward pass's,
+    and `dst` and `logsumexp` its results. `diff_dst` is like dst. Each gradient has its tensor's
+    shape, type and order.
 
     `return_diff_mask` adds a float mask's gradient to the tuple, and then `return_diff_sinks` that
     of the sinks. Bad arguments raise InvalidArguments.

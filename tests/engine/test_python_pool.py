@@ -19,11 +19,11 @@ from prim.engine.python_pool import run_shares
 
 @pytest.fixture
 def launches(simd, monkeypatch):
-    """Sends even small work to the pool, and lists the threads that each stage asked for."""
+    """Sends even small work to the pool, and lists the threads of each stage that shared it."""
     asked = []
 
     def listed(work, shares, threads):
-        asked.append(threads)
+        asked.extend([threads] * (threads > 1))
         return run_shares(work, shares, threads)
 
     monkeypatch.setattr(pool, "get_pool", lambda: pool.Pool("python", 3))

@@ -337,14 +337,14 @@ def test_the_pd():
     assert b"prim.desc" not in pickle.dumps(pd.op_desc)
 
 
-def test_the_planner_chooses_the_walk_and_its_scratch_ignores_the_lengths():
+def test_the_planner_chooses_the_walk_and_bounds_its_scratch():
     for lengths, kernel in [
         ([(1, 9), (4, 10**6)], decode.attend),
         ([(5, 9), (10**5, 10**6)], prefill.attend),
     ]:
         small, large = (forward_pd(*each) for each in lengths)
         assert stages_of(small)[-1].kernel is stages_of(large)[-1].kernel is kernel
-        assert small.scratch_bytes == large.scratch_bytes < 2**20
+        assert small.scratch_bytes <= large.scratch_bytes < 2**20
 
 
 def test_a_bound_context_reads_the_lengths_anew(best):

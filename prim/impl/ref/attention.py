@@ -1,6 +1,5 @@
 """Reference attention, in f64, a bounded block of scores at a time."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
@@ -26,7 +25,7 @@ _QUERIES_AT_ONCE = 128
 _KEYS_AT_ONCE = 1024
 _SUPPORTS = TYPES_AND_LAYOUTS | {
     *("scale", "mask", "causal", "window", "query_offset", "key_lengths"),
-    *("softcap", "sinks", "dropout", "seed"),
+    *("softcap", "sinks", "dropout", "seed", "query_starts", "key_starts"),
 }
 
 
@@ -43,10 +42,18 @@ class _Scores(NamedTuple):
     masked: np.ndarray
 
 
+class _Sequence(NamedTuple):
+    queries: range
+    keys: range
+    """Those that exist."""
+
+
 class _Queries:
     """Some queries of one head."""
 
-    def __init__(self, ctx: ExecContext, head: tuple[int, ...], queries: range) -> None:
+    def __init__(
+        self, ctx: ExecContext, head: tuple[int, ...], sequence: _Sequence, queries: range
+    ) -> None:
         """`head` indexes the dims before the last two."""
         self._ctx = ctx
         self._pd = cast("AttentionPrimitiveDesc[Any]", ctx.pd)
@@ -57,7 +64,7 @@ class _Queries:
         """Their place in a tensor that has a value for each query."""
         self.query = self.read("query")
         self.sink = self._one("sinks", self.rows[-2:-1] or (range(1),), -np.inf)
-        self._length = int(self._one("key_lengths", self.rows[:-2], self._pd.keys))
+        self._sequence = sequence
 
     def _one(self, name: str, window: Window, default: float) -> float:
         return Chunk(window).read(self._ctx[name]).item() if name in self._ctx else default
@@ -98,13 +105,13 @@ class _Queries:
     def _reach(self) -> tuple[np.ndarray, np.ndarray]:
         """Each query's first key, and the key after its last, by the position rules."""
         op = self._op
-        offset = self._length - self._pd.queries if op.query_offset is None else op.query_offset
-        positions = np.array(self._queries)[:, None] + offset
+        queries, keys = self._sequence
+        offset = len(keys) - len(queries) if op.query_offset is None else op.query_offset
+        positions = np.array(self._queries)[:, None] - queries.start + offset + keys.start
         left, right = window_sides(op.window)
         right = 0 if op.causal else right
-        return (positions - left).clip(0, self._length), (positions + right + 1).clip(
-            0, self._length
-        )
+        bounds = keys.start, keys.stop
+        return (positions - left).clip(*bounds), (positions + right + 1).clip(*bounds)
 
     def dropout_factors(self, keys: range) -> np.ndarray | float:
         """0 where an entry is dropped, and else 1 / (1 - dropout)."""
@@ -139,9 +146,26 @@ class _RunningSoftmax:
 
 
 def _all_queries(ctx: ExecContext, pd: AttentionPrimitiveDesc[Any]) -> Iterator[_Queries]:
-    heads = np.ndindex(pd.op_desc.query.dims[:-2])
-    for head, queries in itertools.product(heads, _cut(range(pd.queries), _QUERIES_AT_ONCE)):
-        yield _Queries(ctx, head, queries)
+    for head in np.ndindex(pd.op_desc.query.dims[:-2]):
+        for sequence in _sequences(ctx, pd, head[:-1]):
+            for queries in _cut(sequence.queries, _QUERIES_AT_ONCE):
+                yield _Queries(ctx, head, sequence, queries)
+
+
+def _sequences(
+    ctx: ExecContext, pd: AttentionPrimitiveDesc[Any], index: tuple[int, ...]
+) -> Iterator[_Sequence]:
+    """Those at this index of the leading dims."""
+    values = {name: storage_of(ctx[name]).read().copy() for name in pd.checked_inputs}
+    pd.check_values(values)  # another thread may have changed them
+    query_starts = values.get("query_starts", np.array([0, pd.queries]))
+    key_starts = values.get("key_starts", values.get("query_starts", np.array([0, pd.keys])))
+    lengths = np.diff(key_starts)
+    if "key_lengths" in values:
+        leading = pd.op_desc.query.dims[:-3]
+        lengths[:] = np.broadcast_to(values["key_lengths"], leading or lengths.shape)[index]
+    for number, (start, length) in enumerate(zip(key_starts, lengths, strict=False)):
+        yield _Sequence(range(*query_starts[number : number + 2]), range(start, start + length))
 
 
 @register

@@ -1,5 +1,6 @@
 """Scaled dot-product attention, forward and backward."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -10,7 +11,7 @@ from prim.desc.data_type import FLOATS, DataType, arithmetic_type
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.layout.strides import Dims, dense_strides, stride_order
-from prim.desc.op_desc import OpDesc, PD_co
+from prim.desc.op_desc import OpDesc, PD_co, fields_by_name, restore_with_defaults
 from prim.desc.ops.attention import options
 from prim.desc.ops.labels import checked_softcap
 from prim.desc.ops.softmax import check_mask, checked_causal
@@ -18,6 +19,8 @@ from prim.desc.primitive_desc import Declared, PrimitiveDesc
 from prim.desc.tensors import check_broadcast, output, tensor
 
 Op = TypeVar("Op", bound="Attention[Any]")
+_STARTS = "query_starts", "key_starts"
+_INDICES = DataType.s32, DataType.s64
 
 
 def heads_of(dims: Dims) -> int:
@@ -26,7 +29,7 @@ def heads_of(dims: Dims) -> int:
 
 class AttentionPrimitiveDesc(PrimitiveDesc[Op]):
     def _shared_inputs(self) -> Declared:
-        names = "query", "key", "value", "mask", "key_lengths", "sinks"
+        names = "query", "key", "value", "mask", "key_lengths", "sinks", *_STARTS
         return {name: getattr(self._op_desc, name) for name in names}
 
     def _never_in_place(self) -> frozenset[str]:
@@ -34,13 +37,28 @@ class AttentionPrimitiveDesc(PrimitiveDesc[Op]):
 
     @property
     def checked_inputs(self) -> tuple[str, ...]:
-        return ("key_lengths",) if self._op_desc.key_lengths else ()
+        return tuple(name for name in (*_STARTS, "key_lengths") if getattr(self._op_desc, name))
 
     def check_values(self, arguments: Mapping[str, np.ndarray]) -> None:
-        lengths = arguments["key_lengths"]
-        wrong = lengths[(lengths < 0) | (lengths > self.keys)]
-        if wrong.size:
-            raise InvalidArguments(f"key_lengths: expected 0 to {self.keys}, got {wrong[0]}")
+        keys: Any = self.keys
+        if "query_starts" in arguments:
+            _check_starts("query_starts", arguments["query_starts"], self.queries)
+            key_starts = arguments.get("key_starts", arguments["query_starts"])
+            _check_starts("key_starts", key_starts, self.keys)
+            keys = np.diff(key_starts)
+        if "key_lengths" in arguments:
+            lengths, keys = np.broadcast_arrays(arguments["key_lengths"], keys)
+            is_wrong = (lengths < 0) | (lengths > keys)
+            if is_wrong.any():
+                raise InvalidArguments(
+                    f"key_lengths: expected 0 to {keys[is_wrong][0]}, got {lengths[is_wrong][0]}"
+                )
+
+    @property
+    def sequences(self) -> int:
+        """How many there are: along the leading dims, or between the starts."""
+        op = self._op_desc
+        return op.query_starts.size - 1 if op.query_starts else math.prod(op.query.dims[:-3])
 
     @property
     def heads(self) -> int:
@@ -82,6 +100,18 @@ class AttentionPrimitiveDesc(PrimitiveDesc[Op]):
     def workspace_md(self) -> MemoryDesc | None:
         """The layout of `logsumexp`, if there is one."""
         return self._find("logsumexp")
+
+
+def _check_starts(name: str, starts: np.ndarray, tokens: int) -> None:
+    if starts[0] != 0 or starts[-1] != tokens:
+        raise InvalidArguments(
+            f"{name}: expected 0 to the {tokens} tokens, got {starts[0]} to {starts[-1]}"
+        )
+    for place in np.flatnonzero(starts[1:] < starts[:-1])[:1]:
+        raise InvalidArguments(
+            f"{name}: expected never to fall, got {starts[place + 1]} after {starts[place]} "
+            f"at index {place + 1}"
+        )
 
 
 class AttentionForwardPrimitiveDesc(AttentionPrimitiveDesc["AttentionForward"]):
@@ -144,7 +174,7 @@ class Attention(OpDesc[PD_co]):
     """What the two passes have in common."""
 
     kind = "attention"
-    optional_tensors = ("mask", "key_lengths", "sinks", "diff_mask", "diff_sinks")
+    optional_tensors = ("mask", "key_lengths", "sinks", "diff_mask", "diff_sinks", *_STARTS)
 
     query: MemoryDesc
     key: MemoryDesc
@@ -163,6 +193,8 @@ class Attention(OpDesc[PD_co]):
     sinks: MemoryDesc | None = attrs.field(default=None, kw_only=True)
     dropout: float = attrs.field(default=0.0, kw_only=True, converter=options.checked_dropout)
     seed: int | None = attrs.field(default=None, kw_only=True, converter=options.checked_seed)
+    query_starts: MemoryDesc | None = attrs.field(default=None, kw_only=True)
+    key_starts: MemoryDesc | None = attrs.field(default=None, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         query = tensor("query", self.query, FLOATS)
@@ -170,13 +202,40 @@ class Attention(OpDesc[PD_co]):
         check_dims(query.dims, self.key.dims, self.value.dims)
         if self.mask is not None:
             check_mask(self.mask, (*query.dims[:-1], self.key.dims[-2]))
+        is_ragged = self.query_starts is not None or self.key_starts is not None
+        sequences = self._ragged_dims() if is_ragged else query.dims[:-3]
         if self.key_lengths is not None:
-            tensor("key_lengths", self.key_lengths, (DataType.s32, DataType.s64))
-            check_broadcast("key_lengths", self.key_lengths, query.dims[:-3])
+            check_broadcast(
+                "key_lengths", tensor("key_lengths", self.key_lengths, _INDICES), sequences
+            )
         if self.sinks is not None and (tensor("sinks", self.sinks, FLOATS).dims or query.ndims > 2):
             tensor("sinks", self.sinks, dims=(heads_of(query.dims),))
         if self.dropout and self.seed is None:
             raise InvalidArguments("seed: expected an integer, since there is dropout; got None")
+
+    def _ragged_dims(self) -> Dims:
+        """Check the starts, and give the dims of a tensor with a value for each sequence."""
+        if self.query_starts is None:
+            raise InvalidArguments("key_starts: expected query_starts beside it, got None")
+        dims = tensor("query_starts", self.query_starts, _INDICES).dims
+        if len(dims) != 1 or dims[0] == 0:
+            raise InvalidArguments(
+                f"query_starts: expected a vector of each start and then the end, got dims {dims}"
+            )
+        if self.query.ndims > 3:
+            raise InvalidArguments(
+                f"query: expected [heads, tokens, size] with query_starts, got {self.query.dims}"
+            )
+        if self.mask is not None:
+            raise InvalidArguments("mask: ragged sequences take none; use causal or window")
+        if self.key_starts is not None:
+            tensor("key_starts", self.key_starts, _INDICES, dims)
+        elif self.key.dims[-2] != self.query.dims[-2]:
+            raise InvalidArguments(
+                f"key_starts: expected them, since there are {self.key.dims[-2]} keys "
+                f"and {self.query.dims[-2]} queries"
+            )
+        return (dims[0] - 1,)
 
     @property
     def _result_dims(self) -> Dims:
@@ -233,6 +292,8 @@ class AttentionForward(Attention[AttentionForwardPrimitiveDesc]):
     """
 
     pd_class = AttentionForwardPrimitiveDesc
+    __getstate__ = fields_by_name
+    __setstate__ = restore_with_defaults
 
     dst: MemoryDesc | None = None
     return_logsumexp: bool = attrs.field(
@@ -254,6 +315,8 @@ class AttentionBackward(Attention[AttentionBackwardPrimitiveDesc]):
     """
 
     pd_class = AttentionBackwardPrimitiveDesc
+    __getstate__ = fields_by_name
+    __setstate__ = restore_with_defaults
 
     dst: MemoryDesc
     logsumexp: MemoryDesc

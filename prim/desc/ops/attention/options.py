@@ -5,7 +5,6 @@ from typing import Any
 
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
-from prim.desc.ops.labels import checked_softcap
 
 Window = tuple[int | None, int | None]
 FARTHEST_OFFSET = 2**40

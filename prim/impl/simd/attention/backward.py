@@ -15,15 +15,20 @@ from prim.codegen.tiles.copies import store_rows, transpose
 from prim.codegen.tiles.matrix import Matrix
 from prim.codegen.tiles.product import Add, Size
 from prim.codegen.tiles.sharing import Turns, pause
-from prim.codegen.tiles.tensor import Index
 from prim.codegen.vector.control import Var, loop_while, when
-from prim.codegen.vector.value import Value, minimum, where
+from prim.codegen.vector.value import Value, ValueLike, as_value, maximum, minimum, where
 from prim.desc.data_type import DataType
-from prim.impl.simd.attention.call import BLOCK, Call, Options
+from prim.impl.simd.attention.call import BLOCK, Call, Options, Sequence
 from prim.impl.simd.attention.factors import KeyFactors
 from prim.impl.simd.attention.queries import Place, Queries
 from prim.impl.simd.attention.score_gradients import ScoreGradients
 from prim.impl.simd.attention.scores import rows_at_once
+from prim.impl.simd.attention.sequences import (
+    query_blocks,
+    sequence_at,
+    sequence_count,
+    sequence_of,
+)
 
 TILES = 17
 NEXT_HEAD, FINISHED_HEADS, FIRST_TICKETS = range(3)
@@ -45,30 +50,39 @@ class _Heads:
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._own = call.sequences.own(call.tensors["key"])
-        self._sharing = call.sequences.broadcast(call.tensors["key"])
-        self.count = self._own.volume() * call.kv_heads
-        self.tasks = self._sharing.volume() * call.query_blocks
-        """How many blocks of queries use each head."""
+        self._own = call.leading.own(call.tensors["key"])
+        self._sharing = call.leading.broadcast(call.tensors["key"])
+        sequences = sequence_count(call) if call.options.is_ragged else self._own.volume()
+        self.count = sequences * call.kv_heads
 
-    def sequence(self, head: Value) -> Index:
-        return self._call.first_sequence().advance(self._own, head // self._call.kv_heads)
+    def sequence(self, head: Value, sharer: ValueLike = 0) -> Sequence:
+        call = self._call
+        number = head // call.kv_heads
+        if call.options.is_ragged:
+            return sequence_of(call, number)
+        index = call.first_index().advance(self._own, number)
+        return sequence_at(call, index.advance(self._sharing, as_value(sharer)))
+
+    def tasks(self, head: Value) -> Value:
+        """How many blocks of queries use the head."""
+        return self._sharing.volume() * query_blocks(self._call, self.sequence(head))
 
     def place(self, head: Value, task: Value) -> Place:
         call = self._call
-        sequence = self.sequence(head).advance(self._sharing, task // call.query_blocks)
+        blocks = maximum(query_blocks(call, self.sequence(head)), 1)
         first_head = head % call.kv_heads * call.group
-        return Place(sequence, first_head, call.group, task % call.query_blocks)
+        return Place(self.sequence(head, task // blocks), first_head, call.group, task % blocks)
 
     def place_after(self, head: Value, task: Value) -> Place:
         """Where a worker that is on its own goes next."""
-        following = minimum(head * self.tasks + task + 1, self.count * self.tasks - 1)
-        return self.place(following // self.tasks, following % self.tasks)
+        is_last = task + 1 == self.tasks(head)
+        next_head = minimum(head + 1, self.count - 1)
+        return self.place(where(is_last, next_head, head), where(is_last, 0, task + 1))
 
     def open(self, slot: _Slot, head: Value) -> None:
-        call = self._call
-        slot.diff_keys.fill(0.0, call.keys, call.head_size)
-        slot.diff_values.fill(0.0, call.keys, call.value_size)
+        keys = self.sequence(head).keys
+        slot.diff_keys.fill(0.0, keys, self._call.head_size)
+        slot.diff_values.fill(0.0, keys, self._call.value_size)
         slot.turns.reset()
         slot.tickets.set((head + 1) << 32)
 
@@ -78,8 +92,8 @@ class _Heads:
         diff_key, diff_value = (
             call.matrix(name, sequence, head % call.kv_heads) for name in ("diff_key", "diff_value")
         )
-        store_rows(slot.diff_keys, diff_key.at, call.keys, call.head_size, lambda _: call.scale)
-        store_rows(slot.diff_values, diff_value.at, call.keys, call.value_size)
+        store_rows(slot.diff_keys, diff_key.at, sequence.keys, call.head_size, lambda _: call.scale)
+        store_rows(slot.diff_values, diff_value.at, sequence.keys, call.value_size)
 
 
 @Kernel
@@ -108,7 +122,7 @@ def _work_on_heads(call: Call) -> None:
             places = heads.place(head, task), heads.place_after(head, task)
             _differentiate_block(call, *places, slot, task)
         with when(is_owner):
-            slot.turns.wait_for_tasks(heads.tasks)
+            slot.turns.wait_for_tasks(heads.tasks(own_head.value))
             heads.close(slot, own_head.value)
             finished.take()
         pause()
@@ -118,7 +132,8 @@ def _tasks(heads: _Heads, slot: _Slot) -> Iterator[tuple[Value, Value]]:
     """Loop over the tasks of the slot's head that no other worker takes, each with that head."""
 
     def is_task(ticket: Value) -> Value:
-        return (ticket >> 32 != 0) & (ticket & 0xFFFFFFFF < heads.tasks)
+        head = (ticket >> 32) - 1
+        return (head >= 0) & (ticket & 0xFFFFFFFF < heads.tasks(maximum(head, 0)))
 
     with when(is_task(slot.tickets.read())):  # or a waiting worker would count on without end
         for ticket in slot.tickets.take_while(is_task):

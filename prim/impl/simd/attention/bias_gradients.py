@@ -16,6 +16,7 @@ from prim.impl.simd.attention.call import BLOCK, HEADS, Call, Options
 from prim.impl.simd.attention.queries import Place, Queries
 from prim.impl.simd.attention.score_gradients import ScoreGradients, mean_gradient
 from prim.impl.simd.attention.scores import KEYS_AT_ONCE
+from prim.impl.simd.attention.sequences import sequence_at, sequence_of
 
 
 @Kernel
@@ -29,8 +30,8 @@ def differentiate_mask(frame: Frame, options: Options, tiles: int) -> None:
 def _differentiate_mask(call: Call) -> None:
     frame = call.frame
     mask = call.tensors["mask"]
-    own_sequences = call.sequences.own(mask)
-    sharing_sequences = call.sequences.broadcast(mask)
+    own_sequences = call.leading.own(mask)
+    sharing_sequences = call.leading.broadcast(mask)
     own_heads = mask.extent(HEADS)
     sharing_heads = call.heads // own_heads
     own_blocks = pieces(mask.extent(ROWS), BLOCK)
@@ -44,17 +45,17 @@ def _differentiate_mask(call: Call) -> None:
         number = task // own_blocks // own_heads
         sums.fill(0.0, mask.extent(COLUMNS) + KEYS_AT_ONCE, minimum(call.queries, BLOCK))
         for sharer in loop(0, sharers):
-            sequence = call.first_sequence().advance(own_sequences, number)
-            sequence.advance(sharing_sequences, sharer // sharing_blocks // sharing_heads)
+            index = call.first_index().advance(own_sequences, number)
+            index.advance(sharing_sequences, sharer // sharing_blocks // sharing_heads)
+            sequence = sequence_at(call, index)
             sharing_head = head + sharer // sharing_blocks % sharing_heads
             queries = Queries(
                 call, Place(sequence, sharing_head, as_value(1), block + sharer % sharing_blocks)
             )
             _add_score_gradients(call, queries, sums)
         _fold_queries(call, sums)
-        target = call.matrix(
-            "diff_mask", call.first_sequence().advance(own_sequences, number), head
-        )
+        own = sequence_at(call, call.first_index().advance(own_sequences, number))
+        target = call.matrix("diff_mask", own, head)
         rows = minimum(mask.extent(ROWS) - block * BLOCK, BLOCK)
         tile = call.new_tile()
         for key in loop(0, mask.extent(COLUMNS), BLOCK):
@@ -90,11 +91,12 @@ def _fold_queries(call: Call, sums: Matrix) -> None:
 def differentiate_sinks(frame: Frame, options: Options) -> None:
     """A sink is a score whose value is 0."""
     call = Call(frame, options)
+    first = sequence_at(call, call.first_index())
     for head in call.counter(frame.integer("sinks_counter")).take_while(lambda h: h < call.heads):
-        sink = call.matrix("sinks", call.first_sequence(), head).first[0]
+        sink = call.matrix("sinks", first, head).first[0]
         total = Var(0.0)
-        for number in loop(0, call.sequences.volume()):
-            sequence = call.sequence(number)
+        for number in loop(0, call.leading.volume()):
+            sequence = sequence_of(call, number)
             dst, diff_dst, logsumexps = (
                 call.matrix(name, sequence, head) for name in ("dst", "diff_dst", "logsumexp")
             )
@@ -102,4 +104,4 @@ def differentiate_sinks(frame: Frame, options: Options) -> None:
                 share = exp_nonpositive(minimum(0.0, sink - logsumexps.at(query)[0]))
                 mean = mean_gradient(call, dst.at(query), diff_dst.at(query))
                 total.value -= (where(sink == -math.inf, 0.0, share) * mean).to(F64)
-        call.matrix("diff_sinks", call.first_sequence(), head).first[0] = total.value
+        call.matrix("diff_sinks", first, head).first[0] = total.value

@@ -1,4 +1,4 @@
-"""What each of attention's kernels knows of the call: its tensors, sizes, numbers and scratch."""
+"""What each of attention's kernels knows of the call: its tensors, sizes, scalars and scratch."""
 
 import itertools
 from typing import NamedTuple
@@ -8,13 +8,13 @@ import numpy as np
 from prim.codegen.compiler.frame import Frame, number
 from prim.codegen.compiler.native import WORD
 from prim.codegen.planning.records import scratch_slot
-from prim.codegen.tiles.matrix import Matrix, pieces, rounded_up
+from prim.codegen.tiles.matrix import Matrix, rounded_up
 from prim.codegen.tiles.multipliers import MULTIPLIERS, MULTIPLY_ADD
 from prim.codegen.tiles.sharing import Counter
 from prim.codegen.tiles.tensor import COLUMNS, ROWS, Axes, Index, Tensor, TensorType
 from prim.codegen.vector.emitter import I64
 from prim.codegen.vector.pointer import Pointer
-from prim.codegen.vector.value import Value, ValueLike, as_value, maximum, minimum, sqrt, where
+from prim.codegen.vector.value import Value, ValueLike, as_value, sqrt, where
 from prim.desc.data_type import DataType
 from prim.engine.tiers import LINE_BYTES
 
@@ -23,6 +23,7 @@ BLOCK = 64
 HEADS, SEQUENCES = ROWS + 1, ROWS + 2
 """The axis of the heads, and the first of the leading axes."""
 _GRADIENTS = "diff_query", "diff_key", "diff_value", "diff_mask"
+_PER_KEY = "key", "value", "diff_key", "diff_value"
 
 
 class Options(NamedTuple):
@@ -30,6 +31,7 @@ class Options(NamedTuple):
     real: DataType
     has_softcap: bool = False
     has_dropout: bool = False
+    is_ragged: bool = False
     multiplier: str = MULTIPLY_ADD.name
     has_whole_vectors: bool = False
     """Whether keys and values fill whole vectors. Only decoding asks."""
@@ -40,6 +42,17 @@ class Options(NamedTuple):
         types = {each.name: each.data_type for each in self.tensors}
         written = [name for name in types if name in _GRADIENTS] or ["dst", "logsumexp"]
         return all(types.get(name, DataType.bf16) is DataType.bf16 for name in written)
+
+
+class Sequence(NamedTuple):
+    index: Index  # type: ignore[assignment]
+    """Along the leading axes."""
+    first_query: Value
+    queries: Value
+    first_key: Value
+    keys: Value
+    length: Value
+    """How many of its keys exist."""
 
 
 class Call:
@@ -60,9 +73,7 @@ class Call:
         self.keys = key.extent(ROWS)
         self.head_size = query.extent(COLUMNS)
         self.value_size = value.extent(COLUMNS)
-        self.sequences = Axes(SEQUENCES, frame.integer("rank"), query.extent)
-        self.query_blocks = pieces(self.queries * self.group, BLOCK)
-        """How many the heads of one group have together."""
+        self.leading = Axes(SEQUENCES, frame.integer("rank"), query.extent)
         self.workers = frame.integer("workers")
         self.scale = self._optional("scale", 1.0 / sqrt(self.head_size.to(self.vector.element)))
         self.left = self.number("window").to(I64)
@@ -78,27 +89,17 @@ class Call:
     def _optional(self, name: str, default: Value) -> Value:
         return where(self.number(name, 1) != 0.0, self.number(name).to(default.element), default)
 
-    def sequence(self, number: Value) -> Index:
-        return self.first_sequence().advance(self.sequences, number)
+    def first_index(self) -> Index:
+        return Index(self.leading.end)
 
-    def first_sequence(self) -> Index:
-        return Index(self.sequences.end)
+    def query_offset(self, sequence: Sequence) -> Value:
+        return self._optional("query_offset", sequence.length - sequence.queries)
 
-    def given_length(self, sequence: Index) -> Value:
-        if "key_lengths" not in self.tensors:
-            return self.keys
-        return self.tensors["key_lengths"].matrix(sequence).first.read(0, 0).to(I64)
-
-    def length(self, sequence: Index) -> Value:
-        """The keys that exist. They were checked, but another thread may have changed them."""
-        return minimum(maximum(self.given_length(sequence), 0), self.keys)
-
-    def query_offset(self, length: Value) -> Value:
-        return self._optional("query_offset", length - self.queries)
-
-    def matrix(self, name: str, sequence: Index, head: ValueLike = 0) -> Matrix:
+    def matrix(self, name: str, sequence: Sequence, head: ValueLike = 0) -> Matrix:
         tensor = self.tensors[name]
-        return tensor.matrix(sequence).moved(head * tensor.stride(HEADS))
+        first_row = sequence.first_key if name in _PER_KEY else sequence.first_query
+        matrix = tensor.matrix(sequence.index).starting_at(first_row)
+        return matrix.moved(head * tensor.stride(HEADS))
 
     def scratch(self, region: str, slot: ValueLike) -> Pointer:
         return scratch_slot(self.frame, as_value(0), region, slot, self.options.real, self.vector)
@@ -124,5 +125,5 @@ class Call:
 
     @property
     def most_visible(self) -> Counter:
-        """The most keys that any sequence's queries can see, which the first stage finds."""
+        """The most keys that the queries of a decoded sequence see. The first stage finds it."""
         return Counter(self.scratch("most_visible", 0).cast(DataType.s64, WORD))

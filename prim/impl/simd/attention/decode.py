@@ -12,7 +12,7 @@ from prim.codegen.tiles.multipliers import MULTIPLY_ADD
 from prim.codegen.tiles.packing import Packing
 from prim.codegen.tiles.prefetch import Streaming
 from prim.codegen.tiles.product import Add, Size
-from prim.codegen.tiles.sharing import share_tasks
+from prim.codegen.tiles.sharing import Counter, share_tasks
 from prim.codegen.vector.control import Var, loop, when
 from prim.codegen.vector.emitter import I32
 from prim.codegen.vector.lanes import constants, max_lanes, sum_lanes
@@ -30,6 +30,7 @@ from prim.impl.simd.attention.call import Call, Options
 from prim.impl.simd.attention.queries import Keys, Place, Queries
 from prim.impl.simd.attention.running import RunningSoftmax
 from prim.impl.simd.attention.scores import KeysAcross
+from prim.impl.simd.attention.sequences import QueryBlocks, query_blocks
 
 TILES = 9
 MOST_PIECES = 64
@@ -40,25 +41,34 @@ _LEAST_KEYS_IN_A_PIECE = 512
 @Kernel
 def attend(frame: Frame, options: Options) -> None:
     call = Call(frame, options, TILES)
-    blocks = call.sequences.volume() * call.kv_heads * call.query_blocks
+    blocks = QueryBlocks(call, "decode")
     worthwhile = call.most_visible.read() // _LEAST_KEYS_IN_A_PIECE
-    pieces = maximum(minimum(as_value(MOST_PIECES) // blocks, worthwhile), 1)
+    pieces = maximum(minimum(as_value(MOST_PIECES) // maximum(blocks.count, 1), worthwhile), 1)
+
+    def counter(worker: Value) -> Counter:
+        return call.counter(call.workers + worker)
+
     with call.multiplier.session():
-        for task in share_tasks(blocks * pieces, frame.worker, call.workers, call.counter):
-            _run_task(call, task, pieces)
+        for task in share_tasks(blocks.count * pieces, frame.worker, call.workers, counter):
+            _run_task(call, blocks, task, pieces)
 
 
-def _run_task(call: Call, task: Value, pieces: Value) -> None:
+def count_counters(workers: int) -> int:
+    """One for each worker in prefill, the same in decoding, and one for each block that is cut."""
+    return 2 * workers + MOST_PIECES // 2
+
+
+def _run_task(call: Call, blocks: QueryBlocks, task: Value, pieces: Value) -> None:
     block = task // pieces
-    group = block // call.query_blocks
-    first_head = group % call.kv_heads * call.group
-    sequence = call.sequence(group // call.kv_heads)
-    queries = Queries(call, Place(sequence, first_head, call.group, block % call.query_blocks))
+    sequence, number = blocks.find(block)
+    per_head = query_blocks(call, sequence)
+    place = Place(sequence, number // per_head * call.group, call.group, number % per_head)
+    queries = Queries(call, place)
     softmax = _attend_piece(call, queries, task % pieces, pieces)
     is_whole = Var(pieces == 1)
     with when(pieces > 1):
         _Piece(call, task).save(softmax, queries)
-        is_whole.value = call.counter(call.workers + block).take() == pieces - 1
+        is_whole.value = call.counter(2 * call.workers + block).take() == pieces - 1
         with when(is_whole.value):  # whoever finishes last merges the pieces, in their order
             softmax.reset()
             for piece in loop(block * pieces, (block + 1) * pieces):

@@ -21,17 +21,20 @@ class Dropout:
         self._threshold = ((chance * 2.0**32).to(I64) - 2**31).to(I32)
         self._low = call.new_table(DataType.s32)
         self._high = call.new_table(DataType.s32)
+        self._first_key = queries.sequence.first_key
         seed = call.number("seed").to(I64) | call.number("seed", 1).to(I64) << 32
-        of_sequence = queries.sequence.weighted_sum(dropout.axis_weight)
+        of_sequence = queries.sequence.index.weighted_sum(dropout.axis_weight)
         per_query, per_head = (dropout.axis_weight(as_value(axis)) for axis in (ROWS, HEADS))
         for row in loop(0, queries.padded):
-            counter = of_sequence + queries.head[row] * per_head + queries.query[row] * per_query
+            query = queries.sequence.first_query + queries.query[row]
+            counter = of_sequence + queries.head[row] * per_head + query * per_query
             bits = dropout.row_bits(seed, counter)
             self._low[row] = bits.to(I32)
             self._high[row] = (bits >> 32).to(I32)
 
     def keeps(self, key: Value, of_query: Callable[[Pointer], Value]) -> Value:
-        bits = dropout.random_bits(of_query(self._low), of_query(self._high), key.to(I32))
+        index = (key + self._first_key).to(I32)
+        bits = dropout.random_bits(of_query(self._low), of_query(self._high), index)
         return bits >= self._threshold
 
     def keeps_of_keys(self, first: Value, count: int, query: Value) -> Value:

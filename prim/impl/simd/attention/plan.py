@@ -28,14 +28,14 @@ from prim.engine.tiers import LINE_BYTES
 from prim.impl.simd.attention import backward, bias_gradients, decode, prefill
 from prim.impl.simd.attention.call import BLOCK, HEADS, SEQUENCES, Options
 from prim.impl.simd.attention.prepare import prepare, work_of_keys
+from prim.impl.simd.attention.sequences import Entry, most_decode_rows
 from prim.impl.simd.base import FLOAT_TYPES, MODERATE, WIDE_INTEGER_TYPES, Simd, require_moderate
 
 _SUPPORTS = frozenset(
     {*FLOAT_TYPES, *WIDE_INTEGER_TYPES, DataType.bool, "strided", "scratchpad"}
-    | {*SCALARS, "mask", "key_lengths", "sinks"}
+    | {*SCALARS, "mask", "key_lengths", "sinks", "query_starts", "key_starts"}
 )
 _LARGEST_SCALE = 1e20
-_MOST_DECODE_ROWS = 16
 _LEAST_ROWS_FOR_TILES = 3
 """In decoding, tile registers cost the same for any number of rows: about what two cost without."""
 # A second-level cache has to hold these beside the keys, and in the backward pass their gradients.
@@ -44,7 +44,8 @@ _TRANSPOSED_KEY_BYTES = 192 << 10
 _MISSING_AXES = {"logsumexp": 1, "sinks": HEADS, "diff_sinks": HEADS, "key_lengths": SEQUENCES}
 _LONGEST = 2**31 - 128
 """Keys and queries are counted in 32-bit lanes."""
-_BY_ELEMENT = "key_lengths", "sinks", "logsumexp", "diff_sinks"
+_OF_SEQUENCES = "key_lengths", "query_starts", "key_starts"
+_BY_ELEMENT = "sinks", "logsumexp", "diff_sinks"
 """The tensors that are read or written an element at a time, whatever their strides."""
 
 
@@ -69,13 +70,16 @@ class _Stages:
         self._mds: dict[str, Any] = {**pd.inputs, **pd.outputs}
         rank = max(op.query.ndims, SEQUENCES)
         launch.values.update(workers=self.workers, rank=rank)
+        self.is_ragged = op.query_starts is not None
         for name, md in self._mds.items():
-            launch.values[name] = table(launch.slots[name], md, rank, _MISSING_AXES.get(name, 0))
+            missing = 0 if self.is_ragged and name in _OF_SEQUENCES else _MISSING_AXES.get(name, 0)
+            launch.values[name] = table(launch.slots[name], md, rank, missing)
         real = arithmetic_type(op.query.data_type)
         self.itemsize = real.itemsize
         self.lanes = vector_lanes(pd.engine.isa, real)
         self.options = Options(
             tensors=tuple(map(self._tensor_type, self._mds)),
+            is_ragged=self.is_ragged,
             real=real,
             has_softcap=op.softcap is not None,
             has_dropout=op.dropout > 0,
@@ -100,6 +104,8 @@ class _Stages:
 
     def _tensor_type(self, name: str) -> TensorType:
         md = self._mds[name]
+        if name in _OF_SEQUENCES:
+            return TensorType(name, md.data_type, has_contiguous_rows=False)
         if name == "mask" and md.dims[-1:] in ((), (1,)):
             return TensorType(name, md.data_type, has_contiguous_rows=self._pd.keys == 1)
         is_contiguous = name in _BY_ELEMENT or md.dims[-1:] in ((), (1,)) or md.strides[-1] == 1
@@ -128,17 +134,25 @@ class _Stages:
         regions["tiles"] = Region(self.workers * tiles, BLOCK * self.row_bytes(widest))
         regions["counters"] = Region(1, counters * LINE_BYTES)
         regions["most_visible"] = Region(1, 8)
+        if self.is_ragged:
+            self._launch.values["sequences"] = self._pd.sequences
+            regions["sequences"] = Region(1, (self._pd.sequences + 1) * len(Entry._fields) * 8)
         self._launch.values |= lay_out(self._launch, regions, areas=1) | {"counters": counters}
         # It reads only sizes and lengths, so all data types share it.
         tensors = [TensorType(name, DataType.f32, True) for name in ("query", "key", "value")]
-        tensors += [each for each in self.options.tensors if each.name == "key_lengths"]
-        self._launch.stages.append(Stage(prepare, (Options(tuple(tensors), DataType.f32),), {}))
+        tensors += [each for each in self.options.tensors if each.name in _OF_SEQUENCES]
+        options = Options(tuple(tensors), DataType.f32, is_ragged=self.is_ragged)
+        self._launch.stages.append(Stage(prepare, (options,), {}))
 
-    def add(self, kernel: Kernel, *options: Any, **values: int) -> None:
+    def add(self, kernel: Kernel, options: Options, *others: Any, **values: int) -> None:
         """A stage whose workers find their tasks themselves."""
-        uses_tiles = MULTIPLIERS[options[0].multiplier].uses_tile_registers
+        if self.is_ragged:  # it reads what the first stage has noted instead
+            options = _without(options, *_OF_SEQUENCES)
+        uses_tiles = MULTIPLIERS[options.multiplier].uses_tile_registers
         tier = self._pd.engine.isa if uses_tiles else None
-        stage = Stage(kernel, options, values, self.workers, self.workers, self._work, tier)
+        stage = Stage(
+            kernel, (options, *others), values, self.workers, self.workers, self._work, tier
+        )
         self._launch.stages.append(stage)
 
 
@@ -150,19 +164,30 @@ class SimdAttentionForward(Simd[AttentionForwardPrimitiveDesc]):
     def plan(self) -> None:
         pd = self.pd
         stages = _Stages(pd, self.launch)
-        if pd.queries > 2 and pd.queries * stages.group > _MOST_DECODE_ROWS:
-            transposes = stages.reserve_transposes(pd.value_size, _TRANSPOSED_VALUE_BYTES)
-            stages.begin(prefill.TILES, counters=stages.workers, **transposes)
-            stages.add(prefill.attend, stages.options)
-            return
-        rows = minimum(pd.queries * stages.group, BLOCK)
+        all_rows = pd.queries * stages.group
+        # Each ragged sequence takes the walk that it would take alone.
+        decodes = stages.is_ragged or all_rows <= most_decode_rows(stages.group, maximum)
+        prefills = stages.is_ragged or not decodes
+        rows = minimum(all_rows, BLOCK)
+        regions = {}
+        if prefills:
+            regions |= stages.reserve_transposes(pd.value_size, _TRANSPOSED_VALUE_BYTES)
+        if decodes:
+            regions["piece_sums"] = Region(
+                decode.MOST_PIECES, rows * stages.row_bytes(pd.value_size)
+            )
+            regions["piece_maxima"] = Region(decode.MOST_PIECES, rows * stages.itemsize)
+            regions["piece_totals"] = regions["piece_maxima"]
         stages.begin(
-            decode.TILES,
-            counters=stages.workers + decode.MOST_PIECES // 2,
-            piece_sums=Region(decode.MOST_PIECES, rows * stages.row_bytes(pd.value_size)),
-            piece_maxima=Region(decode.MOST_PIECES, rows * stages.itemsize),
-            piece_totals=Region(decode.MOST_PIECES, rows * stages.itemsize),
+            max(prefill.TILES, decode.TILES), decode.count_counters(stages.workers), **regions
         )
+        if prefills:
+            stages.add(prefill.attend, stages.options)
+        if decodes:
+            stages.add(decode.attend, self._decode_options(stages, rows))
+
+    def _decode_options(self, stages: _Stages, rows: int) -> Options:
+        pd = self.pd
         multiplier = MULTIPLIERS[stages.options.multiplier]
         are_whole = pd.head_size % stages.lanes == pd.value_size % stages.lanes == 0
         if multiplier.uses_tile_registers:
@@ -170,8 +195,7 @@ class SimdAttentionForward(Simd[AttentionForwardPrimitiveDesc]):
         else:  # pairs pay only if the keys can be read in place
             pays = are_whole and pd.head_size % (2 * stages.lanes) == 0
         name = multiplier.name if pays else MULTIPLY_ADD.name
-        options = stages.options._replace(has_whole_vectors=are_whole, multiplier=name)
-        stages.add(decode.attend, options)
+        return stages.options._replace(has_whole_vectors=are_whole, multiplier=name)
 
 
 @register
@@ -188,7 +212,8 @@ class SimdAttentionBackward(Simd[AttentionBackwardPrimitiveDesc]):
         if key_sequences != value_sequences:
             raise Unimplemented("key and value are broadcast along different dims")
         stages = _Stages(pd, self.launch)
-        slots = minimum(math.prod(key_sequences) * pd.kv_heads, stages.workers)
+        sequences = pd.sequences if stages.is_ragged else math.prod(key_sequences)
+        slots = minimum(sequences * pd.kv_heads, stages.workers)
         keys = pd.keys
         regions = {
             "key_sums": Region(slots, keys * stages.row_bytes(pd.head_size)),
@@ -211,9 +236,11 @@ class SimdAttentionBackward(Simd[AttentionBackwardPrimitiveDesc]):
                 mask_counter=mask_counter,
             )
         if op.diff_sinks:
+            # Ragged or not, it just adds up all the queries.
+            plain = options._replace(multiplier=MULTIPLY_ADD.name, is_ragged=False)
             stages.add(
                 bias_gradients.differentiate_sinks,
-                _without(options, "mask", "diff_mask")._replace(multiplier=MULTIPLY_ADD.name),
+                _without(plain, "mask", "diff_mask"),
                 sinks_counter=sinks_counter,
             )
 

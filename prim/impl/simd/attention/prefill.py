@@ -12,11 +12,12 @@ from prim.codegen.vector.control import Var, loop
 from prim.codegen.vector.lanes import pairwise
 from prim.codegen.vector.maths import exp_nonpositive
 from prim.codegen.vector.value import Value, minimum, muladd, where
-from prim.impl.simd.attention.call import BLOCK, HEADS, Call, Options
+from prim.impl.simd.attention.call import BLOCK, HEADS, Call, Options, Sequence
 from prim.impl.simd.attention.factors import KeyFactors
 from prim.impl.simd.attention.queries import Keys, Place, Queries
 from prim.impl.simd.attention.running import RunningSoftmax
 from prim.impl.simd.attention.scores import KEYS_AT_ONCE, QueriesAcross
+from prim.impl.simd.attention.sequences import QueryBlocks, query_blocks
 
 TILES = 9
 
@@ -24,26 +25,24 @@ TILES = 9
 @Kernel
 def attend(frame: Frame, options: Options) -> None:
     call = Call(frame, options, TILES)
-    tasks = call.sequences.volume() * call.kv_heads * call.query_blocks
+    blocks = QueryBlocks(call, "prefill")
     with call.multiplier.session():
-        for task in share_tasks(tasks, frame.worker, call.workers, call.counter):
-            next_task = minimum(task + 1, tasks - 1)
-            _attend_block(call, _place_of(call, task), _place_of(call, next_task))
+        for task in share_tasks(blocks.count, frame.worker, call.workers, call.counter):
+            following = blocks.find(minimum(task + 1, blocks.count - 1))
+            _attend_block(call, _place_of(call, *blocks.find(task)), _place_of(call, *following))
 
 
-def _place_of(call: Call, task: Value) -> Place:
+def _place_of(call: Call, sequence: Sequence, number: Value) -> Place:
     """Neighbouring tasks share their keys; or their part of the mask, if the heads share that."""
-    per_sequence = call.kv_heads * call.query_blocks
-    number = task % per_sequence
-    kv_head = number // call.query_blocks
-    block = number % call.query_blocks
+    blocks = query_blocks(call, sequence)
+    kv_head = number // blocks
+    block = number % blocks
     if mask := call.tensors.get("mask"):
         heads_take_turns = (mask.stride(HEADS) == 0) & (mask.stride(ROWS) != 0)
         kv_head = where(heads_take_turns, number % call.kv_heads, kv_head)
         block = where(heads_take_turns, number // call.kv_heads, block)
     # Late causal queries see the most, so they go first, and the threads end together.
-    block = call.query_blocks - 1 - block
-    return Place(call.sequence(task // per_sequence), kv_head * call.group, call.group, block)
+    return Place(sequence, kv_head * call.group, call.group, blocks - 1 - block)
 
 
 def _attend_block(call: Call, place: Place, next_place: Place) -> None:

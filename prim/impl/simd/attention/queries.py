@@ -7,13 +7,13 @@ from prim.codegen.compiler.native import WORD
 from prim.codegen.tiles.copies import RowFinder
 from prim.codegen.tiles.matrix import Matrix, pieces, rounded_up
 from prim.codegen.tiles.prefetch import PrefetchQueue
-from prim.codegen.tiles.tensor import COLUMNS, Index
+from prim.codegen.tiles.tensor import COLUMNS
 from prim.codegen.vector.control import Var, loop, when
 from prim.codegen.vector.emitter import I64
 from prim.codegen.vector.pointer import Pointer
 from prim.codegen.vector.value import Value, ValueLike, count_zeros, maximum, minimum, where
 from prim.desc.data_type import DataType
-from prim.impl.simd.attention.call import BLOCK, HEADS, Call
+from prim.impl.simd.attention.call import BLOCK, HEADS, Call, Sequence
 from prim.impl.simd.attention.mask import MaskSummaries, within
 
 
@@ -34,7 +34,7 @@ class Keys(NamedTuple):
 class Place(NamedTuple):
     """Where a block of queries is, among the rows of `group` heads that share a key head."""
 
-    sequence: Index
+    sequence: Sequence
     first_head: Value
     group: Value
     block: Value
@@ -42,14 +42,14 @@ class Place(NamedTuple):
     def prefetch_rows(self, call: Call, prefetches: PrefetchQueue, *names: str) -> None:
         """Of tensors with a row for each query. Those of several heads lie too scattered."""
         first = self.block * BLOCK
-        rows = where(self.group == 1, minimum(call.queries - first, BLOCK), 0)
+        rows = where(self.group == 1, minimum(self.sequence.queries - first, BLOCK), 0)
         for name in names:
             matrix = call.matrix(name, self.sequence, self.first_head)
             prefetches.add(matrix.starting_at(first), rows, call.tensors[name].extent(COLUMNS))
 
     def prefetch_first_keys(self, call: Call, prefetches: PrefetchQueue) -> None:
         keys = call.matrix("key", self.sequence, self.first_head // call.group)
-        prefetches.add(keys, minimum(call.keys, BLOCK), call.head_size)
+        prefetches.add(keys, minimum(self.sequence.length, BLOCK), call.head_size)
 
 
 class Queries:
@@ -65,14 +65,14 @@ class Queries:
         self.sequence = sequence
         self.kv_head = first_head // call.group
         self._first_row = block * BLOCK
-        self.count = minimum(call.queries * group - self._first_row, BLOCK)
+        self.count = minimum(sequence.queries * group - self._first_row, BLOCK)
         self.padded = rounded_up(self.count, call.vector.lanes)
         self.query = Pointer.stack(WORD, BLOCK)
         self.head = Pointer.stack(WORD, BLOCK)
         self.first_key = call.new_table(DataType.s32)
         self.end_key = call.new_table(DataType.s32)
-        length = call.length(sequence)
-        offset = call.query_offset(length)
+        length = sequence.length
+        offset = call.query_offset(sequence)
         query = Var(self._first_row // group)
         head = Var(self._first_row % group)
         for row in loop(0, self.padded):
