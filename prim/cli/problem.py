@@ -10,7 +10,8 @@ from prim.desc.data_type import DataType, data_type_of
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.primitive_desc import Problem
-from prim.desc.problems.base import Option, Request, commands
+from prim.testing.problems import COMMANDS
+from prim.testing.problems.base import Option, Request
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -25,19 +26,19 @@ def _flag(name: str) -> str:
 
 def _options() -> dict[str, Option]:
     """The options of all ops, by name. Ops that share a name must mean the same by it."""
-    return {option.name: option for op in commands().values() for option in op.command_options}
+    return {option.name: option for op in COMMANDS.values() for option in op.command_options}
 
 
 def _commands_with(name: str) -> list[str]:
     return sorted(
         command
-        for command, problems in commands().items()
+        for command, problems in COMMANDS.items()
         if any(option.name == name for option in problems.command_options)
     )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    ops = sorted(commands())
+    ops = sorted(COMMANDS)
     parser.add_argument("op", type=str.lower, choices=ops, metavar="op", help=", ".join(ops))
     parser.add_argument("shape", type=_shape, help="such as 128x1000")
     parser.add_argument("--type", "--dtype", help="the data type (default: f32; s8 to dequantize)")
@@ -69,7 +70,7 @@ def _given_options(arguments: argparse.Namespace, src: MemoryDesc) -> dict[str, 
 
 
 def describe(arguments: argparse.Namespace) -> Problem:
-    problems = commands()[arguments.op]
+    problems = COMMANDS[arguments.op]
     data_type = arguments.type or problems.command_types.get(arguments.op, DataType.f32)
     src = MemoryDesc(arguments.shape, data_type_of(data_type, "--type"), arguments.layout)
     options = _given_options(arguments, src)

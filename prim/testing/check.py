@@ -14,15 +14,14 @@ from prim.desc.layout.strides import Dims, with_extent
 from prim.desc.op_desc import OpDesc
 from prim.desc.pd_state import flatten
 from prim.desc.primitive_desc import Problem
-from prim.desc.problems.base import problems_of
-from prim.desc.problems.draws import Unavailable
 from prim.engine import registry
 from prim.engine.dispatch import Dispatch, Verdict
 from prim.engine.engine import Engine
 from prim.engine.implementation import Implementation
 from prim.functions.rowwise import RowwiseFunction
 from prim.testing.data import input_values
-from prim.testing.problems import SHAPES, generate, has_problems
+from prim.testing.problems import SHAPES, generate, has_problems, problems_of
+from prim.testing.problems.draws import Unavailable
 from prim.testing.scratch import POISONS
 from prim.testing.trial import Alias, Allocate, Trial, Values, possible_aliases, with_guard_bytes
 

@@ -10,11 +10,11 @@ from prim.desc.data_type import DataType
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc
 from prim.desc.pd_state import flatten
-from prim.desc.problems.base import problems_of
 from prim.desc.rounding import cast
 from prim.engine.engine import Engine
 from prim.engine.memory import Memory
 from prim.engine.primitive import Primitive
+from prim.testing.problems import problems_of
 
 
 def map_arguments(

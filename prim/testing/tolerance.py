@@ -6,7 +6,7 @@ import numpy as np
 
 from prim.desc.data_type import DataType
 from prim.desc.pd_state import flatten
-from prim.desc.problems.base import problems_of
+from prim.testing.problems import problems_of
 
 
 class _Precision(NamedTuple):

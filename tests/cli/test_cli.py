@@ -8,7 +8,7 @@ from helpers import run, thorough
 
 import prim
 from prim.cli import bench, main
-from prim.desc.problems.base import commands
+from prim.testing.problems import COMMANDS
 
 
 def test_info(capsys):
@@ -28,7 +28,7 @@ def test_explain(capsys):
 def test_each_function_names_an_op():
     functions = {name for name in prim.__all__ if inspect.isfunction(getattr(prim, name))}
     others = {"cache_info", "clear_caches", "implementations", "register", "unregister", "using"}
-    assert functions - commands().keys() <= others | {"rowwise"}
+    assert functions - COMMANDS.keys() <= others | {"rowwise"}
 
 
 OPTION_VALUES = {
@@ -46,7 +46,7 @@ OPTION_VALUES = {
 }
 
 
-@pytest.mark.parametrize("op", commands())
+@pytest.mark.parametrize("op", COMMANDS)
 def test_each_option_changes_the_problem(op, capsys):
     shape = "4x3x5" if op.startswith("attention") else "4x5"
 
@@ -57,7 +57,7 @@ def test_each_option_changes_the_problem(op, capsys):
         return data["problem"]
 
     plain = explained()
-    for option in commands()[op].command_options:
+    for option in COMMANDS[op].command_options:
         value = [] if option.kind is bool else [OPTION_VALUES.get(option.name, "0.25")]
         changed = explained(f"--{option.name.replace('_', '-')}", *value)
         assert changed != plain or value == [op]
@@ -82,7 +82,7 @@ SAME_AS_ANOTHER = "scaled_sum", "convert", "cross_entropy_with_grad", "divergenc
 
 
 @pytest.mark.parametrize(
-    "op", [op if op in QUICK else thorough(op) for op in commands() if op not in SAME_AS_ANOTHER]
+    "op", [op if op in QUICK else thorough(op) for op in COMMANDS if op not in SAME_AS_ANOTHER]
 )
 def test_bench(op, capsys):
     options = "--type", "bf16", "--layout", "ba", "--seconds", "0.001", "--json"

@@ -16,8 +16,8 @@ from prim.desc.ops.rowwise.descriptor import Rowwise, descriptor_class
 from prim.desc.ops.rowwise.program import CASTS, Program
 from prim.desc.pd_state import flatten
 from prim.desc.primitive_desc import Problem
-from prim.desc.problems.base import Problems, Request, Tolerance
-from prim.desc.problems.draws import Draws, Unavailable
+from prim.testing.problems.base import Problems, Request, Tolerance
+from prim.testing.problems.draws import Draws, Unavailable
 
 
 def rms_norm(x: Any, weight: Any, *, eps: float = 1e-6) -> Any:
@@ -75,7 +75,8 @@ def _uncertain_place(program: Program) -> float:
     return largest
 
 
-class _Problems(Problems, op=Rowwise):
+class RowwiseProblems(Problems):
+    op = Rowwise
     commands = ("rms_norm", "layer_norm")
 
     def draw(self, op: Any, draws: Draws) -> Problem:

@@ -11,12 +11,13 @@ from prim.desc.layout.strides import with_extent
 from prim.desc.ops.logsumexp import LogSumExp
 from prim.desc.ops.softmax import FORWARD_TYPES
 from prim.desc.primitive_desc import Problem
-from prim.desc.problems.base import AXIS, MASK, TEMPERATURE, Problems, Request, Tolerance
-from prim.desc.problems.draws import Draws
-from prim.desc.problems.softmax import draw_mask
+from prim.testing.problems.base import AXIS, MASK, TEMPERATURE, Problems, Request, Tolerance
+from prim.testing.problems.draws import Draws
+from prim.testing.problems.softmax import draw_mask
 
 
-class _Problems(Problems, op=LogSumExp):
+class LogSumExpProblems(Problems):
+    op = LogSumExp
     commands = ("logsumexp",)
     command_options = (AXIS, TEMPERATURE, MASK)
 

@@ -1,11 +1,6 @@
-"""How an op tells the test kit and the `prim` command about its problems.
+"""How an op tells the test kit and the `prim` command about its problems."""
 
-Each op has a subclass of `Problems` in this folder. Its module is imported without being listed.
-"""
-
-import functools
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import attrs
@@ -18,10 +13,9 @@ from prim.desc.data_type import DataType
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.layout.strides import Dims
-from prim.desc.locks import import_late
 from prim.desc.op_desc import OpDesc
 from prim.desc.primitive_desc import Problem
-from prim.desc.problems.draws import Draws
+from prim.testing.problems.draws import Draws
 
 SPECIAL_VALUES = (-np.inf, -np.inf, np.inf, np.nan, 0.0, 100.0)
 MASKED = -1e30
@@ -78,18 +72,15 @@ class Tolerance(NamedTuple):
 
 
 class Problems:
-    """A subclass that names an `op` is found by `problems_of`. The defaults serve a plugin's op."""
+    """Each built-in op has a subclass. The defaults serve a plugin's op."""
 
+    op: ClassVar[type]
     commands: ClassVar[tuple[str, ...]] = ()
     """The op's names on the command line, those of its functions among them."""
     command_options: ClassVar[tuple[Option, ...]] = (AXIS,)
     """Name each after its field of the descriptor, so that `**request.options` passes them on."""
     command_types: ClassVar[Mapping[str, DataType]] = {}
     """The default of --type for each command whose input is not f32."""
-
-    def __init_subclass__(cls, op: type | None = None) -> None:
-        if op is not None:
-            _by_op[op] = cls()
 
     def draw(self, op: Any, draws: Draws) -> Problem:
         """A problem of the class `op`, with the types, layouts and options that `draws` picks."""
@@ -133,26 +124,6 @@ class Problems:
     def unspecified(self, name: str, expected: np.ndarray) -> np.ndarray | bool:
         """Where an output may hold anything."""
         return False
-
-
-_by_op: dict[type, Problems] = {}
-
-
-@functools.cache
-def _import_all() -> None:
-    for path in sorted(Path(__file__).parent.glob("[a-z]*.py")):
-        import_late(f"{__package__}.{path.stem}")
-
-
-def problems_of(op: type) -> Problems:
-    _import_all()
-    return next((_by_op[base] for base in op.__mro__ if base in _by_op), Problems())
-
-
-def commands() -> dict[str, Problems]:
-    """Each op's names on the command line."""
-    _import_all()
-    return {command: problems for problems in _by_op.values() for command in problems.commands}
 
 
 def with_unrounded_dst(desc: Any, default: MemoryDesc) -> OpDesc[Any]:

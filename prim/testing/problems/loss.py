@@ -13,7 +13,7 @@ from prim.desc.layout.strides import without_axis
 from prim.desc.ops.labels import INDEX_TYPES
 from prim.desc.ops.loss import SoftmaxLossBackward, SoftmaxLossForward, soft_capped
 from prim.desc.primitive_desc import Problem
-from prim.desc.problems.base import (
+from prim.testing.problems.base import (
     AXIS,
     REDUCTION,
     TEMPERATURE,
@@ -23,7 +23,7 @@ from prim.desc.problems.base import (
     Tolerance,
     random_log_probabilities,
 )
-from prim.desc.problems.draws import Draws, Unavailable
+from prim.testing.problems.draws import Draws, Unavailable
 
 _OPTIONS = (
     AXIS,
@@ -99,7 +99,8 @@ def _random_indices(pd: Any, rng: Generator) -> np.ndarray:
     return np.where(rng.random(op.labels.dims) < ignored_share, op.ignore_index, labels)
 
 
-class _ForwardProblems(_LossProblems, op=SoftmaxLossForward):
+class SoftmaxLossForwardProblems(_LossProblems):
+    op = SoftmaxLossForward
     commands = ("cross_entropy", "cross_entropy_with_grad", "loss")
 
     def draw(self, op: Any, draws: Draws) -> Problem:
@@ -125,7 +126,8 @@ class _ForwardProblems(_LossProblems, op=SoftmaxLossForward):
         return np.stack([is_ignored | np.isnan(expected[..., 1]), is_ignored], -1)
 
 
-class _BackwardProblems(_LossProblems, op=SoftmaxLossBackward):
+class SoftmaxLossBackwardProblems(_LossProblems):
+    op = SoftmaxLossBackward
     commands = ("loss_backward",)
 
     def draw(self, op: Any, draws: Draws) -> Problem:

@@ -9,9 +9,9 @@ from numpy.random import Generator
 from prim.desc.data_type import FLOATS, DataType
 from prim.desc.ops.sampling import FILTER_OPTIONS, FilterLogits, Sample
 from prim.desc.primitive_desc import Problem
-from prim.desc.problems.base import MASK, TEMPERATURE, Option, Problems, Request, Tolerance
-from prim.desc.problems.draws import Draws, Unavailable
-from prim.desc.problems.softmax import draw_mask
+from prim.testing.problems.base import MASK, TEMPERATURE, Option, Problems, Request, Tolerance
+from prim.testing.problems.draws import Draws, Unavailable
+from prim.testing.problems.softmax import draw_mask
 
 _TYPICAL_VALUES = {
     "temperature": (0.7, 2.0),
@@ -57,7 +57,8 @@ class _FilteringProblems(Problems):
         return rng.choice(_TYPICAL_VALUES[name], md.dims) if name in _TYPICAL_VALUES else None
 
 
-class _FilterProblems(_FilteringProblems, op=FilterLogits):
+class FilterLogitsProblems(_FilteringProblems):
+    op = FilterLogits
     commands = ("filter_logits",)
 
     def draw(self, op: Any, draws: Draws) -> Problem:
@@ -68,7 +69,8 @@ class _FilterProblems(_FilteringProblems, op=FilterLogits):
         return FilterLogits(request.src, request.dst(), **self.options_for(request))
 
 
-class _SampleProblems(_FilteringProblems, op=Sample):
+class SampleProblems(_FilteringProblems):
+    op = Sample
     commands = ("sample",)
 
     def draw(self, op: Any, draws: Draws) -> Problem:

@@ -14,8 +14,8 @@ from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.layout.strides import Dims
 from prim.desc.ops.attention.descriptors import Attention, AttentionBackward, AttentionForward
 from prim.desc.primitive_desc import Problem
-from prim.desc.problems.base import CAUSAL, MASK, Option, Problems, Request, Tolerance
-from prim.desc.problems.draws import Draws
+from prim.testing.problems.base import CAUSAL, MASK, Option, Problems, Request, Tolerance
+from prim.testing.problems.draws import Draws
 
 _MOST_SCORES_FOR_SEVERAL_HEADS = 20_000
 
@@ -115,7 +115,8 @@ class _AttentionProblems(Problems):
         return Tolerance(cancelling=terms * (600 if is_rounded else 1))
 
 
-class _ForwardProblems(_AttentionProblems, op=AttentionForward):
+class AttentionForwardProblems(_AttentionProblems):
+    op = AttentionForward
     commands = ("attention",)
 
     def draw(self, op: Any, draws: Draws) -> Problem:
@@ -132,7 +133,8 @@ class _ForwardProblems(_AttentionProblems, op=AttentionForward):
         return (math.nan,) if name == "query" else ()
 
 
-class _BackwardProblems(_AttentionProblems, op=AttentionBackward):
+class AttentionBackwardProblems(_AttentionProblems):
+    op = AttentionBackward
     commands = ("attention_backward",)
 
     def draw(self, op: Any, draws: Draws) -> Problem:

@@ -13,14 +13,15 @@ from prim.desc.op_desc import OpDesc
 from prim.desc.ops.reorder import Reorder
 from prim.desc.ops.sum import Sum
 from prim.desc.primitive_desc import PrimitiveDesc, Problem
-from prim.desc.problems.base import Option, Problems, Request, Tolerance, with_unrounded_dst
-from prim.desc.problems.draws import Draws
+from prim.testing.problems.base import Option, Problems, Request, Tolerance, with_unrounded_dst
+from prim.testing.problems.draws import Draws
 
 _MAX_SOURCES = 4096
 _DST_TYPES = {"quantize": DataType.s8, "dequantize": DataType.f32}
 
 
-class _SumProblems(Problems, op=Sum):
+class SumProblems(Problems):
+    op = Sum
     commands = ("scaled_sum", "sum")
     command_options = (Option("sources", int, "how many (default: 2)"),)
 
@@ -40,7 +41,8 @@ class _SumProblems(Problems, op=Sum):
         return with_unrounded_dst(desc, desc.src[0])
 
 
-class _ReorderProblems(Problems, op=Reorder):
+class ReorderProblems(Problems):
+    op = Reorder
     commands = ("convert", "quantize", "dequantize", "reorder")
     command_options = ()
     command_types: ClassVar = {"dequantize": DataType.s8}

@@ -13,7 +13,7 @@ from prim.desc.op_desc import OpDesc
 from prim.desc.ops.softmax import ALGORITHMS, FORWARD_TYPES, SoftmaxBackward, SoftmaxForward
 from prim.desc.pd_state import flatten
 from prim.desc.primitive_desc import Problem
-from prim.desc.problems.base import (
+from prim.testing.problems.base import (
     AXIS,
     CAUSAL,
     MASK,
@@ -25,7 +25,7 @@ from prim.desc.problems.base import (
     random_log_probabilities,
     with_unrounded_dst,
 )
-from prim.desc.problems.draws import Draws
+from prim.testing.problems.draws import Draws
 
 
 def draw_mask(draws: Draws) -> MemoryDesc | None:
@@ -47,7 +47,8 @@ def _draw_post_op(draws: Draws, number: int) -> PostOp:
     return Binary(algorithm, draws.broadcast(f"operand {number}", FLOATS))
 
 
-class _ForwardProblems(Problems, op=SoftmaxForward):
+class SoftmaxForwardProblems(Problems):
+    op = SoftmaxForward
     commands = ALGORITHMS
     command_options = (
         AXIS,
@@ -102,7 +103,8 @@ class _ForwardProblems(Problems, op=SoftmaxForward):
         return tolerance
 
 
-class _BackwardProblems(Problems, op=SoftmaxBackward):
+class SoftmaxBackwardProblems(Problems):
+    op = SoftmaxBackward
     commands = ("softmax_backward", "log_softmax_backward")
     command_options = (AXIS, TEMPERATURE, MASK, CAUSAL)
 

@@ -7,7 +7,7 @@ from prim.desc.data_type import FLOATS, DataType
 from prim.desc.ops.divergence import ALGORITHMS, Divergence
 from prim.desc.ops.entropy import Entropy
 from prim.desc.primitive_desc import Problem
-from prim.desc.problems.base import (
+from prim.testing.problems.base import (
     AXIS,
     REDUCTION,
     SPECIAL_VALUES,
@@ -16,10 +16,11 @@ from prim.desc.problems.base import (
     Problems,
     Request,
 )
-from prim.desc.problems.draws import Draws
+from prim.testing.problems.draws import Draws
 
 
-class _EntropyProblems(Problems, op=Entropy):
+class EntropyProblems(Problems):
+    op = Entropy
     commands = ("entropy",)
     command_options = (AXIS, TEMPERATURE)
 
@@ -37,7 +38,8 @@ class _EntropyProblems(Problems, op=Entropy):
         return Entropy(request.src, diff_src=request.dst(), axis=request.axis, **request.options)
 
 
-class _DivergenceProblems(Problems, op=Divergence):
+class DivergenceProblems(Problems):
+    op = Divergence
     commands = ("divergence", "divergence_with_grad", *ALGORITHMS)
     command_options = (
         AXIS,

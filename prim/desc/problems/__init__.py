@@ -1,1 +1,0 @@
-"""Each op's problems for the test kit and the `prim` command."""
