@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,16 @@ import numpy as np
 from prim.codegen.programs import vector_functions
 from prim.codegen.vector import maths
 from prim.codegen.vector.convert import narrow, round_even, widen
-from prim.codegen.vector.value import Value, is_nan, maximum_or_nan, minimum_or_nan, sqrt, where
+from prim.codegen.vector.emitter import I1
+from prim.codegen.vector.value import (
+    Value,
+    is_nan,
+    maximum_or_nan,
+    minimum_or_nan,
+    muladd,
+    sqrt,
+    where,
+)
 from prim.desc.data_type import DataType
 from prim.desc.ops.rowwise.program import CASTS
 from prim.desc.ops.rowwise.tracing import Symbol
@@ -27,11 +36,26 @@ class Operation(NamedTuple):
     emit: Callable[..., Value]
     """On vectors. A reduction emits its term, and the kernel combines those."""
     gradients: tuple[Rule | None, ...] = ()
-    """For each argument. None flows to one that has no rule."""
+    """A rule for each argument. An argument without one gets no gradient."""
     cost: int = 1
-    """About the cycles that a vector takes."""
+    """Roughly the cycles that it takes for one vector."""
     conditions: int = 0
-    """So many leading arguments are taken as booleans, and the others as numbers."""
+    """How many of the first arguments are booleans. The others are numbers."""
+
+    def emit_on(self, arguments: Sequence[Any], one: Value) -> Value:
+        """`emit`, after converting booleans to numbers or back. `one` is 1 in the numbers' type."""
+        conditions = map(_as_condition, arguments[: self.conditions])
+        numbers = [as_number(each, one) for each in arguments[self.conditions :]]
+        return self.emit(*conditions, *numbers)
+
+
+def as_number(value: Any, one: Value) -> Any:
+    is_bool = isinstance(value, Value) and value.element == I1
+    return where(value, one, 0.0) if is_bool else value
+
+
+def _as_condition(value: Value) -> Value:
+    return value if value.element == I1 else value != 0.0
 
 
 def _same(x: Any, *_: Any) -> Any:
@@ -58,21 +82,29 @@ def _xlogy(x: Any, y: Any) -> Any:
     return x * np.where((x == 0) & ((y <= 0) | (y == math.inf)), 0.0, np.log(y))
 
 
-def _of_base(g: Any, y: Any, base: Any, exponent: Any) -> Any:
+def _base_gradient(g: Any, y: Any, base: Any, exponent: Any) -> Any:
     return np.where(exponent == 0, 0.0, g * (exponent * base ** (exponent - 1)))
 
 
-def _of_exponent(g: Any, y: Any, base: Any, exponent: Any) -> Any:
+def _exponent_gradient(g: Any, y: Any, base: Any, exponent: Any) -> Any:
     return g * np.where((base == 0) & (exponent >= 0), 0.0, y * np.log(base))
 
 
-def _unless(loses: Any, ties: Any, g: Any) -> Any:
+def _winner_gradient(loses: Any, ties: Any, g: Any) -> Any:
     return np.where(loses, 0.0, np.where(ties, 0.5 * g, g))
 
 
-def _of_extreme(g: Any, y: Any, x: Any) -> Any:
-    """The elements that tie share it."""
+def _extremum_gradient(g: Any, y: Any, x: Any) -> Any:
+    """The elements that tie for the maximum or minimum share its gradient equally."""
     return (x == y) * (g / (x == y).sum())
+
+
+_erfc = np.vectorize(math.erfc, [float])
+
+
+def _gelu_tanh(x: Any) -> Any:
+    logit = vector_functions.GELU_SLOPE * (x + vector_functions.GELU_CUBIC * x**3)
+    return x * (1 / (1 + np.exp(-logit)))
 
 
 OPERATIONS: dict[str, Operation] = {
@@ -87,9 +119,11 @@ OPERATIONS: dict[str, Operation] = {
         (lambda g, y, a, b: g / b, lambda g, y, a, b: -(g / b * y)),
         cost=4,
     ),
-    "power": Operation(operator.pow, vector_functions.power, (_of_base, _of_exponent), cost=8),
+    "power": Operation(
+        operator.pow, vector_functions.power, (_base_gradient, _exponent_gradient), cost=8
+    ),
     "array_power": Operation(
-        np.power, vector_functions.array_power, (_of_base, _of_exponent), cost=8
+        np.power, vector_functions.array_power, (_base_gradient, _exponent_gradient), cost=8
     ),
     "negative": Operation(np.negative, operator.neg, (lambda g, y, x: -g,)),
     "positive": Operation(_same, _same, (_same,)),
@@ -136,16 +170,16 @@ OPERATIONS: dict[str, Operation] = {
         np.maximum,
         maximum_or_nan,
         (
-            lambda g, y, a, b: _unless(a < b, a == b, g),
-            lambda g, y, a, b: _unless(b < a, a == b, g),
+            lambda g, y, a, b: _winner_gradient(a < b, a == b, g),
+            lambda g, y, a, b: _winner_gradient(b < a, a == b, g),
         ),
     ),
     "minimum": Operation(
         np.minimum,
         minimum_or_nan,
         (
-            lambda g, y, a, b: _unless(a > b, a == b, g),
-            lambda g, y, a, b: _unless(b > a, a == b, g),
+            lambda g, y, a, b: _winner_gradient(a > b, a == b, g),
+            lambda g, y, a, b: _winner_gradient(b > a, a == b, g),
         ),
     ),
     # Unlike in a maximum, a value that ties with its bound gets the whole gradient.
@@ -204,6 +238,14 @@ OPERATIONS: dict[str, Operation] = {
     "invert": Operation(np.logical_not, operator.invert, conditions=1),
     "sum": Operation(np.sum, _same, (_same,)),
     "mean": Operation(np.mean, _same, (lambda g, y, x: g / np.ones_like(x).sum(),)),
-    "max": Operation(np.max, _same, (_of_extreme,)),
-    "min": Operation(np.min, _same, (_of_extreme,)),
+    "max": Operation(np.max, _same, (_extremum_gradient,)),
+    "min": Operation(np.min, _same, (_extremum_gradient,)),
+    # Only post-ops use the rest, so they need no gradients.
+    "muladd": Operation(lambda x, y, z: y * x + z, muladd),
+    "clamp": Operation(np.clip, vector_functions.clamp),
+    "expm1_nonpositive": Operation(np.expm1, maths.expm1_nonpositive),
+    "softplus": Operation(lambda x: np.logaddexp(0, x), vector_functions.softplus),
+    "mish": Operation(lambda x: x * np.tanh(np.logaddexp(0, x)), vector_functions.mish),
+    "gelu_erf": Operation(lambda x: x / 2 * _erfc(-x / math.sqrt(2)), vector_functions.gelu_erf),
+    "gelu_tanh": Operation(_gelu_tanh, vector_functions.gelu_tanh),
 }

@@ -1,4 +1,4 @@
-"""Functions on vectors that only row functions need, with NumPy's special values."""
+"""Functions on vectors that only row functions and post-ops need, with NumPy's special values."""
 
 import math
 
@@ -6,8 +6,20 @@ from prim.codegen.vector import maths
 from prim.codegen.vector.convert import round_even
 from prim.codegen.vector.emitter import F32, I32
 from prim.codegen.vector.erfc import erfc_nonnegative
-from prim.codegen.vector.value import Value, is_nan, maximum, minimum, sqrt, where, with_sign_of
+from prim.codegen.vector.value import (
+    Value,
+    ValueLike,
+    is_nan,
+    maximum,
+    minimum,
+    muladd,
+    sqrt,
+    where,
+    with_sign_of,
+)
 
+GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715
 _ERF_SERIES = [
     2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(13)
 ]
@@ -64,3 +76,29 @@ def erf(x: Value) -> Value:
 def expit(x: Value) -> Value:
     small = maths.exp_nonpositive(-abs(x), keeps_subnormals=True)
     return where(x < 0.0, small, 1.0) / (small + 1.0)
+
+
+def clamp(x: Value, low: ValueLike, high: ValueLike) -> Value:
+    """A quicker clip, for bounds that are not NaN."""
+    return minimum(high, maximum(low, x))
+
+
+def softplus(x: Value) -> Value:
+    return maximum(0.0, x) + maths.log1p_nonnegative(maths.exp_nonpositive(-abs(x)))
+
+
+def mish(x: Value) -> Value:
+    """With e = exp(x), tanh(log(1 + e)) is n / (n + 2) for n = e (e + 2)."""
+    e = maths.exp(minimum(30.0, x))
+    n = e * (e + 2.0)
+    return x * (n / (n + 2.0))
+
+
+def gelu_erf(x: Value) -> Value:
+    tail = erfc_nonnegative(abs(x) * math.sqrt(0.5)) * 0.5
+    return x * where(x < 0.0, tail, 1.0 - tail)
+
+
+def gelu_tanh(x: Value) -> Value:
+    logit = x * muladd(x * x, GELU_SLOPE * GELU_CUBIC, GELU_SLOPE)
+    return x * (1.0 / (1.0 + maths.exp(-logit)))

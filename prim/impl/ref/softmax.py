@@ -4,6 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from prim.codegen.programs.evaluation import Evaluation
+from prim.codegen.programs.post_ops import OPERANDS, program_of, step_of
+from prim.desc.attr import Eltwise, operands_of
 from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.ops.softmax import (
     SoftmaxBackward,
@@ -14,7 +17,6 @@ from prim.desc.ops.softmax import (
 from prim.engine.context import ExecContext
 from prim.engine.memory import storage_of
 from prim.engine.registry import register
-from prim.impl.ref import post_ops
 from prim.impl.ref.base import TYPES_AND_LAYOUTS, Reference, exp
 from prim.impl.ref.chunks import Chunk, RowGroup, row_groups
 from prim.impl.ref.logits import Logits, is_visible
@@ -56,7 +58,12 @@ class RefSoftmaxForward(Reference[SoftmaxForwardPrimitiveDesc]):
             y = y * storage_of(ctx["src_scale"]).read()
         operands = map(chunk.read, ctx.get("post_op_src", ()))
         for post_op in self.pd.attr.post_ops:
-            y = post_ops.apply(post_op, y, operands)
+            parameters: dict[str, Any] = {"x": y}
+            for name in OPERANDS[: len(operands_of(post_op))]:
+                parameters[name] = next(operands)
+            if isinstance(post_op, Eltwise):
+                parameters |= {"alpha": post_op.alpha, "beta": post_op.beta}
+            y = Evaluation(program_of(step_of(post_op)), parameters).values[-1]
         if "dst_scale" in ctx:
             y = y / storage_of(ctx["dst_scale"]).read()
         return y

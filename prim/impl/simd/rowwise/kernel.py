@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Sequence
 
-from prim.codegen.programs.operations import OPERATIONS
+from prim.codegen.programs.operations import OPERATIONS, as_number
 from prim.codegen.rows.base import Rows, Step, Term
 from prim.codegen.rows.kernel import row_kernel
 from prim.codegen.rows.reductions import ANY_BITS, ANY_NAN, MAX, MIN, SUM
 from prim.codegen.vector import maths
-from prim.codegen.vector.emitter import F64, I1
+from prim.codegen.vector.emitter import F64
 from prim.codegen.vector.value import Value, as_value, is_nan, where
 from prim.desc.ops.rowwise.program import REDUCTIONS, Extent
 from prim.impl.simd.rowwise.schedule import RowwiseOptions, Schedule, result_name, schedule
@@ -85,7 +85,7 @@ class _Evaluation:
         else:
             one = self._rows.full(1.0)
             arguments = [self._per_row(each) for each in node.arguments]
-        return _as_number(self._apply(place, arguments, one), one)
+        return as_number(self._apply(place, arguments, one), one)
 
     def _per_row(self, place: int) -> Value:
         value = self._known[place]
@@ -99,10 +99,10 @@ class _Evaluation:
             found = []
             for place, reductions in zip(places, kinds, strict=True):
                 (argument,) = self._nodes[place].arguments
-                found += [_as_number(self._element(argument, at), at.full(1.0))] * len(reductions)
+                found += [as_number(self._element(argument, at), at.full(1.0))] * len(reductions)
             for place in means:
                 (argument,) = self._nodes[place].arguments
-                x = _as_number(self._element(argument, at), at.full(1.0))
+                x = as_number(self._element(argument, at), at.full(1.0))
                 found += [x, (~x.bits).view(x.element)]
             if stores:
                 self._store(at)
@@ -124,7 +124,7 @@ class _Evaluation:
     def _store(self, at: Step) -> None:
         for name, place in self._plan.stored.items():
             write = at.add if name in self._plan.summed else at.store
-            write(name, _as_number(self._element(place, at), at.full(1.0)))
+            write(name, as_number(self._element(place, at), at.full(1.0)))
 
     def _element(self, place: int, at: Step) -> Value:
         """Any node's value at a step, with all that it needs."""
@@ -148,7 +148,7 @@ class _Evaluation:
         arguments = [self._element(each, at) for each in node.arguments]
         if place in self._plan.by_reciprocal:
             divisor = self._divisors[node.arguments[1]]
-            return _as_number(arguments[0], one) * at[divisor.reciprocal] * at[divisor.scale]
+            return as_number(arguments[0], one) * at[divisor.reciprocal] * at[divisor.scale]
         if node.op == "exp" and self._is_below_maximum(*node.arguments):
             return maths.exp_nonpositive(arguments[0], keeps_subnormals=True)
         return self._apply(place, arguments, one)
@@ -164,18 +164,8 @@ class _Evaluation:
 
     def _apply(self, place: int, arguments: list[Value], one: Value) -> Value:
         node = self._nodes[place]
-        operation = OPERATIONS[node.op]
-        conditions = [_as_condition(each) for each in arguments[: operation.conditions]]
-        numbers = [_as_number(each, one) for each in arguments[operation.conditions :]]
         if node.op in ("power", "array_power"):
             exponent = self._program.constant(node.arguments[1])
-            return operation.emit(numbers[0], numbers[1] if exponent is None else exponent)
-        return operation.emit(*conditions, *numbers)
-
-
-def _as_number(value: Value, one: Value) -> Value:
-    return where(value, one, 0.0) if value.element == I1 else value
-
-
-def _as_condition(value: Value) -> Value:
-    return value if value.element == I1 else value != 0.0
+            if exponent is not None:
+                return OPERATIONS[node.op].emit_on([arguments[0], exponent], one)
+        return OPERATIONS[node.op].emit_on(arguments, one)

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from prim.codegen.programs.post_ops import PostStep
 from prim.codegen.rows.base import Rows, Step, Term
 from prim.codegen.rows.kernel import row_kernel
 from prim.codegen.rows.layout import WIDE, Passes
@@ -19,7 +20,7 @@ from prim.impl.simd.softmax import post_ops
 class ForwardOptions(NamedTuple):
     is_log: bool
     masking: Masking
-    post_steps: tuple[post_ops.PostStep, ...]
+    post_steps: tuple[PostStep, ...]
 
 
 def _forward_passes(options: ForwardOptions) -> Passes:

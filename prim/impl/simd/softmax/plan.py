@@ -2,6 +2,7 @@
 
 from prim.codegen.planning.geometry import Operand, operand
 from prim.codegen.planning.tensors import Role
+from prim.codegen.programs.post_ops import OPERANDS, PostStep, step_of
 from prim.codegen.rows.plan import plan_rows
 from prim.codegen.rows.problem import RowProblem
 from prim.desc.attr import Eltwise, operands_of
@@ -25,9 +26,6 @@ from prim.impl.simd.base import (
 )
 from prim.impl.simd.shared.logits import Masking
 from prim.impl.simd.softmax import kernel
-from prim.impl.simd.softmax.post_ops import PostStep
-
-_CHEAP_EXPONENTS = (-0.5, 0.5, *range(-4, 5))
 
 
 @register
@@ -73,16 +71,13 @@ class SimdSoftmaxForward(Simd[SoftmaxForwardPrimitiveDesc]):
         steps = [PostStep("src_scale")] if "src" in attr.runtime_scales else []
         slot = slots.get("post_op_src", 0)
         for number, post_op in enumerate(attr.post_ops, len(steps)):
-            for role, md in zip(("operand", "condition"), operands_of(post_op), strict=False):
+            for role, md in zip(OPERANDS, operands_of(post_op), strict=False):
                 operands.append(operand(f"{role}{number}", md, slot, self.pd.dst_md.dims))
                 slot += 1
-            exponent = None
             if isinstance(post_op, Eltwise):
                 values[f"alpha{number}"] = post_op.alpha
                 values[f"beta{number}"] = post_op.beta
-                if post_op.algorithm == "pow" and post_op.beta in _CHEAP_EXPONENTS:
-                    exponent = post_op.beta
-            steps.append(PostStep(post_op.algorithm, exponent))
+            steps.append(step_of(post_op))
         if "dst" in attr.runtime_scales:
             steps.append(PostStep("dst_scale"))
         return tuple(steps)
