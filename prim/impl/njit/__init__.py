@@ -1,1 +1,1 @@
-"""The `numba` implementation: ordinary @njit loops, written with public names only."""
+"""The `numba` implementation: ordinary @njit loops, on the helpers that plugins have too."""

@@ -1,43 +1,35 @@
 """Runs the row functions over whole row-major tensors, on one thread or several.
 
-A tensor's rank chooses the walk. If it arrives as (outer, axis), each task is one contiguous row.
-If it arrives as (outer, axis, inner), each task is a bundle of rows. A value for each row, such as
-a label, arrives in the same way, with an axis of size 1.
+A tensor arrives as (outer, axis, inner). So does a value for each row, such as a label, with an
+axis of size 1.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numba
 import numpy as np
 from numba import prange
 from numba.extending import overload
 
-from prim.impl.njit import rows
-from prim.impl.njit.rows import Real, Row, inlined
-from prim.impl.njit.walk import BUNDLE_ROWS, bundles_span_inner
-from prim.interop.numba import (
+from prim.codegen.numba.bundles import bundle
+from prim.codegen.numba.scalars import (
     as_type_of,
-    bundle,
     enter_default_float_mode,
     in_any_row,
-    prange_threads,
     restore_float_mode,
     where,
 )
+from prim.codegen.numba.threads import prange_threads
+from prim.impl.njit import rows
+from prim.impl.njit.rows import Real
+from prim.impl.njit.walk import Row, Task, inlined, row_of, share_of, stack_of, walker
 
 Tensor = np.ndarray
 
-inlined(bundles_span_inner)  # lets @njit code call it too
-
-
-class Task(NamedTuple):
-    number: int
-    thread: int
-
 
 class Kernel:
-    """`body(task, *arguments)` for each of some tasks, such as rows.
+    """Calls `body(thread, threads, *arguments)` on each thread.
 
     The arguments are arrays and numbers, since `prange` takes no tuple within a tuple.
     Numba's disk cache is left out: processes that race on it may load the wrong variant.
@@ -47,138 +39,149 @@ class Kernel:
         compiled_body = inlined(body)
 
         @numba.njit(nogil=True, _nrt=False)
-        def run(first: int, last: int, thread: int, arguments: tuple[Any, ...]) -> None:
+        def run(thread: int, threads: int, arguments: tuple[Any, ...]) -> None:
             mode = enter_default_float_mode()  # each thread has a mode of its own
-            for number in range(first, last):
-                compiled_body(Task(number, thread), *arguments)
+            compiled_body(thread, threads, *arguments)
             restore_float_mode(mode)
 
         @numba.njit(nogil=True, parallel=True)
-        def share(count: int, threads: int, arguments: tuple[Any, ...]) -> None:
+        def run_in_parallel(threads: int, arguments: tuple[Any, ...]) -> None:
             for thread in prange(threads):
-                part = np.int64(thread)
-                run(count * part // threads, count * (part + 1) // threads, part, arguments)
+                run(np.int64(thread), threads, arguments)
 
         self._run = run
-        self._share = share
+        self._run_in_parallel = run_in_parallel
 
-    def __call__(self, count: int, threads: int, *arguments: Any) -> None:
+    def __call__(self, threads: int, *arguments: Any) -> None:
         if threads > 1:
             with prange_threads(threads) as granted:
                 if granted > 1:
-                    self._share(count, granted, arguments)
+                    self._run_in_parallel(granted, arguments)
                     return
-        self._run(0, count, 0, arguments)
+        self._run(0, 1, arguments)
 
 
-def row(tensor: Tensor, number: int) -> Row:
-    """The row of a task, or its bundle of rows."""
+class RowKernel:
+    """Calls `body(task, *arguments)` for the rows of the first argument, by either walk."""
+
+    def __init__(self, body: Callable[..., None]) -> None:
+        self.along = self._kernel(walker(inlined(body), in_bundles=False))
+        self.across = self._kernel(walker(body, in_bundles=True))
+
+    @staticmethod
+    def _kernel(walk: Any) -> Kernel:
+        @Kernel
+        def run(thread: int, threads: int, *arguments: Any) -> None:
+            walk(stack_of(arguments[0], arguments[0], 1), thread, threads, arguments)
+
+        return run
+
+
+def own_scratch(scratch: Tensor, thread: int) -> Row:
+    """A thread's row of (threads, axis), or its bundle of (threads, axis, lanes)."""
     raise NotImplementedError("only for @njit code")
 
 
-@overload(row, inline="always", jit_options={"_nrt": True}, strict=False)
-def _(tensor: Any, number: Any) -> Any:
-    if tensor.ndim == 2:
-        return lambda tensor, number: tensor[number]
-    return lambda tensor, number: _bundle_of(tensor, number)
+@overload(own_scratch, inline="always", jit_options={"_nrt": True}, strict=False)
+def _(scratch: Any, thread: Any) -> Any:
+    if scratch.ndim == 2:
+        return lambda scratch, thread: scratch[thread]
+    return lambda scratch, thread: bundle(scratch[thread].T, 0)
 
 
-@inlined
-def _bundle_of(tensor: Tensor, number: int) -> Row:
-    outer, _, inner = tensor.shape
-    if bundles_span_inner(outer, inner):
-        matrix, part = divmod(number, (inner + BUNDLE_ROWS - 1) // BUNDLE_ROWS)
-        return bundle(tensor[matrix].T, part * BUNDLE_ROWS)
-    part, matrix = divmod(number, inner)
-    return bundle(tensor[:, :, matrix], part * BUNDLE_ROWS)
+@RowKernel
+def softmax(
+    task: Task, src: Tensor, dst: Tensor, scratch: Tensor, inverse_temperature: Real
+) -> None:
+    exponentials = own_scratch(scratch, task.thread)
+    rows.softmax_through(row_of(src, task), exponentials, row_of(dst, task), inverse_temperature)
 
 
-@Kernel
-def softmax(task: Task, src: Tensor, dst: Tensor, rooms: Tensor, sharpness: Real) -> None:
-    """`rooms` has a row or a bundle of scratch for each thread."""
-    room = row(rooms[task.thread : task.thread + 1], 0)
-    rows.softmax_through(row(src, task.number), room, row(dst, task.number), sharpness)
+@RowKernel
+def log_softmax(task: Task, src: Tensor, dst: Tensor, inverse_temperature: Real) -> None:
+    rows.log_softmax(row_of(src, task), row_of(dst, task), inverse_temperature)
 
 
-@Kernel
-def log_softmax(task: Task, src: Tensor, dst: Tensor, sharpness: Real) -> None:
-    rows.log_softmax(row(src, task.number), row(dst, task.number), sharpness)
-
-
-@Kernel
-def softmax_backward(task: Task, y: Tensor, gradient: Tensor, out: Tensor, sharpness: Real) -> None:
+@RowKernel
+def softmax_backward(
+    task: Task, y: Tensor, gradient: Tensor, out: Tensor, inverse_temperature: Real
+) -> None:
     rows.softmax_backward(
-        row(y, task.number), row(gradient, task.number), row(out, task.number), sharpness
+        row_of(y, task), row_of(gradient, task), row_of(out, task), inverse_temperature
     )
 
 
-@Kernel
+@RowKernel
 def log_softmax_backward(
-    task: Task, y: Tensor, gradient: Tensor, out: Tensor, sharpness: Real
+    task: Task, y: Tensor, gradient: Tensor, out: Tensor, inverse_temperature: Real
 ) -> None:
     rows.log_softmax_backward(
-        row(y, task.number), row(gradient, task.number), row(out, task.number), sharpness
+        row_of(y, task), row_of(gradient, task), row_of(out, task), inverse_temperature
     )
 
 
-@Kernel
+@RowKernel
 def losses(
-    task: Task, src: Tensor, labels: Tensor, tops: Tensor, log_totals: Tensor, half_losses: Tensor
+    task: Task,
+    src: Tensor,
+    labels: Tensor,
+    row_maxima: Tensor,
+    log_totals: Tensor,
+    half_losses: Tensor,
 ) -> None:
     """The results start as zeros, and stay so for an ignored row, whose label is negative."""
-    label = row(labels, task.number)[0]
+    label = row_of(labels, task)[0]
     if not in_any_row(label >= 0):
         return
     is_ignored = label < 0
-    loss = rows.loss(row(src, task.number), where(is_ignored, 0, label), as_type_of(1, tops))
-    row(tops, task.number)[0] = rows.zero_where(is_ignored, loss.top)
-    row(log_totals, task.number)[0] = rows.zero_where(is_ignored, loss.log_total)
-    row(half_losses, task.number)[0] = rows.zero_where(is_ignored, loss.half_loss)
+    loss = rows.loss(row_of(src, task), where(is_ignored, 0, label), as_type_of(1, row_maxima))
+    row_of(row_maxima, task)[0] = rows.zero_where(is_ignored, loss.row_max)
+    row_of(log_totals, task)[0] = rows.zero_where(is_ignored, loss.log_total)
+    row_of(half_losses, task)[0] = rows.zero_where(is_ignored, loss.half_loss)
 
 
-@Kernel
+@RowKernel
 def loss_gradient(
     task: Task,
     src: Tensor,
     out: Tensor,
     labels: Tensor,
-    tops: Tensor,
+    row_maxima: Tensor,
     log_totals: Tensor,
     factors: Tensor,
 ) -> None:
-    label = row(labels, task.number)[0]
+    label = row_of(labels, task)[0]
     if not in_any_row(label >= 0):
-        rows.fill_with_zeros(row(out, task.number))
+        rows.fill_with_zeros(row_of(out, task))
         return
-    top = row(tops, task.number)[0]
-    shift = row(log_totals, task.number)[0]
-    factor = as_type_of(row(factors, task.number)[0], top)
-    rows.loss_gradient(row(src, task.number), row(out, task.number), label, top, shift, factor)
+    row_max = row_of(row_maxima, task)[0]
+    shift = row_of(log_totals, task)[0]
+    factor = as_type_of(row_of(factors, task)[0], row_max)
+    rows.loss_gradient(row_of(src, task), row_of(out, task), label, row_max, shift, factor)
 
 
-@Kernel
+@RowKernel
 def loss_gradient_from_probabilities(
     task: Task, p: Tensor, out: Tensor, labels: Tensor, factors: Tensor, one: Real
 ) -> None:
-    label = row(labels, task.number)[0]
-    factor = as_type_of(row(factors, task.number)[0], one)
-    rows.loss_gradient_from_probabilities(row(p, task.number), row(out, task.number), label, factor)
+    label = row_of(labels, task)[0]
+    factor = as_type_of(row_of(factors, task)[0], one)
+    rows.loss_gradient_from_probabilities(row_of(p, task), row_of(out, task), label, factor)
 
 
-SUM_BLOCK = 4096
-"""The elements that one task of the sum's kernels stands for."""
-
-
-@numba.njit(inline="always")
-def _block(array: Row, number: int) -> Row:
-    return array[number * SUM_BLOCK : (number + 1) * SUM_BLOCK]
+@inlined
+def _own_part(array: Row, thread: int, threads: int) -> Row:
+    share = share_of(array.size, thread, threads)
+    return array[share.start : share.stop]
 
 
 @Kernel
-def add_scaled(task: Task, total: Row, source: Row, scale: float, is_first: bool) -> None:
+def add_scaled(
+    thread: int, threads: int, total: Row, source: Row, scale: float, is_first: bool
+) -> None:
     """No FMA, so that the bits are those of every other implementation."""
-    partial = _block(total, task.number)
-    terms = _block(source, task.number)
+    partial = _own_part(total, thread, threads)
+    terms = _own_part(source, thread, threads)
     factor = total.dtype.type(scale)
     for index in range(terms.size):
         term = as_type_of(terms[index], factor) * factor
@@ -186,8 +189,8 @@ def add_scaled(task: Task, total: Row, source: Row, scale: float, is_first: bool
 
 
 @Kernel
-def store_total(task: Task, total: Row, dst: Row) -> None:
-    values = _block(total, task.number)
-    out = _block(dst, task.number)
+def store_total(thread: int, threads: int, total: Row, dst: Row) -> None:
+    values = _own_part(total, thread, threads)
+    out = _own_part(dst, thread, threads)
     for index in range(out.size):
         out[index] = as_type_of(values[index], out)

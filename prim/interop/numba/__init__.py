@@ -5,9 +5,8 @@ in @njit functions. Once prim is installed, Numba imports it by itself.
 """
 
 import prim.interop.numba.overloads  # noqa: F401
-from prim.interop.numba.bundles import SHORT_ROW, buffered, bundle, scratch_for
-from prim.interop.numba.lanes import LANES
-from prim.interop.numba.scalars import (
+from prim.codegen.numba.bundles import buffered, bundle, scratch_for
+from prim.codegen.numba.scalars import (
     as_type_of,
     bf16_to_f32,
     enter_default_float_mode,
@@ -26,7 +25,8 @@ from prim.interop.numba.scalars import (
     running_sum,
     where,
 )
-from prim.interop.numba.threads import prange_threads
+from prim.codegen.numba.sizes import LANES, SHORT_ROW
+from prim.codegen.numba.threads import prange_threads
 
 __all__ = [
     "LANES",

@@ -14,28 +14,23 @@ from numba.cpython.unsafe.tuple import tuple_setitem
 from numba.extending import overload, register_jitable
 from numba.np.numpy_support import as_dtype
 
-from prim.desc.locks import import_late
+from prim.codegen.numba.bundles import bundle
+from prim.codegen.numba.scalars import lane, where
+from prim.codegen.numba.sizes import LANES
 from prim.functions.logsumexp import logsumexp
 from prim.functions.loss import cross_entropy
 from prim.functions.softmax import log_softmax, softmax
-from prim.interop.numba.bundles import SHORT_ROW, bundle
-from prim.interop.numba.checks import filled_with_nan, has_axis, has_row_labels, is_valid_out
-from prim.interop.numba.lanes import LANES
-from prim.interop.numba.scalars import lane, where
-from prim.interop.numba.walk import (
-    FEW_ROWS,
+from prim.impl.njit import rows
+from prim.impl.njit.walk import (
     contiguous_view,
     for_each_row,
+    goes_along,
     named_after,
     strided_view,
 )
+from prim.interop.numba.checks import filled_with_nan, has_axis, has_row_labels, is_valid_out
 
 _IGNORE_INDEX = -100
-
-
-def _rows() -> Any:
-    """Every user of Numba loads this module, and only those who call prim need that one."""
-    return import_late("prim.impl.njit.rows")
 
 
 def _is_absent(argument: Any) -> bool:
@@ -81,14 +76,14 @@ def _arithmetic_type(x: Any, out: Any, out_rank: int) -> Any:
 
 
 @register_jitable
-def _sharpness(temperature: float) -> float:
+def _inverse_temperature(temperature: float) -> float:
     """NaN for a bad temperature, which makes every result NaN."""
     return 1 / temperature if 1e-30 <= temperature <= 1e30 else np.nan
 
 
 @register_jitable(forceinline=True)
 def _axis_from_front(axis: int, ndims: int) -> int:
-    """Even for a bad axis it is a dimension, which gives a result of NaN its shape."""
+    """A bad axis wraps around too, so that the result, all NaN, still has a shape."""
     signed: Any = np.intp(axis)  # with a uint64 the remainder would be a float
     return signed % ndims
 
@@ -133,28 +128,28 @@ def _forward(row_function: Any, x: Any, axis: Any, temperature: Any, out: Any) -
         result = np.empty_like(x)
         if not has_axis(x.ndim, axis):
             return filled_with_nan(result)
-        map_rows(x, result, _axis_from_front(axis, x.ndim), real(_sharpness(temperature)))
+        map_rows(x, result, _axis_from_front(axis, x.ndim), real(_inverse_temperature(temperature)))
         return result
 
     def into_out(x: Any, axis: Any = -1, temperature: Any = 1.0, out: Any = None) -> Any:
         if not (has_axis(x.ndim, axis) and is_valid_out(out, x.shape)):
             return filled_with_nan(out)
         along = _axis_from_front(axis, x.ndim)
-        sharpness = real(_sharpness(temperature))
-        map_rows(x.copy() if _is_unsafe_out(x, out) else x, out, along, sharpness)
+        inverse_temperature = real(_inverse_temperature(temperature))
+        map_rows(x.copy() if _is_unsafe_out(x, out) else x, out, along, inverse_temperature)
         return out
 
     def all_into_new(x: Any, axis: Any = -1, temperature: Any = 1.0, out: Any = None) -> Any:
         result = np.empty(x.shape, x.dtype)
-        row_function(_flat(x), _flat(result), real(_sharpness(temperature)))
+        row_function(_flat(x), _flat(result), real(_inverse_temperature(temperature)))
         return result
 
     def all_into_out(x: Any, axis: Any = -1, temperature: Any = 1.0, out: Any = None) -> Any:
         if not is_valid_out(out, x.shape):
             return filled_with_nan(out)
-        sharpness = real(_sharpness(temperature))
+        inverse_temperature = real(_inverse_temperature(temperature))
         result = _flat(out)
-        row_function(_flat(x.copy() if _is_unsafe_out(x, out) else x), result, sharpness)
+        row_function(_flat(x.copy() if _is_unsafe_out(x, out) else x), result, inverse_temperature)
         if not out.flags.c_contiguous:
             for number, index in enumerate(np.ndindex(out.shape)):
                 out[index] = result[number]
@@ -167,12 +162,12 @@ def _forward(row_function: Any, x: Any, axis: Any, temperature: Any, out: Any) -
 
 @overload(softmax)
 def _(x: Any, axis: Any = -1, temperature: Any = 1.0, out: Any = None) -> Any:
-    return _forward(_rows().softmax, x, axis, temperature, out)
+    return _forward(rows.softmax, x, axis, temperature, out)
 
 
 @overload(log_softmax)
 def _(x: Any, axis: Any = -1, temperature: Any = 1.0, out: Any = None) -> Any:
-    return _forward(_rows().log_softmax, x, axis, temperature, out)
+    return _forward(rows.log_softmax, x, axis, temperature, out)
 
 
 def _logsumexp_of_all(x: Any, axis: Any, keeps_dims: bool, out: Any) -> Any:
@@ -181,7 +176,7 @@ def _logsumexp_of_all(x: Any, axis: Any, keeps_dims: bool, out: Any) -> Any:
     first = (0,) * len(shape)
     one = _arithmetic_type(x, out, len(shape))(1)
     nan = one * np.nan
-    of_row = _rows().logsumexp
+    of_row = rows.logsumexp
 
     def of_vector(x: Any, axis: Any) -> Any:
         return of_row(x, one) if has_axis(1, axis) else nan
@@ -235,7 +230,7 @@ def _with_axis(result: Any, x: Any, axis: int) -> Any:
 def _logsumexp_of_rows(x: Any, keeps_dims: bool, out: Any) -> Any:
     one = _arithmetic_type(x, out, x.ndim if keeps_dims else x.ndim - 1)(1)
     result_shape = _shape_with_axis if keeps_dims else _shape_without_axis
-    map_rows = for_each_row(_rows().logsumexp_into, x.ndim, False)
+    map_rows = for_each_row(rows.logsumexp_into, x.ndim, False)
 
     def into_new(x: Any, axis: Any = -1, keepdims: Any = False, out: Any = None) -> Any:
         along = _axis_from_front(axis, x.ndim)
@@ -273,11 +268,11 @@ def _(logits: Any, labels: Any) -> Any:
     is_vector = isinstance(labels, types.Array) and labels.ndim == 1
     if not (is_vector and isinstance(labels.dtype, types.Integer)):
         raise TypingError(f"labels: expected a vector of class indices, got {labels}")
-    loss_of = _rows().loss
+    loss_of = rows.loss
     real = as_dtype(logits.dtype).type
 
     def mean_loss(logits: Any, labels: Any) -> Any:
-        rows, classes = logits.shape
+        height, classes = logits.shape
         if not has_row_labels(logits, labels):
             return real(np.nan)
         counted = 0
@@ -288,17 +283,17 @@ def _(logits: Any, labels: Any) -> Any:
                 counted += 1
         mean = 0.0
         step = logits.strides[1]
-        if step == logits.itemsize and (classes > SHORT_ROW or rows < FEW_ROWS):
-            for row in range(rows):
+        if step == logits.itemsize and goes_along(height, classes):
+            for row in range(height):
                 if labels[row] != _IGNORE_INDEX:
                     x = contiguous_view(logits, row * logits.strides[0], (classes,), (step,))
                     mean += loss_of(x, labels[row], real(1)).half_loss * (2 / counted)
         elif counted:
-            column = strided_view(labels, 0, (rows, 1), (labels.strides[0], 0))
-            for first in range(0, rows, LANES):
+            column = strided_view(labels, 0, (height, 1), (labels.strides[0], 0))
+            for first in range(0, height, LANES):
                 given = bundle(column, first)[0]
                 losses = loss_of(bundle(logits, first), where(given < 0, 0, given), real(1))
-                for row in range(first, min(first + LANES, rows)):
+                for row in range(first, min(first + LANES, height)):
                     if labels[row] != _IGNORE_INDEX:
                         mean += lane(losses.half_loss, row) * (2 / counted)
         return real(mean)

@@ -11,9 +11,8 @@ from helpers import INF, NAN, ROOT, assert_close, logits, thorough, wide
 from numpy.testing import assert_array_equal
 
 import prim
+import prim.interop.numba
 from prim import MemoryDesc
-from prim.impl.njit import walk
-from prim.interop.numba import LANES, SHORT_ROW
 from prim.testing import check_implementation
 
 CLASSES = [cls for cls in prim.implementations() if cls.name == "numba"]
@@ -44,10 +43,6 @@ def test_it_comes_between_simd_and_the_reference():
     assert len(CLASSES) == 5
     for cls in CLASSES:
         assert [each.priority for each in prim.implementations(cls.op)] == [100, 50, 0]
-
-
-def test_the_walk_agrees_with_the_bundles():
-    assert (walk.BUNDLE_ROWS, walk.SHORT_ROW) == (LANES, SHORT_ROW)
 
 
 def test_it_declines_with_a_reason():
@@ -104,16 +99,25 @@ def test_threads_give_the_same_bits(numba_only):
         assert_array_equal(prim.softmax(x), alone)
     from prim.impl.njit import kernels
 
-    assert kernels.softmax._share.signatures or prim.engine.pool.start_numba() == "workqueue"
+    assert (
+        kernels.softmax.along._run_in_parallel.signatures
+        or prim.engine.pool.start_numba() == "workqueue"
+    )
 
 
-def test_it_uses_public_names_only():
-    for path in (ROOT / "prim/impl/njit").glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and re.match(
-                r"prim\b(?!\.impl\.njit)", node.module
-            ):
-                public = importlib.import_module(node.module).__all__
-                assert {alias.name for alias in node.names} <= set(public)
-            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "prim":
-                assert node.attr in prim.__all__
+def test_it_takes_only_public_names_from_the_rest_of_prim():
+    public = {
+        name: getattr(module, name)
+        for module in (prim, prim.interop.numba)
+        for name in module.__all__
+    }
+    imports = [
+        node
+        for path in (ROOT / "prim/impl/njit").glob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ImportFrom) and re.match(r"prim\b(?!\.impl\.njit)", node.module)
+    ]
+    assert imports
+    for node in imports:
+        for alias in node.names:
+            assert getattr(importlib.import_module(node.module), alias.name) is public[alias.name]

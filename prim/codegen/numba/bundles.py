@@ -21,12 +21,10 @@ from numba.extending import (
     type_callable,
 )
 
+from prim.codegen.numba.lanes import Lanes, common_type, element_of, shaped_like
+from prim.codegen.numba.sizes import LANES, SHORT_ROW
 from prim.codegen.vector.emitter import I32, I64, VOID, builder, current, emitting_into, mangled
 from prim.codegen.vector.value import Value, maximum, minimum, where
-from prim.interop.numba.lanes import LANES, Lanes, common_type, element_of, shaped_like
-
-SHORT_ROW = 32
-"""Up to this length, a walk across contiguous rows beats a walk along each."""
 
 _BYTES = ir.IntType(8).as_pointer()
 _UNALIGNED = 1
@@ -152,13 +150,13 @@ class _Access:
         return (~self.is_adjacent & (Value(self.fields.size) <= SHORT_ROW)).ir
 
     def move_to_stack(self) -> Any:
-        """Point the bundle at new room, where the rows are adjacent. Gives its vectors' address."""
-        room = cgutils.alloca_once(builder(), self.vector, size=SHORT_ROW)
-        self.fields.data = builder().bitcast(room, _BYTES)
+        """Point the bundle at a new stack buffer, with its rows adjacent. Returns the buffer."""
+        buffer = cgutils.alloca_once(builder(), self.vector, size=SHORT_ROW)
+        self.fields.data = builder().bitcast(buffer, _BYTES)
         self.fields.count = I64(LANES)
         self.fields.row_stride = I64(self.itemsize)
         self.fields.step = I64(self.itemsize * LANES)
-        return room
+        return buffer
 
 
 def _index_type(rows: Any, index: Any) -> Any:
@@ -229,7 +227,7 @@ def bundle(_: Any, matrix: Any, first: Any) -> Any:
 
 
 def _on_stack(rows: Any, *, copies: bool) -> Any:
-    """What an intrinsic returns that moves short, scattered rows to the caller's stack."""
+    """The signature and code of an intrinsic that moves short, scattered rows to the stack."""
     if not isinstance(rows, Bundle | types.Array):
         return None
 
@@ -240,11 +238,11 @@ def _on_stack(rows: Any, *, copies: bool) -> Any:
             source = _Access(context, rows, arguments[0])
             result = _Access(context, rows, arguments[0])
             with builder().if_then(source.needs_buffer()):
-                room = result.move_to_stack()
+                buffer = result.move_to_stack()
                 if copies:
                     with cgutils.for_range(builder(), source.fields.size) as loop:
                         vector = source.gather(Value(loop.index))
-                        builder().store(vector, builder().gep(room, [loop.index]))
+                        builder().store(vector, builder().gep(buffer, [loop.index]))
         return impl_ret_borrowed(context, numbas_builder, rows, result.fields._getvalue())
 
     return rows(rows), generate
@@ -261,8 +259,8 @@ def buffered(_: Any, rows: Any) -> Any:
 
 @intrinsic
 def scratch_for(_: Any, rows: Any) -> Any:
-    """Room for values on their way to a row or a bundle: itself, or room that is quicker to use.
+    """Scratch for values on their way to a row or a bundle: itself, or a quicker stack buffer.
 
-    The room lasts until the calling function returns.
+    The buffer lasts until the calling function returns.
     """
     return _on_stack(rows, copies=False)

@@ -11,13 +11,14 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from prim.codegen.numba.bundles import Bundle
+from prim.codegen.numba.lanes import Lanes, common_type, element_of, shaped_like
+from prim.codegen.numba.sizes import LANES
 from prim.codegen.vector import float_mode, maths, value
 from prim.codegen.vector.convert import narrow, widen
 from prim.codegen.vector.emitter import F32, F64, builder, emitting_into
 from prim.codegen.vector.value import Value, maximum
 from prim.desc.data_type import DataType
-from prim.interop.numba.bundles import Bundle
-from prim.interop.numba.lanes import LANES, Lanes, common_type, element_of, shaped_like
 
 _SIXTEEN_BIT_FLOATS = {types.uint16: DataType.bf16, types.int16: DataType.f16}
 _WIDE_FLOATS = {types.float32: F32, types.float64: F64}
@@ -29,7 +30,7 @@ def _prefer_wide_vectors(function: Any) -> None:
 
 
 def _inlined(signature: Any, emit: Callable[..., Value]) -> Any:
-    """What an intrinsic returns: the vector layer writes its code into Numba's function."""
+    """The signature and code of an intrinsic. The vector layer emits into Numba's function."""
 
     def generate(_context: Any, numbas_builder: Any, _signature: Any, arguments: Any) -> Any:
         _prefer_wide_vectors(numbas_builder.function)

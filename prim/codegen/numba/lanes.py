@@ -12,11 +12,9 @@ from numba import types
 from numba.core.typeconv import Conversion
 from numba.extending import lower_builtin, lower_cast, models, register_model, type_callable
 
+from prim.codegen.numba.sizes import LANES
 from prim.codegen.vector.emitter import emitting_into
 from prim.codegen.vector.value import Value, splat
-
-LANES = 16
-"""The rows in a bundle. Of f32, they fill a cache line and the widest register."""
 
 
 class Lanes(types.Type):
