@@ -53,9 +53,9 @@ def register(cls: ImplType) -> ImplType:
     return cls
 
 
-def register_late(module: str) -> None:
-    """Have a module of built-in implementations imported at the first dispatch, as plugins are."""
-    _late_modules.append(module)
+def register_late(*modules: str) -> None:
+    """Have modules of built-in implementations imported at the first dispatch, as plugins are."""
+    _late_modules.extend(modules)
 
 
 def _warn_of_unknown_words(entry: Entry) -> None:

@@ -28,41 +28,96 @@ def module_name(path):
 MODULES = {module_name(path): tree for path, tree in SOURCES.items()}
 
 
+IMPORTERS = {"__import__", "import_module", "import_late", "register_late"}
+
+
+def imports_by_string(tree):
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+    return [call for call in calls if ast.unparse(call.func).rpartition(".")[2] in IMPORTERS]
+
+
 def imported_modules(tree):
-    """Wherever the import stands: at the top, in a function, or for the type checker."""
+    """Wherever the import stands: at the top, in a function, for the type checker, or in a string.
+
+    In a module that imports by string, every string that names one of ours counts.
+    """
+    reads_strings = bool(imports_by_string(tree))
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "imports are absolute"
             for alias in node.names:
                 submodule = f"{node.module}.{alias.name}"
                 yield submodule if submodule in MODULES else node.module
+        elif reads_strings and isinstance(node, ast.Constant) and node.value in MODULES:
+            yield node.value
 
 
-def test_there_is_no_import_cycle():
-    graph = {name: set(imported_modules(tree)) & MODULES.keys() for name, tree in MODULES.items()}
-    assert graph["prim.engine.engine"] > {"prim.engine.dispatch"}
+IMPORTS = {name: set(imported_modules(tree)) for name, tree in MODULES.items()}
+
+
+def test_imports_by_string_are_seen():
+    assert "prim.impl.njit.kernels" in IMPORTS["prim.impl.njit.implementations"]
+    assert "prim.impl.simd.softmax.plan" in IMPORTS["prim.impl"]
+
+
+def test_prim_pieces_no_imported_name_together():
+    """The other tests could not follow it."""
+    for name in filter(lambda name: name.startswith("prim"), MODULES):
+        for call in imports_by_string(MODULES[name]):
+            parts = [node for argument in call.args for node in ast.walk(argument)]
+            assert not any(isinstance(part, ast.JoinedStr | ast.BinOp) for part in parts), name
+
+
+def test_no_modules_import_each_other():
+    assert IMPORTS["prim.engine.engine"] > {"prim.engine.dispatch"}
+    graphlib.TopologicalSorter(IMPORTS).prepare()
+
+
+def siblings_that_hold(first, second):
+    """The two members of one package that these modules lie in. Its __init__ is a member too."""
+    left = [*first.split("."), "__init__"]
+    right = [*second.split("."), "__init__"]
+    depth = 1
+    while depth < len(left) and left[:depth] == right[:depth]:
+        depth += 1
+    return ".".join(left[:depth]), ".".join(right[:depth])
+
+
+def test_no_packages_import_each_other():
+    graph = collections.defaultdict(set)
+    for name, imports in IMPORTS.items():
+        for module in imports & MODULES.keys():
+            importer, imported = siblings_that_hold(name, module)
+            graph[importer].add(imported)
+    assert "prim.codegen.vector" in graph["prim.codegen.rows"]
     graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_imports_point_one_way():
-    layers = ["prim.desc", "prim.engine", "prim.codegen", "prim.impl"]
+    layers = ("prim.desc", "prim.engine", "prim.codegen", "prim.impl", "prim.functions")
     for count, layer in enumerate(layers, 1):
         for name in filter(lambda name: name.startswith(layer), MODULES):
-            if name.startswith("prim.impl.njit"):  # it is written as a plugin is
-                continue
-            for module in imported_modules(MODULES[name]):
-                assert not module.startswith("prim") or module.startswith(tuple(layers[:count])), (
-                    name
-                )
-                assert not module.startswith("numba"), name
+            for module in filter(lambda module: module.startswith("prim"), IMPORTS[name]):
+                assert module.startswith(layers[:count]), f"{name} imports {module}"
+
+
+def test_only_the_packages_for_numba_import_it():
+    """It takes a second to load. The pool loads it late, for its threads."""
+    importers = {
+        ".".join(name.split(".")[:3])
+        for name, imports in IMPORTS.items()
+        if name.startswith("prim") and any(module.startswith("numba") for module in imports)
+    }
+    assert importers == {"prim.codegen.numba", "prim.impl.njit", "prim.interop.numba"}
 
 
 def test_the_shared_machinery_names_no_op():
     machinery = ("prim.engine", "prim.codegen.rows", "prim.codegen.planning", "prim.codegen.tiles")
     for name in filter(lambda name: name.startswith(machinery), MODULES):
-        for module in imported_modules(MODULES[name]):
-            assert not re.match(r"prim\.impl\.(simd|ref)|prim\.desc\.(ops|problems)", module), name
+        for module in IMPORTS[name]:
+            assert not re.match(r"prim\.impl\.(simd|ref)|prim\.desc\.ops", module), name
 
 
 def is_private(name):

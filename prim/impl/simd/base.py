@@ -25,7 +25,7 @@ from prim.desc.sizes import Trace
 from prim.engine import environment
 from prim.engine.implementation import PD, NativeImplementation
 from prim.engine.runner import NativeRunner, Range
-from prim.impl.simd.shared.range_check import check_range
+from prim.impl.simd.range_check import check_range
 
 LAYOUTS = frozenset({"strided", "blocked", "scratchpad"})
 # The types are spelt out, so that a new one is declined until the vector layer converts it.
