@@ -19,7 +19,7 @@ from prim.testing.tolerance import first_difference
 
 Values = Mapping[str, np.ndarray]
 Allocate = Callable[[int], tuple[np.ndarray, int]]
-"""Given a size, bytes that surround that many, and where those start."""
+"""Takes a size in bytes. Returns a larger buffer, and the offset of the data in it."""
 
 _GUARD = 256
 _FILLER = 0xFD  # as any float type, too large to be mistaken for a result

@@ -15,7 +15,7 @@ from prim.desc.ops.rowwise.definition import Definition
 from prim.desc.ops.rowwise.program import REDUCTIONS, Extent, Program
 
 Gradients = dict[int, Any]
-"""By the nodes' places."""
+"""The gradients of some nodes, by each node's place in the program."""
 
 
 class Wanted(NamedTuple):

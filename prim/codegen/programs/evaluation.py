@@ -15,12 +15,12 @@ class Evaluation:
         self.program = program
         self._parameters = parameters
         self.values: list[Any] = []
-        """Each node's."""
+        """The value of each node."""
         for node in program.nodes:
             self.values.append(self._value(node))
 
     def spread(self, value: Any) -> Any:
-        """As a whole row."""
+        """A whole row of this value."""
         return np.full_like(next(iter(self._parameters.values())), value)
 
     def arguments(self, node: Node) -> list[Any]:

@@ -14,7 +14,7 @@ from prim.engine.tiers import Can
 
 class Compressed(NamedTuple):
     lanes: Value
-    """The chosen lanes in order, and then anything."""
+    """The chosen lanes in order. The lanes after them are undefined."""
     size: Value
 
 
@@ -38,7 +38,7 @@ def compress(x: Value, is_chosen: Value) -> Compressed:
 
 
 def _picks(lanes: int, units: int) -> list[tuple[int, int]]:
-    """For each set of lanes, a byte for each unit of the vector in them, packed into two s64."""
+    """For each lane mask, the indices of the chosen lanes' units, as 16 bytes in two s64."""
     table = []
     for chosen in range(2**lanes):
         picked = [unit for unit in range(units) if chosen >> (unit * lanes // units) & 1]

@@ -36,7 +36,7 @@ class Pair(NamedTuple):
 
     def stored_as(self, data_type: DataType) -> Value:
         """Rounded once to nearest even. Integers saturate, and NaN gives 0."""
-        low = where(abs(self.low) < math.inf, self.low, 0.0)  # beside an infinity it is NaN
+        low = where(abs(self.low) < math.inf, self.low, 0.0)  # NaN if the high part is infinite
         high, low = _exact_sum(self.high, low)
         low = where(abs(high) < math.inf, low, 0.0)
         if data_type in INTEGERS:

@@ -120,7 +120,7 @@ def transpose_quads(vectors: Sequence[Value]) -> list[Value]:
 
 
 def transpose(vectors: Sequence[Value]) -> list[Value]:
-    """Transpose the square that as many vectors as there are lanes form."""
+    """Transpose a square matrix, given as one vector for each row."""
     lanes = len(vectors)
     rows = [row for i in range(0, lanes, 4) for row in transpose_quads(vectors[i : i + 4])]
     for bit in (1 << level for level in range(2, lanes.bit_length() - 1)):

@@ -104,7 +104,7 @@ def exp_nonpositive(
     rounded = muladd(x, (size / LN2) * scale, magic)
     remainder = muladd(rounded - magic, (-LN2 / size) / scale, x)
     scaled = [math.prod([scale] * power, start=c) for power, c in enumerate(terms)]  # type: ignore[call-overload]
-    if scales_at_once:  # beside a table it would gain nothing on AMD
+    if scales_at_once:  # on AMD this instruction only pays without a table
         return x86.scale_by_power(polynomial(remainder, scaled), rounded - magic)
     shift = mantissa_bits + 1 - size.bit_length()
     power_of_two = rounded.bits << shift
@@ -250,8 +250,8 @@ def log1p_nonnegative(x: Value) -> Value:
     """log(1 + x) for 0 <= x < 2^100, accurate near 0. NaN stays NaN."""
     _, mantissa_bits, bias = _format(x)
     biased = _biased_exponent(x + 1.0)
-    shrink = ((2 * bias - biased) << mantissa_bits).view(x.element)
-    return _assemble_log(biased, muladd(x, shrink, shrink - 1.0))
+    rescale = ((2 * bias - biased) << mantissa_bits).view(x.element)
+    return _assemble_log(biased, muladd(x, rescale, rescale - 1.0))
 
 
 def log1p(x: Value) -> Value:

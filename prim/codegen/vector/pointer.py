@@ -67,7 +67,7 @@ class Pointer:
 
     @staticmethod
     def stack(vector: VectorType, count: int, data_type: DataType | None = None) -> "Pointer":
-        """Room for `count` elements on the stack, zero when the kernel starts."""
+        """A buffer of `count` elements on the stack, zero when the kernel starts."""
         if not isinstance(count, int):
             raise TypeError(f"stack: the count must be known at compile time, got {count!r}")
         data_type = data_type or vector.data_type
@@ -77,14 +77,14 @@ class Pointer:
         size = len(starts) * lanes
         slot = current().allocate(storage(data_type), size)
         slot.align = 64
-        room = Pointer(slot, data_type, vector)
+        buffer = Pointer(slot, data_type, vector)
         zeros = Value(ir.VectorType(storage(data_type), lanes)(None))
         with current().at_entry():
-            # Without a loop, LLVM can keep a small room in registers.
+            # Without a loop, LLVM can keep a small buffer in registers.
             is_small = len(starts) <= _MOST_UNROLLED_STORES
             for start in starts if is_small else loop(0, size, lanes):
-                room.write(start, zeros)
-        return room
+                buffer.write(start, zeros)
+        return buffer
 
     @staticmethod
     def at(address: Value, data_type: DataType, vector: VectorType) -> "Pointer":

@@ -183,21 +183,21 @@ def lanewise(emit: Callable[..., ir.Value], *operands: ValueLike) -> Value:
         floats = [value for value in values if _is_float(value.element)]
         given = [value for value in floats if any(value is operand for operand in operands)]
         values = given or floats or values or [as_value(operands[0])]
-    leader = max(values, key=lambda v: (v.lanes, len(v.parts), width(v.element)))
-    columns = [_matched(operand, leader) for operand in operands]
+    widest = max(values, key=lambda v: (v.lanes, len(v.parts), width(v.element)))
+    columns = [_matched(operand, widest) for operand in operands]
     return Value(*(emit(*row) for row in zip(*columns, strict=True)))
 
 
-def _matched(operand: ValueLike, leader: Value) -> tuple[ir.Value, ...]:
-    wanted = leader.parts[0].type
-    count = len(leader.parts)
+def _matched(operand: ValueLike, widest: Value) -> tuple[ir.Value, ...]:
+    wanted = widest.parts[0].type
+    count = len(widest.parts)
     if not isinstance(operand, Value):
         return (_constant(wanted, operand),) * count
     if not operand.lanes:
-        scalar = _convert(operand.ir, leader.element, True)
-        return (splat(scalar, leader.lanes) if leader.lanes else scalar,) * count
+        scalar = _convert(operand.ir, widest.element, True)
+        return (splat(scalar, widest.lanes) if widest.lanes else scalar,) * count
     if operand.parts[0].type != wanted or len(operand.parts) not in (1, count):
-        raise TypeError(f"cannot combine {operand} with {leader}")
+        raise TypeError(f"cannot combine {operand} with {widest}")
     return operand.parts * (count // len(operand.parts))
 
 

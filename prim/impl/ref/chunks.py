@@ -59,7 +59,7 @@ Term = Callable[[Chunk], np.ndarray]
 def remembers_last_chunk(
     method: Callable[[Any, Chunk], np.ndarray],
 ) -> Callable[[Any, Chunk], np.ndarray]:
-    """Unlike a cache of the bound method, it makes no cycle, which would keep the arrays alive."""
+    """Cache a method's last result, with no reference cycle to keep the arrays alive."""
     name = f"_last_{method.__name__}"
 
     @functools.wraps(method)
@@ -98,10 +98,10 @@ class RowGroup:
         return np.broadcast_to(term(self.all_of_it), self.all_of_it.shape)
 
     def max(self, term: Term) -> np.ndarray:
-        top = np.full(self._shape, -np.inf)
+        row_max = np.full(self._shape, -np.inf)
         for chunk in self.chunks:
-            top = np.maximum(top, term(chunk).max(self._axis, keepdims=True))
-        return top
+            row_max = np.maximum(row_max, term(chunk).max(self._axis, keepdims=True))
+        return row_max
 
     def sum(self, term: Term) -> np.ndarray:
         total = np.zeros(self._shape)

@@ -29,13 +29,13 @@ class _Distribution:
         return self._logits.shifted(chunk) - self._log_total
 
     def times(self, chunk: Chunk, values: np.ndarray | float = 1.0) -> np.ndarray:
-        """The probabilities times `values`. One of 0 gives 0, whatever it meets."""
+        """The probabilities times `values`. A probability of 0 gives 0, even with inf or NaN."""
         p = exp(self.log(chunk), self._real)
         return np.where(p == 0, 0, p * values)
 
 
 def _gradient_of_mean(rows: RowGroup, q: _Distribution, slopes: Term) -> Term:
-    """Through the softmax q, of a function whose derivatives in q are `slopes`."""
+    """The gradient in the logits of a function whose derivatives in the softmax q are `slopes`."""
     mean = rows.sum(lambda chunk: q.times(chunk, slopes(chunk)))
     return lambda chunk: q.times(chunk, slopes(chunk) - mean)
 

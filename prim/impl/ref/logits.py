@@ -40,20 +40,20 @@ class Logits:
         self._mask = mask
         self._causal = causal
         self._adds_mask = mask is not None and mask.md.data_type.is_float
-        # Values are held as z / 2^shrinkage if a mask is added, which keeps the sum in range.
-        self._shrinkage = np.maximum(2 - np.frexp(temperature)[1], 1)
-        self.top = rows.max(self.held)
+        # Values are held as z / 2^headroom_bits if a mask is added, to keep the sum in range.
+        self._headroom_bits = np.maximum(2 - np.frexp(temperature)[1], 1)
+        self.row_max = rows.max(self.held)
         """Each row's largest logit as it is held. Without a mask that is the largest of src."""
 
     @remembers_last_chunk
     def held(self, chunk: Chunk) -> np.ndarray:
-        """Values in the order of z."""
+        """Values that rise with z and cannot overflow. `_as_z` turns them into z."""
         z = soft_capped(chunk.read(self._src), self._softcap)
         if self._mask and self._adds_mask:
             mask = chunk.stored(self._mask).astype(self._arithmetic.numpy).astype(np.float64)
-            z = z / 2 / np.ldexp(self._temperature, self._shrinkage - 1)
+            z = z / 2 / np.ldexp(self._temperature, self._headroom_bits - 1)
             # A large mask value absorbs the logit, as it does in every other implementation.
-            mantissa, exponent = np.frexp(z + np.ldexp(mask, -self._shrinkage))
+            mantissa, exponent = np.frexp(z + np.ldexp(mask, -self._headroom_bits))
             z = np.ldexp(mantissa.astype(self._arithmetic.numpy).astype(np.float64), exponent)
         elif self._mask:
             z = np.where(chunk.stored(self._mask), z, -np.inf)
@@ -68,19 +68,19 @@ class Logits:
         """z - max(z)."""
         z = self.held(chunk)
         if self._adds_mask:
-            return np.ldexp(z - self.top, self._shrinkage)
+            return np.ldexp(z - self.row_max, self._headroom_bits)
         # A high temperature may bring back into range a difference that is not.
         part = np.where(self._temperature > 1, 0.5, 1)
-        return (z * part - self.top * part) / (self._temperature * part)
+        return (z * part - self.row_max * part) / (self._temperature * part)
 
     def z(self, chunk: Chunk) -> np.ndarray:
         return self._as_z(self.held(chunk))
 
     @property
     def largest_z(self) -> np.ndarray:
-        return self._as_z(self.top)
+        return self._as_z(self.row_max)
 
     def _as_z(self, held: np.ndarray) -> np.ndarray:
         if self._adds_mask:
-            return np.ldexp(held, self._shrinkage)
+            return np.ldexp(held, self._headroom_bits)
         return held / self._temperature

@@ -27,17 +27,17 @@ class RefLogSumExp(Reference[LogSumExpPrimitiveDesc]):
         logits = Logits(
             rows, ctx["src"], arithmetic, op.temperature, ctx.get("mask"), weight=weight
         )
-        top = logits.top
+        row_max = logits.row_max
         # Infinite terms of both signs must meet as NaN, and a row of -inf must sum to 0.
-        top_term = np.where(np.isinf(top), np.exp(top), 1)
+        max_term = np.where(np.isinf(row_max), np.exp(row_max), 1)
 
-        def summed(chunk: Chunk, at_top: bool) -> np.ndarray:
-            terms = top_term if at_top else np.exp(logits.shifted(chunk))
+        def summed(chunk: Chunk, at_max: bool) -> np.ndarray:
+            terms = max_term if at_max else np.exp(logits.shifted(chunk))
             weighted = terms * chunk.read(weight) if weight else terms
-            return np.where((logits.held(chunk) == top) == at_top, weighted, 0)
+            return np.where((logits.held(chunk) == row_max) == at_max, weighted, 0)
 
-        leading = rows.sum(lambda chunk: summed(chunk, at_top=True))
-        rest = rows.sum(lambda chunk: summed(chunk, at_top=False))
+        leading = rows.sum(lambda chunk: summed(chunk, at_max=True))
+        rest = rows.sum(lambda chunk: summed(chunk, at_max=False))
         total = leading + rest
         beside_leading = np.log(np.abs(leading)) + np.log1p(rest / leading)
         is_led = np.abs(rest) < np.abs(leading) / 2

@@ -52,7 +52,7 @@ class _Targets:
 
     @remembers_last_chunk
     def of(self, chunk: Chunk) -> np.ndarray:
-        """Smoothed and weighted."""
+        """The chunk's targets, smoothed and weighted."""
         smoothing = self._pd.op_desc.label_smoothing
         smoothed = self.given(chunk) * (1 - smoothing) + smoothing / self._pd.axis_size
         return smoothed * self.weights(chunk)
@@ -143,7 +143,8 @@ class RefLossForward(Reference[SoftmaxLossForwardPrimitiveDesc]):
 
         def half_terms(chunk: Chunk) -> np.ndarray:
             """Halved, because a mean may be in range when one of its terms is not."""
-            half_log_p = (logits.held(chunk) / 2 - logits.top / 2) / op.temperature - log_total / 2
+            half_distance = logits.held(chunk) / 2 - logits.row_max / 2
+            half_log_p = half_distance / op.temperature - log_total / 2
             target = targets.of(chunk)
             return np.where((target == 0) & (half_log_p == -np.inf), 0, -target * half_log_p)
 
@@ -153,7 +154,7 @@ class RefLossForward(Reference[SoftmaxLossForwardPrimitiveDesc]):
         if op.z_loss:
             losses += op.z_loss * factors.z_loss * logsumexp * logsumexp
         if "workspace" in ctx:
-            for place, values in enumerate((logits.top, log_total)):
+            for place, values in enumerate((logits.row_max, log_total)):
                 rows.write_per_row(ctx["workspace"], np.where(targets.counted, values, 0), place)
         gradient = _Gradient(ctx, rows, targets, factors)
         for chunk in rows.chunks if "dst" in ctx or "diff_src" in ctx else ():
@@ -186,12 +187,12 @@ class RefLossBackward(Reference[SoftmaxLossBackwardPrimitiveDesc]):
     def _from_logits(self, ctx: ExecContext, rows: RowGroup, gradient: _Gradient) -> None:
         op = self.pd.op_desc
         arithmetic = arithmetic_type(ctx["src"].md.data_type)
-        top = rows.read_per_row(ctx["workspace"], 0).astype(np.float64)
+        row_max = rows.read_per_row(ctx["workspace"], 0).astype(np.float64)
         log_total = rows.read_per_row(ctx["workspace"], 1).astype(np.float64)
-        logsumexp = top / op.temperature + log_total
+        logsumexp = row_max / op.temperature + log_total
         for chunk in rows.chunks:
             # Rounded as the maximum in the workspace was, so that it is at distance 0.
             capped = soft_capped(chunk.read(ctx["src"]), op.softcap).astype(arithmetic.numpy)
-            log_p = (capped - top) / op.temperature - log_total
+            log_p = (capped - row_max) / op.temperature - log_total
             p = exp(log_p, arithmetic)
             chunk.write(ctx["diff_src"], gradient.of(chunk, p, np.expm1(log_p), logsumexp))

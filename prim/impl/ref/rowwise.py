@@ -49,7 +49,7 @@ class RefRowwise(Reference[RowwisePrimitiveDesc]):
             outputs[number].write(total)
 
     def _results(self, ctx: ExecContext, chunk: Chunk) -> list[np.ndarray]:
-        """With the rows along the last axis."""
+        """The function's results for a chunk, with the rows along the last axis."""
         op = self.pd.op_desc
         inputs = {name: self._rows_last(chunk, ctx[name]) for name in op.tensors()}
         *row_dims, length = next(iter(inputs.values())).shape

@@ -74,8 +74,8 @@ class RefFilterLogits(Reference[FilterLogitsPrimitiveDesc]):
     def compute(self, ctx: ExecContext) -> None:
         arithmetic = arithmetic_type(self.pd.src_md.data_type, self.pd.dst_md.data_type)
         for filtered in _filtered(ctx, arithmetic):
-            is_spoilt = np.isnan(filtered.shifted).any(-1, keepdims=True)
-            result = np.where(is_spoilt, np.nan, np.where(filtered.is_kept, filtered.z, -np.inf))
+            is_invalid = np.isnan(filtered.shifted).any(-1, keepdims=True)
+            result = np.where(is_invalid, np.nan, np.where(filtered.is_kept, filtered.z, -np.inf))
             filtered.rows.all_of_it.write(ctx["dst"], result)
 
 

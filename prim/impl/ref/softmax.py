@@ -46,7 +46,7 @@ class RefSoftmaxForward(Reference[SoftmaxForwardPrimitiveDesc]):
         def result(chunk: Chunk) -> np.ndarray:
             y = logits.shifted(chunk) - log_total
             if op.masked_rows == "zero":
-                y = np.where(logits.top == -np.inf, -np.inf, y)
+                y = np.where(logits.row_max == -np.inf, -np.inf, y)
             if op.algorithm == "softmax":
                 y = exp(y, arithmetic)
             return self._with_attributes(ctx, chunk, y)

@@ -150,9 +150,9 @@ def _masked(x: Any, mask: Any, temperature: float, real: np.dtype) -> _Logits:
     if mask.dtype == bool:
         return _Logits(blockwise(_kept, x, mask, result=real, real=real), temperature)
     # The sum is scaled down by a power of two, so that it cannot overflow.
-    shrink = math.ldexp(1.0, min(math.frexp(temperature)[1] - 2, -1))
-    scales = shrink / temperature, shrink
-    return _Logits(blockwise(_added, x, mask, result=real, real=real, scales=scales), shrink)
+    rescale = math.ldexp(1.0, min(math.frexp(temperature)[1] - 2, -1))
+    scales = rescale / temperature, rescale
+    return _Logits(blockwise(_added, x, mask, result=real, real=real, scales=scales), rescale)
 
 
 def _with_row_temperature(
@@ -202,7 +202,7 @@ def _added(x: np.ndarray, mask: np.ndarray, real: np.dtype, scales: Any) -> np.n
 
 
 def _statistics(x: Any, axes: tuple[int, ...], temperature: float, real: np.dtype) -> Any:
-    """Per row and chunk, the maximum and the log-sum as one complex number; a row's together."""
+    """Each chunk's maximum and log-sum as one complex number, with a row's in one block."""
     options = {"axis": axes, "temperature": temperature, "real": real}
     chunks = one_per_block(x, axes)
     parts = blockwise(_chunk_statistics, x, result=np.complex128, chunks=chunks, **options)
@@ -220,10 +220,11 @@ def _chunk_statistics(x: np.ndarray, axis: Any, temperature: float, real: np.dty
 @np.errstate(invalid="ignore", over="ignore")
 def _log_masses(statistics: np.ndarray, axis: Any, temperature: float) -> tuple[Any, Any]:
     """Each row's maximum, and each chunk's log-sum relative to that."""
-    tops = statistics.real
-    top = tops.max(axis, keepdims=True)
-    distances = (tops / 2 - top / 2) / temperature * 2  # the whole difference may overflow
-    return top, np.where(tops == -np.inf, -np.inf, distances + statistics.imag)
+    chunk_maxima = statistics.real
+    row_max = chunk_maxima.max(axis, keepdims=True)
+    # Halved, because the whole difference may overflow.
+    distances = (chunk_maxima / 2 - row_max / 2) / temperature * 2
+    return row_max, np.where(chunk_maxima == -np.inf, -np.inf, distances + statistics.imag)
 
 
 def _shares(
@@ -236,9 +237,9 @@ def _shares(
 def _merged_logsumexp(
     statistics: np.ndarray, axis: Any, real: np.dtype, temperature: float
 ) -> np.ndarray:
-    top, masses = _log_masses(statistics, axis, temperature)
-    finite = top / temperature + prim.logsumexp(masses, axis, keepdims=True)
-    return np.where(np.isinf(top), top, finite).astype(real)
+    row_max, masses = _log_masses(statistics, axis, temperature)
+    finite = row_max / temperature + prim.logsumexp(masses, axis, keepdims=True)
+    return np.where(np.isinf(row_max), row_max, finite).astype(real)
 
 
 @np.errstate(over="ignore")

@@ -129,7 +129,7 @@ class AttentionForwardProblems(_AttentionProblems):
         return AttentionForward(**self.fields_for(request), dst=request.dst())
 
     def special_values(self, pd: Any, name: str) -> tuple[float, ...]:
-        """A hidden key's value must be finite, so the values have none."""
+        """None for the value tensor, which must be finite even where its key is hidden."""
         return (math.nan,) if name == "query" else ()
 
 

@@ -75,7 +75,7 @@ class DivergenceProblems(Problems):
         return Divergence(request.src, request.src, axis=request.axis, **options)
 
     def special_values(self, pd: Any, name: str) -> tuple[float, ...]:
-        """Not 100: whether a probability that small is 0 decides if a divergence is infinite."""
+        """Without 100, beside which probabilities may underflow and make a divergence infinite."""
         if name not in ("src", "target"):
             return ()
         return tuple(value for value in SPECIAL_VALUES if value != 100)

@@ -83,9 +83,9 @@ class _LossProblems(Problems):
 
 def _workspace_of(op: SoftmaxLossBackward, src: np.ndarray) -> np.ndarray:
     logits = soft_capped(np.moveaxis(src.astype(np.float64), op.axis, -1), op.softcap)
-    top = logits.max(-1, keepdims=True, initial=-np.inf)
-    total = np.exp((logits - top) / op.temperature).sum(-1, keepdims=True)
-    return np.concatenate([top, np.log(total)], -1)
+    row_max = logits.max(-1, keepdims=True, initial=-np.inf)
+    total = np.exp((logits - row_max) / op.temperature).sum(-1, keepdims=True)
+    return np.concatenate([row_max, np.log(total)], -1)
 
 
 def _random_indices(pd: Any, rng: Generator) -> np.ndarray:

@@ -82,8 +82,11 @@ class RowwiseProblems(Problems):
     def draw(self, op: Any, draws: Draws) -> Problem:
         if op is Rowwise:
             op = _typical(draws.pick("function", list(_TYPICAL)))
-        leader, *others = op.definition.tensors
-        fields: dict[str, Any] = {leader: draws.tensor(leader, FLOATS), "axis": draws.axis}
+        first_input, *others = op.definition.tensors
+        fields: dict[str, Any] = {
+            first_input: draws.tensor(first_input, FLOATS),
+            "axis": draws.axis,
+        }
         length = draws.dims[draws.axis]
         masks = _masks(op.definition, length)
         for name in others:

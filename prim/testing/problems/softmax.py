@@ -88,7 +88,7 @@ class SoftmaxForwardProblems(Problems):
         md = dict(flatten(pd.inputs))[name]
         if md.data_type is DataType.bool:
             return None
-        return rng.uniform(0.5, 2, md.dims)  # a factor of some kind
+        return rng.uniform(0.5, 2, md.dims)  # a scale, a temperature or a post-op's operand
 
     def for_reference(self, desc: Any) -> OpDesc[Any]:
         return with_unrounded_dst(desc, desc.src)

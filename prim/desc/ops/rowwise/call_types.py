@@ -12,11 +12,11 @@ from prim.desc.ops.rowwise.value_types import Held, ValueType
 from prim.desc.rounding import cast
 
 Symbol = Any
-"""That of `tracing`, which imports this module."""
+"""A `tracing.Symbol`. That module lies above this one, so the class cannot be named here."""
 
 
 class CallTypes:
-    """Gives the result of each of the body's calls its type, and if it `rounds`, that precision."""
+    """Gives each call's result its NumPy type. With `rounds`, it also rounds it to that type."""
 
     def __init__(self, graph: Any, rounds: bool) -> None:
         self._graph = graph

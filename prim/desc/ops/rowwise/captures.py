@@ -20,7 +20,7 @@ class _Capture(NamedTuple):
 
 
 class Captures:
-    """The globals, closure and attributes of a function, and of those among them, as of now."""
+    """A snapshot of the globals, closure and attributes of a function and of those it uses."""
 
     def __init__(self, function: Any) -> None:
         self._captures: list[_Capture] = []
@@ -29,7 +29,7 @@ class Captures:
         self._add(function)
 
     def are_current(self) -> bool:
-        """Never, if one may have changed inside, or is found only when the function runs."""
+        """Whether none has changed. A mutable value, or a run-time lookup, counts as changed."""
         for capture in self._captures:
             if capture.read() is not capture.value:
                 return False

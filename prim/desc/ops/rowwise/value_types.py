@@ -64,7 +64,7 @@ def checked_cast_type(dtype: Any) -> np.dtype:
 
 
 def tensor_types(types: Types) -> dict[str, ValueType]:
-    """Of those that are present. Numbers are held in f32, or in f64 if any tensor needs that."""
+    """The type of each tensor that is present. Numbers are held in f32, or f64 if any needs it."""
     present = {name: dtype for name, dtype in types.items() if dtype is not None}
     is_wide = any(not np.can_cast(dtype, np.float32) for dtype in present.values())
     real = np.dtype(np.float64 if is_wide else np.float32)
@@ -81,7 +81,7 @@ def constant_type(value: Any) -> ValueType:
 
 
 def shown_type(operands: Iterable[np.dtype | None]) -> np.dtype | None:
-    """Of a result: the promotion of its operands' float types."""
+    """The `dtype` of a result: the promotion of its operands' float types."""
     floats = [each for each in operands if float_type(each)]
     return functools.reduce(functools.partial(held_type, np.add), floats) if floats else None
 

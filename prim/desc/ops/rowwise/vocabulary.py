@@ -189,8 +189,8 @@ def _nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 
 def _nanmax(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    top = np.where(np.isnan(a), -math.inf, a).max(axis, keepdims=keepdims)
-    return top + np.where(np.isnan(a).all(), math.nan, -0.0)
+    row_max = np.where(np.isnan(a), -math.inf, a).max(axis, keepdims=keepdims)
+    return row_max + np.where(np.isnan(a).all(), math.nan, -0.0)
 
 
 def _nanmin(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
@@ -253,8 +253,8 @@ def logsumexp(x: Any, axis: Any, keepdims: bool, temperature: Any, mask: Any, **
 
     def compute(*arguments: Any) -> Any:
         z = _logits(*arguments)
-        top = _detached(z.max(axis, keepdims=keepdims))
-        shift = np.where(np.isfinite(top), top, 0.0)
+        row_max = _detached(z.max(axis, keepdims=keepdims))
+        shift = np.where(np.isfinite(row_max), row_max, 0.0)
         return np.log(np.exp(z - shift).sum()) + shift
 
     return x.fused(compute, temperature, mask, result_type=at_least_f32)

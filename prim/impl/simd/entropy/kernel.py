@@ -24,25 +24,27 @@ def _passes(options: Options) -> Passes:
 
 @row_kernel(_passes)
 def entropy(rows: Rows, options: Options) -> None:
-    sharpness = 1.0 / rows.number("temperature")
-    top = rows.max(lambda at: at.load("src"))
+    inverse_temperature = 1.0 / rows.number("temperature")
+    row_max = rows.max(lambda at: at.load("src"))
 
     def terms(at: Step) -> list[Value]:
-        distance = at.load("src") - at[top]
-        exponential = exp_nonpositive(distance, sharpness)
-        return [*Normaliser.terms(distance, exponential), times(exponential, distance * sharpness)]
+        distance = at.load("src") - at[row_max]
+        exponential = exp_nonpositive(distance, inverse_temperature)
+        weighted = times(exponential, distance * inverse_temperature)
+        return [*Normaliser.terms(distance, exponential), weighted]
 
-    total, below_top, weighted_distance = rows.reduce(terms, [SUM] * 3)
+    total, below_max, weighted_distance = rows.reduce(terms, [SUM] * 3)
     mean = weighted_distance / total
-    rows.store("dst", Normaliser(total, below_top).log() - mean)
+    rows.store("dst", Normaliser(total, below_max).log() - mean)
     if not options.writes_gradient:
         return
     incoming = rows.load("diff_dst") if "diff_dst" in rows.tensors else rows.full(1.0)
-    scale = incoming * sharpness / total
+    scale = incoming * inverse_temperature / total
 
     def write(at: Step) -> None:
-        distance = at.load("src") - at[top]
-        gradient = times(exp_nonpositive(distance, sharpness), at[mean] - distance * sharpness)
+        distance = at.load("src") - at[row_max]
+        exponential = exp_nonpositive(distance, inverse_temperature)
+        gradient = times(exponential, at[mean] - distance * inverse_temperature)
         at.store("diff_src", gradient * at[scale], narrowing(rows))
 
     rows.each(write)

@@ -16,16 +16,17 @@ from prim.impl.simd.shared.normaliser import Normaliser
 @row_kernel(lambda _: Passes(reductions=(1, 1, 2), writes=False))
 def plain(rows: Rows, masking: Masking) -> None:
     logits = Logits(rows, masking)
-    top = rows.max(logits)
-    total = rows.sum(lambda at: logits.exponential(at, logits(at) - at[top]))
-    # Few rows need more: an infinite maximum, or a result so small that the total's 1 drowns it.
-    largest = logits.as_z(top)
-    is_infinite = abs(top) == math.inf
+    row_max = rows.max(logits)
+    total = rows.sum(lambda at: logits.exponential(at, logits(at) - at[row_max]))
+    # A row needs one more pass if its maximum is infinite, or if its result is so near 0 that
+    # the rounding of 1 + (the other terms) would show.
+    largest = logits.as_z(row_max)
+    is_infinite = abs(row_max) == math.inf
     needs_care = is_infinite | ((total < 1.5) & (abs(largest) < 1.0))
-    finite_top = where(is_infinite, 0.0, top)
+    finite_max = where(is_infinite, 0.0, row_max)
 
     def terms(at: Step) -> Normaliser:
-        distance = minimum(0.0, logits(at) - at[finite_top])  # positive only beside +inf
+        distance = minimum(0.0, logits(at) - at[finite_max])  # matters if the maximum is +inf
         return Normaliser.terms(distance, logits.exponential(at, distance))
 
     careful = Normaliser(*rows.reduce(terms, [SUM, SUM], only=needs_care))
@@ -40,9 +41,9 @@ def weighted(rows: Rows, masking: Masking) -> None:
     def counted(at: Step) -> Value:
         return where(at.load("weight") == 0.0, -math.inf, logits(at))
 
-    top = rows.max(counted)
+    row_max = rows.max(counted)
     # Infinite terms of both signs must meet as NaN, and a row of -inf must sum to 0.
-    top_term = where(abs(top) == math.inf, maximum(top, 0.0), 1.0)
+    max_term = where(abs(row_max) == math.inf, maximum(row_max, 0.0), 1.0)
 
     def exponential(at: Step, distance: Value) -> Value:
         """A large weight can bring back what the quicker exp loses below f32's normal range."""
@@ -52,15 +53,16 @@ def weighted(rows: Rows, masking: Masking) -> None:
 
     def terms(at: Step) -> list[Value]:
         z = counted(at)
-        is_top = z == at[top]
-        term = at.load("weight") * where(is_top, at[top_term], exponential(at, z - at[top]))
-        return [where(is_top, term, 0.0), where(is_top, 0.0, term)]
+        is_max = z == at[row_max]
+        term = at.load("weight") * where(is_max, at[max_term], exponential(at, z - at[row_max]))
+        return [where(is_max, term, 0.0), where(is_max, 0.0, term)]
 
-    leading, rest = rows.reduce(terms, [SUM, SUM])
-    total = leading + rest
-    is_led = abs(rest) < abs(leading) * 0.5
-    log_size = log(abs(where(is_led, leading, total))) + log1p(where(is_led, rest / leading, 0.0))
-    result = logits.as_z(top) + log_size
+    of_maxima, rest = rows.reduce(terms, [SUM, SUM])
+    total = of_maxima + rest
+    maxima_dominate = abs(rest) < abs(of_maxima) * 0.5
+    log_main = log(abs(where(maxima_dominate, of_maxima, total)))
+    log_size = log_main + log1p(where(maxima_dominate, rest / of_maxima, 0.0))
+    result = logits.as_z(row_max) + log_size
     if "sign" in rows.tensors:
         rows.store("sign", where(total > 0.0, 1.0, where(total < 0.0, -1.0, abs(total))))
         rows.store("dst", result)

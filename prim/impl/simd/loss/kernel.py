@@ -23,19 +23,19 @@ class ForwardOptions(NamedTuple):
     targets: TargetOptions
     recipe: RecipeOptions
     is_reduced: bool
-    """A mean may be in range when one of its terms is not, so `total` takes them halved."""
+    """If so, losses are stored halved: a mean may be in range when one of its terms is not."""
     writes_probabilities: bool
     writes_gradient: bool
     writes_workspace: bool
 
     @property
     def skips_ignored_rows(self) -> bool:
-        """The probabilities are the only output that an ignored row has a part in."""
+        """An ignored row must still be computed if its probabilities are an output."""
         return self.targets.has_indices and not self.writes_probabilities
 
     @property
     def sums(self) -> int:
-        """The normaliser's two; then that of the spread times the logits; then of the spread."""
+        """How many: the normaliser's two, then sum(spread * logits), then sum(spread)."""
         if not self.targets.has_indices:
             return 4
         return 3 if self.targets.smoothed else 2
@@ -52,7 +52,7 @@ def _forward_passes(options: ForwardOptions) -> Passes:
     if not (options.writes_gradient or options.writes_probabilities):
         return passes
     keep_in = "diff_src" if options.writes_gradient else "dst"
-    if not options.targets.has_indices:  # they may be the output, and the last pass reads them
+    if not options.targets.has_indices:  # the last pass reads the targets, which may be dst
         keep_in = ""
     return passes._replace(writes=True, kept=1, keep_in=keep_in)
 
@@ -73,11 +73,11 @@ def forward(rows: Rows, options: ForwardOptions) -> None:
     label = targets.label
     if label and options.skips_ignored_rows:
         skip_ignored_rows(rows, label.indices)
-    top = recipe.capped(rows.max(lambda at: at.load("src")))
-    half_top = top * 0.5
+    row_max = recipe.capped(rows.max(lambda at: at.load("src")))
+    half_max = row_max * 0.5
 
     def uncached(at: Step) -> Value:
-        return recipe.exponential(recipe.distance(logits(at), at[top]))
+        return recipe.exponential(recipe.distance(logits(at), at[row_max]))
 
     # One value is kept for the last pass: the one that costs most to compute again.
     logits: Term = recipe.logits
@@ -90,9 +90,9 @@ def forward(rows: Rows, options: ForwardOptions) -> None:
 
     def terms(at: Step) -> list[Value]:
         x = logits(at)
-        found = list(Normaliser.terms(recipe.distance(x, at[top]), exponential(at)))
+        found = list(Normaliser.terms(recipe.distance(x, at[row_max]), exponential(at)))
         if options.targets.is_spread:
-            found.append(times(targets.spread(at), half_distance(x, at[half_top])))
+            found.append(times(targets.spread(at), half_distance(x, at[half_max])))
         if label is None:
             found.append(targets.spread(at))
         return found
@@ -100,14 +100,15 @@ def forward(rows: Rows, options: ForwardOptions) -> None:
     sums = rows.reduce(terms, [SUM] * options.sums)
     normaliser = Normaliser(*sums[:2])
     log_total = normaliser.log()
-    logsumexp = muladd(top, recipe.sharpness, log_total)
+    logsumexp = muladd(row_max, recipe.inverse_temperature, log_total)
     mass = label.mass if label else sums[3]
     half_loss = mass * log_total * 0.5
     if options.targets.is_spread:
-        half_loss -= sums[2] * recipe.sharpness
+        half_loss -= sums[2] * recipe.inverse_temperature
     if label:
         at_label = recipe.capped(label.data)
-        half_loss -= times(label.own, half_distance(at_label, half_top) * recipe.sharpness)
+        half_shifted = half_distance(at_label, half_max) * recipe.inverse_temperature
+        half_loss -= times(label.own, half_shifted)
 
     def store(name: str, per_row: Value) -> None:
         rows.store(name, where(label.is_counted, per_row, 0.0) if label else per_row)
@@ -117,7 +118,7 @@ def forward(rows: Rows, options: ForwardOptions) -> None:
     if options.is_reduced and options.recipe.has_z_loss:
         store("penalties", penalty)
     if options.writes_workspace:
-        store("row_max", top)
+        store("row_max", row_max)
         store("log_total", log_total)
 
     capped = logits if options.recipe.is_capped else None
@@ -125,10 +126,10 @@ def forward(rows: Rows, options: ForwardOptions) -> None:
     if options.writes_gradient:
         gradient = _Gradient(rows, targets, recipe, p, mass, logsumexp, incoming=rows.full(1.0))
         if label:
-            distance = recipe.distance(at_label, top)
+            distance = recipe.distance(at_label, row_max)
             p_here = recipe.exponential(distance) * p.inverse_total
-            at_top = -normaliser.excess() * p.inverse_total
-            gradient.set_label(label, p_here, where(distance == 0.0, at_top, p_here - 1.0))
+            at_max = -normaliser.excess() * p.inverse_total
+            gradient.set_label(label, p_here, where(distance == 0.0, at_max, p_here - 1.0))
         gradient.write(with_probabilities=options.writes_probabilities)
     elif options.writes_probabilities:
         rows.each(lambda at: at.store("dst", p.numerator(at) * at[p.inverse_total]))
@@ -169,17 +170,18 @@ def backward(rows: Rows, options: BackwardOptions) -> None:
         gradient.write()
         return
 
-    top = rows.load("row_max")
+    row_max = rows.load("row_max")
     log_total = rows.load("log_total")
     p = Probabilities(
-        numerator=lambda at: recipe.exponential(recipe.distance(recipe.logits(at), at[top])),
+        numerator=lambda at: recipe.exponential(recipe.distance(recipe.logits(at), at[row_max])),
         inverse_total=exp_nonpositive(-log_total),
         capped=recipe.logits if options.recipe.is_capped else None,
     )
-    logsumexp = muladd(top, recipe.sharpness, log_total)
+    logsumexp = muladd(row_max, recipe.inverse_temperature, log_total)
     gradient = _Gradient(rows, targets, recipe, p, mass, logsumexp, incoming)
     if label:
-        log_p = recipe.distance(recipe.capped(label.data), top) * recipe.sharpness - log_total
+        distance = recipe.distance(recipe.capped(label.data), row_max)
+        log_p = distance * recipe.inverse_temperature - log_total
         gradient.set_label(label, exp_nonpositive(log_p), expm1_nonpositive(log_p))
     gradient.write()
 
@@ -201,7 +203,7 @@ class _Gradient:
         self._targets = targets
         self._recipe = recipe
         self._p = p
-        weight = rows.number("loss_weight") * recipe.sharpness
+        weight = rows.number("loss_weight") * recipe.inverse_temperature
         self._factor = incoming * (targets.factor * weight)
         self._scale = mass * p.inverse_total * self._factor
         self._pull = None

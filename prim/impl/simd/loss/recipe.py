@@ -14,11 +14,11 @@ class RecipeOptions(NamedTuple):
 
 
 class Recipe:
-    """z = capped(x) * sharpness. The sharpness is applied once the maximum is gone."""
+    """z = capped(x) / temperature. The maximum is subtracted before the division."""
 
     def __init__(self, rows: Rows, options: RecipeOptions) -> None:
         self.options = options
-        self.sharpness = 1.0 / rows.number("temperature")
+        self.inverse_temperature = 1.0 / rows.number("temperature")
         self.z_loss = rows.frame.real("z_loss")
         self._cap = rows.frame.real("softcap")
         self._inverse_cap = 1.0 / self._cap
@@ -31,15 +31,15 @@ class Recipe:
     def logits(self, at: Step) -> Value:
         return self.capped(at.load("src"))
 
-    def distance(self, capped: Value, top: Value) -> Value:
+    def distance(self, capped: Value, row_max: Value) -> Value:
         """A rounded tanh is not quite monotonic, so a value may lie above the capped maximum."""
-        return minimum(0.0, capped - top) if self.options.is_capped else capped - top
+        return minimum(0.0, capped - row_max) if self.options.is_capped else capped - row_max
 
     def exponential(self, distance: Value) -> Value:
-        return exp_nonpositive(distance, self.sharpness)
+        return exp_nonpositive(distance, self.inverse_temperature)
 
     def through_cap(self, gradient: Value, capped: Value) -> Value:
-        """From the gradient of a capped value, that of the logit."""
+        """The gradient of a logit, given that of its capped value."""
         if not self.options.is_capped:
             return gradient
         ratio = capped * self._inverse_cap

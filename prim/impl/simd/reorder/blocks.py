@@ -40,7 +40,7 @@ class _Matrix(NamedTuple):
 def transpose(frame: Frame, data_type: DataType, real: DataType, inward: bool) -> None:
     """One tensor is contiguous across the rows and the other along them.
 
-    It is `inward` if dst is the first. A task is a block.
+    `inward` means that dst is the one that is contiguous across them. A task is a block.
     """
     vector = frame.vector(real)
     dst, src = (record(frame, place) for place in range(2))

@@ -17,12 +17,12 @@ class Options(NamedTuple):
 
 @row_kernel(lambda _: Passes(cost=0.3, strip=2), keeps_subnormals=True)
 def quantize(rows: Rows, options: Options) -> None:
-    """It does the steps whose operands it has. "old" is dst, as an input."""
+    """A step runs only if its operand is given. The tensor "old" is what dst held before."""
     tensors = rows.tensors
     dst_type = tensors["dst"].data_type
 
     def exact(at: Step, name: str, beside: DataType) -> Value:
-        """f32 has too few bits for what is added to wide integers."""
+        """A tensor's values, in f64 if they are to meet integers too wide for f32."""
         element = F64 if beside.itemsize > 1 else rows.vector.element
         return widen(at.read(name), tensors[name].data_type, element)
 

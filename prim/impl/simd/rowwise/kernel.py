@@ -157,10 +157,10 @@ class _Evaluation:
         """Whether the node is x - x.max(), whose exponential needs fewer precautions."""
         if self._nodes[place].op != "subtract":
             return False
-        x, top = self._nodes[place].arguments
-        if self._nodes[top].op == "detach":
-            (top,) = self._nodes[top].arguments
-        return self._nodes[top].op == "max" and self._nodes[top].arguments == (x,)
+        x, row_max = self._nodes[place].arguments
+        if self._nodes[row_max].op == "detach":
+            (row_max,) = self._nodes[row_max].arguments
+        return self._nodes[row_max].op == "max" and self._nodes[row_max].arguments == (x,)
 
     def _apply(self, place: int, arguments: list[Value], one: Value) -> Value:
         node = self._nodes[place]

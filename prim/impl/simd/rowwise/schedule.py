@@ -18,7 +18,7 @@ _COST_OF_SOFTMAX = 12
 class RowwiseOptions(NamedTuple):
     program: Program
     tables: tuple[str, ...]
-    """The tensors that no output can be the same memory as."""
+    """The tensors that never share memory with an output."""
     summed: tuple[int, ...] = ()
     """The results that are summed over rows."""
 
@@ -70,7 +70,7 @@ class Schedule:
         """The nodes that are too costly to compute again, each with the pass that computes it."""
         self._choose_kept(roots)
         self.passes = Passes(
-            reductions=tuple(sum(map(self._count_values, places)) for places in self.reductions),
+            reductions=tuple(sum(map(self._accumulators, places)) for places in self.reductions),
             writes=writes,
             kept=len(self.kept),
             keep_in=self._output_to_keep_in(roots, options.tables) if writes else "",
@@ -100,9 +100,10 @@ class Schedule:
         return tested
 
     def _find_reciprocal_divisions(self) -> set[int]:
-        """Those of a row by a value that a sum has rounded anyway, so x / x.max() is still exact.
+        """The divisions of a row by a per-row value that may multiply by the reciprocal instead.
 
-        But not a quotient that is compared or rounded, where its last place can decide.
+        The divisor must come from a sum, which has rounded it anyway, so x / x.max() stays exact.
+        The quotient must not be compared or rounded, where its last place can decide.
         """
         nodes = self.program.nodes
         rounded: set[int] = set()
@@ -117,7 +118,7 @@ class Schedule:
         return found - self._tested
 
     def _find_exact_means(self) -> set[int]:
-        """All but the means that only go under a root, as in a norm, which rounds them anyway."""
+        """The means that must be exact for a constant row: all but those only used under a root."""
         nodes = self.program.nodes
         exposed = self._tested | set(self.program.results)
         for place, node in reversed(list(enumerate(nodes))):
@@ -126,8 +127,8 @@ class Schedule:
                 exposed.update(node.arguments)
         return {place for place in exposed if nodes[place].op == "mean"}
 
-    def _count_values(self, reduction: int) -> int:
-        """A maximum or a minimum needs a second, which finds NaNs."""
+    def _accumulators(self, reduction: int) -> int:
+        """Extra ones find NaNs for a max or min, and detect a constant row for a mean."""
         if reduction in self.exact_means:
             return 3
         return 2 if self.program.nodes[reduction].op in ("max", "min") else 1

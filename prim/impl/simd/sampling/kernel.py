@@ -29,7 +29,7 @@ class Layout(NamedTuple):
 
 
 class _Rows:
-    """Iterating moves it from one of this thread's rows to the next."""
+    """A cursor over this thread's rows, which iterating advances."""
 
     def __init__(self, frame: Frame, layout: Layout) -> None:
         self.frame = frame
@@ -70,22 +70,22 @@ class _Rows:
 
     def held(self, temperature: Value) -> HeldRow:
         mask = self["mask"] if "mask" in self._tensors else None
-        room = self.scratch("logits", self.vector)
-        return HeldRow(room, self["src"], mask, self.length, temperature)
+        buffer = self.scratch("logits", self.vector)
+        return HeldRow(buffer, self["src"], mask, self.length, temperature)
 
     def threshold(self, row: HeldRow) -> Value:
         """The lowest held value that the three filters keep."""
         selection = Selection(
             row, self.scratch("candidates", self.vector), self.scratch("histogram", _SCALAR)
         )
-        floor = Var(row.top.like(float(np.finfo(self.vector.data_type.numpy).min)))
+        floor = Var(row.row_max.like(float(np.finfo(self.vector.data_type.numpy).min)))
         top_k = self.option("top_k")
         with when((top_k > 0.0) & (top_k < self.length.to(F64))):
             floor.value = selection.threshold(floor.value, lambda z: z.like(1.0), lambda _: top_k)
         top_p = self.option("top_p")
         with when(top_p < 1.0):
             floor.value = selection.threshold(floor.value, row.weight, lambda total: total * top_p)
-        return maximum(row.below_top(-log(self.option("min_p"))), floor.value)
+        return maximum(row.below_max(-log(self.option("min_p"))), floor.value)
 
 
 @Kernel
@@ -94,10 +94,10 @@ def filter_logits(frame: Frame, layout: Layout) -> None:
     for _ in rows:
         temperature = rows.option("temperature")
         row = rows.held(temperature)
-        threshold = Var(row.top.like(math.nan))  # which nothing reaches
-        with when(~row.is_spoilt):
+        threshold = Var(row.row_max.like(math.nan))  # no value is >= NaN, so none is kept
+        with when(~row.is_invalid):
             threshold.value = rows.threshold(row)
-        dropped = where(row.is_spoilt, row.top.like(math.nan), -math.inf)
+        dropped = where(row.is_invalid, row.row_max.like(math.nan), -math.inf)
         for position, count in sweep(rows.vector, rows.length):
             held = row.run.values.load(position)
             z = held * row.scale if row.adds_mask else held / temperature
@@ -111,16 +111,16 @@ def sample(frame: Frame, layout: Layout) -> None:
         temperature = rows.option("temperature")
         is_greedy = temperature == 0.0
         row = rows.held(where(is_greedy, 1.0, temperature))
-        with when(row.is_spoilt, likely=False):
+        with when(row.is_invalid, likely=False):
             frame.stop(failed=True)
-        threshold = Var(row.top)
+        threshold = Var(row.row_max)
         with when(~is_greedy):
             threshold.value = rows.threshold(row)
         uniform = where(is_greedy, 0.0, rows.scalar("uniforms"))
         draw = _draw(row, threshold.value, uniform, rows.scratch("block_sums", _SCALAR))
         rows["tokens"][0] = draw.token
         with when(frame.integer("wants_log_probs") != 0):
-            distance = row.run.values[draw.token].to(F64) - row.top.to(F64)
+            distance = row.run.values[draw.token].to(F64) - row.row_max.to(F64)
             rows["log_probs"][0] = where(is_greedy, 0.0, distance * row.scale - log(draw.total))
 
 
@@ -162,7 +162,7 @@ class _Found(NamedTuple):
 
 
 def _first_beyond(amounts: Pointer, size: Value, target: Value) -> _Found:
-    """Where the running sum first exceeds the target; if rounding forbids it, the last amount."""
+    """Where the running sum first exceeds the target, or else the last positive amount."""
     place = Var(0)
     before = Var(0.0)
     passed = Var(0.0)

@@ -40,25 +40,27 @@ class Run(NamedTuple):
 
 
 class HeldRow:
-    """z / `scale`. Without a float mask that is src itself, so that no rounding makes a tie."""
+    """Holds z / `scale`. Without a float mask that is src itself, so no rounding makes a tie."""
 
     def __init__(
-        self, room: Pointer, src: Pointer, mask: Pointer | None, length: Value, temperature: Value
+        self, buffer: Pointer, src: Pointer, mask: Pointer | None, length: Value, temperature: Value
     ) -> None:
-        self.vector = room.vector
-        self.run = Run(room, length)
+        self.vector = buffer.vector
+        self.run = Run(buffer, length)
         self.block_size = BLOCK * self.vector.lanes
         self._src = src
         self._mask = mask
-        self._sharpness = 1.0 / temperature
+        self._inverse_temperature = 1.0 / temperature
         self.adds_mask = mask is not None and mask.data_type is not DataType.bool
-        self.scale = headroom(self._sharpness) if self.adds_mask else self._sharpness
-        self._tops = Var(self.vector.full(-math.inf))
+        self.scale = self._inverse_temperature
+        if self.adds_mask:
+            self.scale = headroom(self._inverse_temperature)
+        self._lane_maxima = Var(self.vector.full(-math.inf))
         self._nans = Var(self.vector.full(0.0))
         self._copy(length)
-        self.top = max_lanes(self._tops.value).lane(0)
-        self.is_spoilt = any_lane(is_nan(self._nans.value)) | (abs(self.top) == math.inf)
-        """Whether it holds NaN or +inf, or nothing at all."""
+        self.row_max = max_lanes(self._lane_maxima.value).lane(0)
+        self.is_invalid = any_lane(is_nan(self._nans.value)) | (abs(self.row_max) == math.inf)
+        """Whether it holds NaN or +inf, or only -inf."""
 
     def _copy(self, length: Value) -> None:
         stride = UNROLL * self.vector.lanes
@@ -78,23 +80,25 @@ class HeldRow:
     def _held(self, load: Callable[..., Value]) -> Value:
         z = load(self._src)
         if self._mask is not None and self.adds_mask:
-            z = muladd(z, self._sharpness / self.scale, load(self._mask) * (1.0 / self.scale))
+            src_factor = self._inverse_temperature / self.scale
+            z = muladd(z, src_factor, load(self._mask) * (1.0 / self.scale))
         elif self._mask is not None:
             z = where(load(self._mask) != 0.0, z, -math.inf)
         return z + 0.0  # makes -0 into 0, so that equal values have equal bits
 
     def _take(self, position: Value, z: Value) -> None:
         self.run.values.store(position, z)
-        self._tops.value = quick_maximum(pairwise(quick_maximum, z.split()), self._tops.value)
+        largest = pairwise(quick_maximum, z.split())
+        self._lane_maxima.value = quick_maximum(largest, self._lane_maxima.value)
         self._nans.value = either_is_nan(pairwise(either_is_nan, z.split()), self._nans.value)
 
     def weight(self, z: Value) -> Value:
-        """The probability, but for a factor that is the same for the whole row."""
-        return exp_nonpositive((z - self.top) * self.scale)
+        """The unnormalised probability."""
+        return exp_nonpositive((z - self.row_max) * self.scale)
 
-    def below_top(self, distance: Value | float) -> Value:
+    def below_max(self, distance: Value | float) -> Value:
         """The lowest held value whose z is at most `distance` below the maximum."""
-        exact = self.top.to(F64) - distance / self.scale
+        exact = self.row_max.to(F64) - distance / self.scale
         nearest = exact.to(self.vector.element)
         step_up = where(nearest < 0.0, nearest.bits.like(-1), 1)
         return where(
@@ -104,7 +108,7 @@ class HeldRow:
     def block_sums(
         self, start: Value, floor: Value, terms: Callable[[Value], Sequence[Value]], count: int
     ) -> list[Value]:
-        """Each term's f64 sum over a block. Where nothing reaches `floor`, all must be 0."""
+        """Each term's f64 sum over a block. Terms must be 0 below `floor`, which it may skip."""
         partials = [Var(self.vector.full(0.0)) for _ in range(count)]
         for z in self.run.steps(start, start + self.block_size):
             with when(any_lane(z >= floor)):

@@ -34,10 +34,10 @@ class Candidates(NamedTuple):
 
 
 class Selection:
-    def __init__(self, row: HeldRow, room: Pointer, histogram: Pointer) -> None:
+    def __init__(self, row: HeldRow, buffer: Pointer, histogram: Pointer) -> None:
         self._row = row
         self._vector = row.vector
-        self._room = room
+        self._buffer = buffer
         self._histogram = histogram
 
     def threshold(
@@ -48,17 +48,17 @@ class Selection:
         Only the entries from `floor` up count. `needed` is given their total.
         """
         row = self._row
-        levels = [maximum(row.below_top(distance), floor) for distance in _DISTANCES]
+        levels = [maximum(row.below_max(distance), floor) for distance in _DISTANCES]
         total, *at_levels = self._measure_levels(floor, levels, measure)
         target = Var(needed(total))
         bound = floor
         for level, amount in zip(levels, at_levels, strict=True):
             bound = where(amount >= target.value, level, bound)
-        first = self._between(row.run, bound, row.top)
+        first = self._between(row.run, bound, row.row_max)
         size, low, high = Var(first.run.size), Var(first.low), Var(first.high)
         for _ in loop(0, width(self._vector.element) // _FEWEST_BIN_BITS):
             with when(low.value < high.value):
-                left = Candidates(Run(self._room, size.value), low.value, high.value)
+                left = Candidates(Run(self._buffer, size.value), low.value, high.value)
                 left = self._narrowed(left, measure, target)
                 size.value = left.run.size
                 low.value = left.low
@@ -82,16 +82,16 @@ class Selection:
         return [total.value for total in totals]
 
     def _between(self, run: Run, low: Value, high: Value) -> Candidates:
-        """The run's values from `low` to `high`. It may lie in the candidates' own room."""
+        """The run's values from `low` to `high`. The run may lie in the scratch that it fills."""
         size = Var(0)
         lowest = Var(self._vector.full(math.inf))
         highest = Var(self._vector.full(-math.inf))
         for step in run.steps():
             for z in step.split():
                 packed, count = compress(z, (z >= low) & (z <= high))
-                self._room.store(size.value, packed)
+                self._buffer.store(size.value, packed)
                 size.value += count
-        kept = Run(self._room, size.value)
+        kept = Run(self._buffer, size.value)
         kept.pad()
         for step in kept.steps():
             for z in step.split():
@@ -105,12 +105,14 @@ class Selection:
         self, left: Candidates, measure: Callable[[Value], Value], target: Var
     ) -> Candidates:
         """The candidates in the threshold's bin. What lies above them is taken off the target."""
-        top = _ordered(left.high.bits)
-        span = (top - _ordered(left.low.bits)).to(I64, signed=False)
+        highest = _ordered(left.high.bits)
+        span = (highest - _ordered(left.low.bits)).to(I64, signed=False)
         bin_bits = minimum(maximum(_bit_length(left.run.size) - 2, _FEWEST_BIN_BITS), MOST_BIN_BITS)
         shift = maximum(_bit_length(span) - bin_bits, 0)
         bins = (span >> shift) + 1
-        self._fill_histogram(left.run, bins, lambda z: (top - _ordered(z.bits)) >> shift, measure)
+        self._fill_histogram(
+            left.run, bins, lambda z: (highest - _ordered(z.bits)) >> shift, measure
+        )
 
         # Rounding may leave the target just out of reach. The last bin with anything then serves.
         chosen = Var(0)
@@ -127,7 +129,7 @@ class Selection:
         nearest = chosen.value << shift
         furthest = intrinsic("umin", nearest | ((as_value(1) << shift) - 1), span)
         low, high = (
-            _ordered(top - each.to(top.element)).view(left.high.element)
+            _ordered(highest - each.to(highest.element)).view(left.high.element)
             for each in (furthest, nearest)
         )
         return self._between(left.run, low, high)

@@ -20,9 +20,9 @@ class Masking(NamedTuple):
     row_temperature: bool = False
 
 
-def headroom(sharpness: Value) -> Value:
+def headroom(inverse_temperature: Value) -> Value:
     """An f64 power of two by which z can be divided so that it is in range, and still exact."""
-    return (maximum(sharpness, 1.0).bits & _EXPONENT).view(F64) * 4.0
+    return (maximum(inverse_temperature, 1.0).bits & _EXPONENT).view(F64) * 4.0
 
 
 def limit_to_diagonal(rows: Rows) -> None:
@@ -30,19 +30,20 @@ def limit_to_diagonal(rows: Rows) -> None:
 
 
 class Logits:
-    """Calling it gives z / scale. The scale is to be applied once the maximum is gone."""
+    """Calling it gives z / scale. Subtract the maximum before multiplying by the scale."""
 
     def __init__(self, rows: Rows, masking: Masking) -> None:
         self._mask = masking.mask
         if masking.row_temperature:
-            sharpness = 1.0 / rows.load("row_temperature", DataType.f64)
+            inverse_temperature = 1.0 / rows.load("row_temperature", DataType.f64)
         else:
-            sharpness = 1.0 / rows.number("temperature")
-        # A sum with a mask needs the temperature first.
-        scale = headroom(sharpness) if self._mask and self._mask.is_float else sharpness
+            inverse_temperature = 1.0 / rows.number("temperature")
+        # A float mask is added after the division by the temperature, so that cannot wait.
+        adds_mask = self._mask and self._mask.is_float
+        scale = headroom(inverse_temperature) if adds_mask else inverse_temperature
         precision = rows.vector.element if masking.row_temperature else F64
         self._scale = scale.to(precision)
-        self._src_factor = (sharpness / scale).to(precision)
+        self._src_factor = (inverse_temperature / scale).to(precision)
         self._mask_factor = (1.0 / scale).to(precision)
         if masking.causal:
             limit_to_diagonal(rows)
@@ -60,7 +61,7 @@ class Logits:
         return _here(at, self._scale)
 
     def as_z(self, per_row: Value) -> Value:
-        """One of these values for each row, with the scale applied."""
+        """A per-row value, such as the maximum, multiplied by the scale."""
         return per_row * self._scale
 
     def exponential(self, at: Step, distance: Value, stored_as: DataType | None = None) -> Value:

@@ -11,10 +11,10 @@ from prim.desc.data_type import DataType
 
 
 class Normaliser(NamedTuple):
-    """The sum of exp(x - max), and the same sum without the maxima's ones."""
+    """The sum of exp(x - max), and the same sum over the x below the maximum."""
 
     total: Value
-    below_top: Value
+    below_max: Value
 
     @classmethod
     def terms(cls, distance: Value, exponential: Value) -> "Normaliser":
@@ -23,15 +23,15 @@ class Normaliser(NamedTuple):
 
     def excess(self) -> Value:
         """total - 1. With a single maximum that is the sum of the others, exact however small."""
-        return where(self.total < 1.5, self.below_top, self.total - 1.0)
+        return where(self.total < 1.5, self.below_max, self.total - 1.0)
 
     def log(self) -> Value:
         return log1p_nonnegative(self.excess())
 
 
-def half_distance(x: Value, half_top: Value) -> Value:
+def half_distance(x: Value, half_max: Value) -> Value:
     """(x - max) / 2, which cannot overflow as the whole distance can."""
-    return muladd(x, 0.5, -half_top)
+    return muladd(x, 0.5, -half_max)
 
 
 def narrowing(rows: Rows, *, estimate: bool = False) -> Narrowing:
@@ -48,5 +48,5 @@ def times(weight: Value, value: Value) -> Value:
 
 
 def skip_ignored_rows(rows: Rows, indices: Value) -> None:
-    """Those whose s32 index is negative."""
+    """Give a length of 0 to each row whose s32 index is negative."""
     rows.limit(where(indices >= 0, indices.like(rows.length), 0))

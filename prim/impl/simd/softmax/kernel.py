@@ -35,19 +35,19 @@ def _forward_passes(options: ForwardOptions) -> Passes:
 @row_kernel(_forward_passes)
 def forward(rows: Rows, options: ForwardOptions) -> None:
     logits = Logits(rows, options.masking)
-    top = rows.max(logits)
-    # In an emptied row, a NaN that the maximum lost still reaches the sum.
-    emptied = top == where(rows.frame.integer("zero_masked_rows") != 0, -math.inf, math.nan)
-    top = where(emptied, 0.0, top)
+    row_max = rows.max(logits)
+    # A fully masked row may have to give zeros. If it hides a NaN, that still reaches the sum.
+    gives_zeros = row_max == where(rows.frame.integer("zero_masked_rows") != 0, -math.inf, math.nan)
+    row_max = where(gives_zeros, 0.0, row_max)
     stored_as = None if options.post_steps else rows.tensors["dst"].data_type
 
     def exponential(at: Step) -> Value:
-        return logits.exponential(at, logits(at) - at[top], stored_as)
+        return logits.exponential(at, logits(at) - at[row_max], stored_as)
 
     if options.is_log:
-        result = _log_probabilities(rows, logits, top, exponential, emptied)
+        result = _log_probabilities(rows, logits, row_max, exponential, gives_zeros)
     else:
-        result = _probabilities(rows, exponential, emptied)
+        result = _probabilities(rows, exponential, gives_zeros)
     finish = post_ops.chain(rows, options.post_steps)
     rounding = Narrowing.MAY_FLUSH
     if not options.post_steps:
@@ -55,25 +55,25 @@ def forward(rows: Rows, options: ForwardOptions) -> None:
     rows.each(lambda at: at.store("dst", finish(at, result(at)), rounding))
 
 
-def _probabilities(rows: Rows, exponential: Term, emptied: Value) -> Term:
+def _probabilities(rows: Rows, exponential: Term, gives_zeros: Value) -> Term:
     kept = rows.cached(exponential)
     total = rows.sum(kept)
-    scale = 1.0 / where(emptied & (total == 0.0), 1.0, total)
+    scale = 1.0 / where(gives_zeros & (total == 0.0), 1.0, total)
     return lambda at: at.visible(kept(at), 0.0) * at[scale]
 
 
 def _log_probabilities(
-    rows: Rows, logits: Logits, top: Value, exponential: Term, emptied: Value
+    rows: Rows, logits: Logits, row_max: Value, exponential: Term, gives_zeros: Value
 ) -> Term:
     def terms(at: Step) -> Normaliser:
-        return Normaliser.terms(logits(at) - at[top], exponential(at))
+        return Normaliser.terms(logits(at) - at[row_max], exponential(at))
 
     normaliser = Normaliser(*rows.reduce(terms, [SUM, SUM]))
-    shift = where(emptied | (normaliser.total != 0.0), -normaliser.log(), math.nan)
-    half_top = top * 0.5
+    shift = where(gives_zeros | (normaliser.total != 0.0), -normaliser.log(), math.nan)
+    half_max = row_max * 0.5
 
     def result(at: Step) -> Value:
-        half = at.visible(half_distance(logits(at), at[half_top]), -math.inf)
+        half = at.visible(half_distance(logits(at), at[half_max]), -math.inf)
         return muladd(half, logits.scale(at) * 2.0, at[shift])
 
     return result

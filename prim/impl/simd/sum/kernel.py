@@ -13,7 +13,7 @@ from prim.desc.data_type import DataType
 from prim.impl.simd.shared.stream import Piece, Stream
 from prim.impl.simd.shared.stream_plan import TYPE_CODES, StreamLayout
 
-_PREFETCH_BYTES = 256  # many sources share the cache
+_PREFETCH_BYTES = 256  # short, because many sources share the cache
 
 
 class _Floats(NamedTuple):
