@@ -169,7 +169,7 @@ def loss_gradient_from_probabilities(
     rows.loss_gradient_from_probabilities(row_of(p, task), row_of(out, task), label, factor)
 
 
-@inlined
+@numba.njit(inline="always")
 def _own_part(array: Row, thread: int, threads: int) -> Row:
     share = share_of(array.size, thread, threads)
     return array[share.start : share.stop]

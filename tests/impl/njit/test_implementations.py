@@ -65,6 +65,11 @@ def test_softmax(numba_only, data_type):
         assert_close(prim.softmax(x, temperature=2), oracle.softmax(wide(x) / 2))
 
 
+def test_sum(numba_only):
+    x, y = logits((2, 140_001))  # more than one chunk
+    assert_array_equal(prim.scaled_sum([x, y], [0.5, 3]), x * 0.5 + y * 3)
+
+
 @pytest.mark.everywhere
 def test_the_numeric_rules(numba_only):
     x = np.float32([[20, 0, -INF], [NAN, 0, 1], [INF, 0, 1], [-INF] * 3, [3e38, -3e38, 0]])
