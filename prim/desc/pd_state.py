@@ -31,6 +31,8 @@ class PdState:
     outputs: dict[str, Argument]
     never_in_place: frozenset[str]
     """The inputs that no output may share its memory with."""
+    defaults: dict[str, Any]
+    """The arguments that the descriptor brings itself."""
     impl: Any = None
     impl_name: str = ""
     find_next: Callable[[], Any] = lambda: None

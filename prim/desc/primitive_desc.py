@@ -60,6 +60,7 @@ class PrimitiveDesc(Generic[Op]):
             inputs={name: md for name, md in inputs.items() if md},
             outputs={name: md for name, md in outputs.items() if md},
             never_in_place=self._never_in_place(),
+            defaults=self._default_arguments(),
         )
         for name, argument in self._state.outputs.items():
             for md in members(argument):
@@ -80,6 +81,9 @@ class PrimitiveDesc(Generic[Op]):
 
     def _never_in_place(self) -> frozenset[str]:
         return frozenset()
+
+    def _default_arguments(self) -> dict[str, Any]:
+        return {}
 
     def check_values(self, arguments: Mapping[str, np.ndarray]) -> None:
         """Raise InvalidArguments if the values of `checked_inputs` are bad; runs every time."""

@@ -24,6 +24,7 @@ def bind_arguments(
 ) -> Bound:
     """The pd's arguments as Memory objects, in its order."""
     arguments = state_of(pd).arguments
+    given = state_of(pd).defaults | given
     takes = list(arguments)
     if pd.attr.scratchpad == "user":
         takes.append("scratchpad")

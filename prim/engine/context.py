@@ -75,8 +75,8 @@ class ExecContext:
         """Run the primitive on the present contents of the bound memory."""
         if self._shortcut is None:
             self._execute_with_care()
-        elif self._shortcut():
-            self._report_bad_values()
+        elif status := self._shortcut():
+            self._report_bad_values(status)
 
     def _execute_with_care(self) -> None:
         for pin in self._pins:
@@ -84,8 +84,8 @@ class ExecContext:
         started = time.perf_counter()
         if not isinstance(self._runner, NativeRunner):
             self._run_python(self._runner)
-        elif self._runner.run(self._launch + self._runner.scalars):
-            self._report_bad_values()
+        elif status := self._runner.run(self._launch + self._runner.scalars):
+            self._report_bad_values(status)
         for memory in self._outputs:
             memory._pin.mark_written()
         if self._padded:  # no implementation writes the padding, so once is enough
@@ -114,8 +114,12 @@ class ExecContext:
         if names := self._pd.checked_inputs:
             self._pd.check_values({name: storage_of(self[name]).read() for name in names})
 
-    def _report_bad_values(self) -> None:
+    def _report_bad_values(self, status: int) -> None:
+        assert isinstance(self._runner, NativeRunner)
         self._check_values()
+        for bit, message in self._runner.failures.items():
+            if status & bit:
+                raise InvalidArguments(message)
         raise PrimError(f"{', '.join(self._pd.checked_inputs)}: changed during the execution")
 
     @property

@@ -1,6 +1,6 @@
 """What an implementation's `build` returns, and how a plugin's exceptions get its name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import attrs
@@ -30,6 +30,8 @@ class NativeRunner:
     """The descriptor's own, such as its temperature."""
     is_small: bool
     """Whether the work stays on one thread, however many there are."""
+    failures: Mapping[int, str]
+    """The error for each higher bit of a status. Those are found midway, so outputs are spoilt."""
 
 
 def is_plugin(cls: type) -> bool:

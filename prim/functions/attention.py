@@ -1,15 +1,21 @@
 """attention and its gradients."""
 
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from prim.desc import checks
+from prim.desc.data_type import arithmetic_type, data_type_of
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.strides import Dims
 from prim.desc.ops.attention.descriptors import AttentionBackward, AttentionForward, check_dims
+from prim.desc.ops.attention.modifiers import MODIFIERS, Modifier, trace_on_arrays
 from prim.desc.ops.attention.options import SCALARS, Window
-from prim.functions.arguments import as_reals
+from prim.desc.ops.rowwise.indexing import IndexGraph
+from prim.functions.arguments import as_floats, as_reals
 from prim.functions.calls import call
 from prim.functions.signature import PER_ROW, Arguments, Input, Result, Signature
 
@@ -90,6 +96,8 @@ def attention(
     seed: int | None = None,
     query_starts: Any = None,
     key_starts: Any = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
     return_logsumexp: bool = False,
     out: Any = None,
 ) -> Any:
@@ -110,13 +118,19 @@ def attention(
     queries from query_starts[n] up to query_starts[n + 1], and its keys likewise by `key_starts`,
     which defaults to the same.
 
+    `score_mod(score, batch, head, i, j)` gives a new score, before the mask is added, and
+    `mask_mod(batch, head, i, j)` tells whether a key is visible. Both are NumPy code for one score
+    of rank-4 tensors, and may index arrays from outside themselves.
+
     `dropout` is the chance that a probability is dropped, and needs an integer `seed`. With
     `return_logsumexp`, the result comes in a tuple with each row's logsumexp. Bad arguments raise
     InvalidArguments before anything is written.
     """
     if type(key_lengths) is int:
         key_lengths = np.array(key_lengths)
-    return call(ATTENTION, locals())
+    if score_mod is None and mask_mod is None:
+        return call(ATTENTION, locals())
+    return _call_with_functions(ATTENTION, locals())
 
 
 def attention_backward(
@@ -139,17 +153,82 @@ def attention_backward(
     seed: int | None = None,
     query_starts: Any = None,
     key_starts: Any = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
     return_diff_mask: bool = False,
     return_diff_sinks: bool = False,
+    return_diff_of: Sequence[np.ndarray] = (),
 ) -> tuple[np.ndarray, ...]:
     """(diff_query, diff_key, diff_value), from `attention`'s two results and dst's gradient.
 
     `query`, `key`, `value`, `scale`, `mask`, `causal`, `window`, `query_offset`, `key_lengths`,
-    `softcap`, `sinks`, `dropout`, `seed`, `query_starts` and `key_starts` are the forward pass's,
-    and `dst` and `logsumexp` its results. `diff_dst` is like dst. Each gradient has its tensor's
-    shape, type and order.
+    `softcap`, `sinks`, `dropout`, `seed`, `query_starts`, `key_starts`, `score_mod` and `mask_mod`
+    are the forward pass's, and `dst` and `logsumexp` its results. `diff_dst` is like dst. Each
+    gradient has its tensor's shape, type and order.
 
     `return_diff_mask` adds a float mask's gradient to the tuple, and then `return_diff_sinks` that
-    of the sinks. Bad arguments raise InvalidArguments.
+    of the sinks. Last come those of the arrays in `return_diff_of`, which `score_mod` indexes, in
+    f32 (f64 for f64 data). Bad arguments raise InvalidArguments.
     """
-    return call(ATTENTION_BACKWARD, locals())
+    if score_mod is None and mask_mod is None and not len(return_diff_of):
+        return call(ATTENTION_BACKWARD, locals())
+    return _call_with_functions(ATTENTION_BACKWARD, locals())
+
+
+def _call_with_functions(signature: Signature, given: Arguments) -> Any:
+    real = arithmetic_type(data_type_of(as_floats("query", given["query"]).dtype))
+    modifiers = {
+        name: trace_on_arrays(name, given[name], real.numpy)
+        for name in MODIFIERS
+        if given[name] is not None
+    }
+    read = modifiers["score_mod"].tables if "score_mod" in modifiers else ()
+    wanted = checks.sequence("return_diff_of", given.get("return_diff_of", ()), "arrays")
+    diff_tables = tuple([_place_among(read, array) for array in wanted])
+    return call(*with_functions(signature, given, modifiers, diff_tables))
+
+
+def _place_among(tables: Sequence[np.ndarray], array: Any) -> int:
+    for place, table in enumerate(tables):
+        if isinstance(array, np.ndarray) and IndexGraph.identity_of(
+            array
+        ) == IndexGraph.identity_of(table):
+            return place
+    raise InvalidArguments("return_diff_of: expected arrays that score_mod itself indexes")
+
+
+def with_functions(
+    signature: Signature,
+    arguments: Arguments,
+    modifiers: Mapping[str, Modifier],
+    diff_tables: tuple[int, ...] = (),
+) -> tuple[Signature, Arguments]:
+    """A pass's call with traced functions, in the order of MODIFIERS. Tables become inputs."""
+    tables = [table for each in modifiers.values() for table in each.tables]
+    arguments = arguments | {f"tables[{place}]": table for place, table in enumerate(tables)}
+    bare = tuple([(name, each.bare()) for name, each in modifiers.items()])
+    real = arithmetic_type(data_type_of(arguments["query"].dtype)) if diff_tables else None
+    return _signature_with(signature, bare, diff_tables, real), arguments
+
+
+@functools.lru_cache(256)
+def _signature_with(
+    signature: Signature,
+    modifiers: tuple[tuple[str, Modifier], ...],
+    diff_tables: tuple[int, ...],
+    real: Any,
+) -> Signature:
+    names = [f"tables[{place}]" for place in range(sum(each.table_count for _, each in modifiers))]
+    gradient = Result(data_type=lambda _: real, per_row=True)  # which makes it row-major
+    gradients = {
+        f"diff_tables[{output}]": gradient._replace(like=names[place])
+        for output, place in enumerate(diff_tables)
+    }
+    fields: Arguments = dict(modifiers) | ({"diff_tables": diff_tables} if diff_tables else {})
+    return attrs.evolve(
+        signature,
+        inputs={**signature.inputs, **dict.fromkeys(names, _REQUIRED._replace(convert=as_reals))},
+        results={**signature.results, **gradients},
+        fields=fields,
+        may_fail_midway=bool(names),
+    )

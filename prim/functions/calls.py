@@ -170,7 +170,8 @@ class _CheckedCall:
         if self._given.get(name) is not None:
             out = self._outs[name] = checked_out(self._given[name], shape, data_type)
             inputs = signature.present(self._arguments).items()
-            if can_write_directly(out, [(a, _may_replace(signature, name, n)) for n, a in inputs]):
+            others = [(array, _may_replace(signature, name, own)) for own, array in inputs]
+            if not signature.may_fail_midway and can_write_directly(out, others):
                 return out
             data_type = data_type_of(out.dtype.newbyteorder("="))
         dtype = (data_type or result.data_type(data_type_of(like.dtype))).numpy

@@ -105,6 +105,10 @@ class Signature:
     """Checks and conversions that involve several arguments. It changes them in place."""
     attr: Callable[[Arguments], Any] | None = None
     """The attributes, from the arguments with mds for their tensors."""
+    fields: Mapping[str, Any] = attrs.Factory(dict)
+    """Those of the descriptor that are the same in every call."""
+    may_fail_midway: bool = False
+    """Whether a kernel finds some errors only as it goes, so that it must not write to `out`."""
 
     tensors: dict[str, Input | Result] = attrs.field(init=False)
     first_input: str = attrs.field(init=False)
@@ -187,7 +191,7 @@ class Signature:
         return {self.tensors[name].field or name: each for name, each in tensors.items()}
 
     def problem(self, arguments: Arguments, mds: dict[str, MemoryDesc]) -> Problem:
-        given = arguments | grouped(self.by_field(mds))
+        given = arguments | grouped(self.by_field(mds)) | dict(self.fields)
         desc = self.op(**{name: given[name] for name in given.keys() & attrs.fields_dict(self.op)})
         return Problem(desc, self.attr(arguments | mds)) if self.attr else Problem(desc)
 

@@ -97,6 +97,11 @@ def report_work(frame: Frame, work: Value) -> None:
     frame._status.value = -1 - work
 
 
+def report_failure(frame: Frame, bits: Value) -> None:
+    """Add to the status, and carry on: other threads may be waiting for this one."""
+    frame._status.value |= bits
+
+
 @contextlib.contextmanager
 def kernel_frame(module: ir.Module, symbol: str, tier: str) -> Iterator[Frame]:
     """Emit a kernel function round whatever the `with` block emits."""

@@ -47,6 +47,8 @@ class LaunchPlan:
         self.scalars: list[float] = []
         self.scalar_slots: dict[str, int] = {}
         self.ranges: list[Range] = []
+        self.failures: dict[int, str] = {}
+        """The error for each bit that a kernel may give to `report_failure`."""
 
     def add_scalars(self, field: str, *floats: float, name: str = "") -> None:
         """Make a field's values `number(frame, name or field, index)`.

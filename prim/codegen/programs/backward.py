@@ -81,12 +81,12 @@ def _tensor_gradients(values: Evaluation, grads: Mapping[int, Any]) -> dict[str,
             continue
         gradient = of_rows[place]
         if node.op not in REDUCTIONS:
-            _pass_back(values, place, gradient, of_rows)
+            pass_back(values, place, gradient, of_rows)
             continue
-        _pass_back(values, place, gradient, of_elements)
+        pass_back(values, place, gradient, of_elements)
         # With this gradient taken out of the sums, they need not wait for it in a further pass.
         unit: Gradients = {}
-        _pass_back(values, place, 1.0, unit)
+        pass_back(values, place, 1.0, unit)
         for earlier, total in _row_sums(values, unit).items():
             _add(of_rows, earlier, np.where(total == 0, 0.0, gradient * total))
 
@@ -108,11 +108,11 @@ def _through_elements(values: Evaluation, seeds: Gradients) -> Gradients:
     found = dict(seeds)
     for place, node in reversed(list(enumerate(values.program.nodes))):
         if place in found and node.extent is Extent.ELEMENT:
-            _pass_back(values, place, found[place], found)
+            pass_back(values, place, found[place], found)
     return found
 
 
-def _pass_back(values: Evaluation, place: int, gradient: Any, into: Gradients) -> None:
+def pass_back(values: Evaluation, place: int, gradient: Any, into: Gradients) -> None:
     """Add what a node's gradient gives to those of its arguments."""
     nodes = values.program.nodes
     node = nodes[place]

@@ -42,7 +42,7 @@ class Tensor:
     def __init__(self, frame: Frame, type: TensorType, vector: VectorType) -> None:
         self.type = type
         words = frame.table(type.name)
-        self._first = frame.array(words[0], type.data_type, vector)
+        self.first = frame.array(words[0], type.data_type, vector)
         self._extents = (words + 1).every(2)
         self._strides = (words + 2).every(2)
 
@@ -57,7 +57,7 @@ class Tensor:
         """The last two axes, at this index of the others."""
         is_contiguous = self.type.has_contiguous_rows
         step = self.type.data_type.itemsize if is_contiguous else self.stride(COLUMNS)
-        return Matrix(self._first, self.stride(ROWS), step).moved(index.weighted_sum(self.stride))
+        return Matrix(self.first, self.stride(ROWS), step).moved(index.weighted_sum(self.stride))
 
 
 class Axes(NamedTuple):

@@ -7,7 +7,18 @@ from llvmlite import ir
 
 from prim.codegen.vector.control import loop
 from prim.codegen.vector.convert import Narrowing, narrow, storage, widen
-from prim.codegen.vector.emitter import I32, I64, POINTER, VOID, builder, can, current, mangled
+from prim.codegen.vector.emitter import (
+    I1,
+    I8,
+    I32,
+    I64,
+    POINTER,
+    VOID,
+    builder,
+    can,
+    current,
+    mangled,
+)
 from prim.codegen.vector.lanes import concatenate, constants
 from prim.codegen.vector.value import (
     Value,
@@ -248,6 +259,16 @@ def _counts_by_part(count: ValueLike, lanes: int, parts: int) -> list[Value]:
         raise TypeError("count: a pointer to scalars takes none: use pointer[index] under when()")
     total = maximum(as_scalar("count", count).to(I64), 0)
     return [minimum(maximum(total - part * lanes, 0), lanes) for part in range(parts)]
+
+
+def gather(first: Pointer, byte_offsets: Value) -> Value:
+    """As `Pointer.read`, with each lane from its own distance after the first element."""
+    result = ir.VectorType(storage(first.data_type), byte_offsets.lanes)
+    addresses = builder().gep(first.address, [byte_offsets.ir], source_etype=I8)
+    addresses.type = ir.VectorType(POINTER, result.count)  # llvmlite takes it for a scalar
+    name = f"llvm.masked.gather.{mangled(result)}.v{result.count}p0"
+    all_lanes = constants(I1, [1] * result.count).ir
+    return Value(current().call(name, result, addresses, I32(1), all_lanes, result(None)))
 
 
 def copy_elements(source: Pointer, target: Pointer, count: ValueLike) -> None:

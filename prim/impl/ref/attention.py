@@ -5,7 +5,9 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from prim.codegen.programs.elements import Derived, OnArrays, derive
 from prim.desc.data_type import arithmetic_type
+from prim.desc.errors import InvalidArguments
 from prim.desc.ops.attention import dropout
 from prim.desc.ops.attention.descriptors import (
     AttentionBackward,
@@ -14,7 +16,10 @@ from prim.desc.ops.attention.descriptors import (
     AttentionForwardPrimitiveDesc,
     AttentionPrimitiveDesc,
 )
+from prim.desc.ops.attention.modifiers import INDICES, MODIFIERS
 from prim.desc.ops.attention.options import COARSE_LOGSUMEXP, window_sides
+from prim.desc.ops.rowwise.program import Program
+from prim.desc.pd_state import flatten
 from prim.engine.context import ExecContext
 from prim.engine.memory import storage_of
 from prim.engine.registry import register
@@ -25,7 +30,7 @@ _QUERIES_AT_ONCE = 128
 _KEYS_AT_ONCE = 1024
 _SUPPORTS = TYPES_AND_LAYOUTS | {
     *("scale", "mask", "causal", "window", "query_offset", "key_lengths"),
-    *("softcap", "sinks", "dropout", "seed", "query_starts", "key_starts"),
+    *("softcap", "sinks", "dropout", "seed", "query_starts", "key_starts", *MODIFIERS),
 }
 
 
@@ -38,8 +43,10 @@ class _Scores(NamedTuple):
 
     keys: range
     capped: np.ndarray
-    """Before the mask."""
+    """Before the score function and the mask."""
     masked: np.ndarray
+    function: OnArrays | None
+    """The score function's values, and in the backward pass its derivatives."""
 
 
 class _Sequence(NamedTuple):
@@ -82,7 +89,7 @@ class _Queries:
         chunk = Chunk(self.window(name, keys))
         return chunk.read(self._ctx[name]).reshape(chunk.shape[-2:])
 
-    def blocks(self) -> Iterator[_Scores]:
+    def blocks(self, derived: Derived | None = None) -> Iterator[_Scores]:
         first, end = self._reach()
         for keys in _cut(range(first.min(), end.max()), _KEYS_AT_ONCE):
             is_visible = (first <= np.array(keys)) & (np.array(keys) < end)
@@ -90,6 +97,11 @@ class _Queries:
             if softcap := self._op.softcap:
                 capped = softcap * np.tanh(capped / softcap)
             masked = capped
+            function = None
+            if self._op.score_mod:
+                program = derived.program if derived else self._op.score_mod.program
+                function = self._evaluate("score_mod", program, keys, score=capped)
+                masked = np.broadcast_to(function.values[program.results[0]], capped.shape)
             if self._op.mask:
                 mask = Chunk((*self.rows, keys)).stored(self._ctx["mask"])
                 mask = mask.reshape(mask.shape[-2:])
@@ -97,10 +109,27 @@ class _Queries:
                     # A large mask value absorbs the score, as it does in the kernels.
                     real = arithmetic_type(self._op.query.data_type).numpy
                     bias = mask.astype(real)
-                    masked = (capped + bias).astype(real).astype(np.float64)
+                    masked = (masked + bias).astype(real).astype(np.float64)
                     mask = bias != -np.inf
                 is_visible = is_visible & mask
-            yield _Scores(keys, capped, np.where(is_visible, masked, -np.inf))
+            if self._op.mask_mod:
+                mask_function = self._evaluate("mask_mod", self._op.mask_mod.program, keys)
+                self._check_indices("mask_mod", mask_function, is_visible)
+                is_visible = is_visible & (mask_function.values[-1] != 0)
+            if function:
+                self._check_indices("score_mod", function, is_visible)
+            yield _Scores(keys, capped, np.where(is_visible, masked, -np.inf), function)
+
+    def _evaluate(self, name: str, program: Program, keys: range, **score: np.ndarray) -> OnArrays:
+        indices = *map(np.int64, self._head), np.array(self._queries)[:, None], np.array(keys)
+        memories = self._ctx.get("tables", ())[self._op.tables_of(name)]
+        tables = [storage_of(each).read() for each in memories]
+        return OnArrays(program, dict(zip(INDICES, indices, strict=True)) | score, tables)
+
+    def _check_indices(self, name: str, function: OnArrays, is_visible: np.ndarray) -> None:
+        if fault := (function.faults[function.program.results[0]] * is_visible).max():
+            table = self._op.tables_of(name).start + fault - 1
+            raise InvalidArguments(self._op.describe_bad_index(table))
 
     def _reach(self) -> tuple[np.ndarray, np.ndarray]:
         """Each query's first key, and the key after its last, by the position rules."""
@@ -203,21 +232,38 @@ class _Gradient:
         ]
         self.total.reshape(dims)[tuple(place)] += terms.sum(broadcast, keepdims=True)
 
+    def scatter(self, indices: tuple[Any, ...], terms: np.ndarray) -> None:
+        if self.total.size:
+            places = [np.broadcast_to(each, terms.shape) for each in (0, *indices)]
+            np.add.at(self.total[None], tuple(places), terms)
+
+
+def _times(gradient: np.ndarray, derivative: Any) -> np.ndarray:
+    """A hidden score has no gradient, whatever the derivative there is."""
+    return np.where(gradient == 0, 0, gradient * derivative)
+
 
 @register
 class RefAttentionBackward(Reference[AttentionBackwardPrimitiveDesc]):
     op = AttentionBackward
-    supports = _SUPPORTS | {"diff_mask", "diff_sinks"}
+    supports = _SUPPORTS | {"diff_mask", "diff_sinks", "diff_tables"}
 
     def compute(self, ctx: ExecContext) -> None:
-        gradients = {name: _Gradient(ctx[name].md.dims) for name in self.pd.outputs}
+        op = self.pd.op_desc
+        outputs = dict(flatten({name: ctx[name] for name in self.pd.outputs}))
+        gradients = {name: _Gradient(memory.md.dims) for name, memory in outputs.items()}
+        derived = op.score_mod and derive(op.score_mod.program, op.diff_tables)
         for queries in _all_queries(ctx, self.pd):
-            self._add_terms(ctx, queries, gradients)
+            self._add_terms(ctx, queries, gradients, derived)
         for name, gradient in gradients.items():
-            storage_of(ctx[name]).write(gradient.total)
+            storage_of(outputs[name]).write(gradient.total)
 
     def _add_terms(
-        self, ctx: ExecContext, queries: _Queries, gradients: dict[str, _Gradient]
+        self,
+        ctx: ExecContext,
+        queries: _Queries,
+        gradients: dict[str, _Gradient],
+        derived: Derived | None,
     ) -> None:
         softcap = self.pd.op_desc.softcap
         diff_dst = queries.read("diff_dst")
@@ -228,13 +274,21 @@ class RefAttentionBackward(Reference[AttentionBackwardPrimitiveDesc]):
         if "diff_sinks" in gradients:
             of_sink = -np.sum(np.exp(queries.sink - offset) / total * mean)
             gradients["diff_sinks"].add(queries.rows[-2:-1] or (range(1),), np.array(of_sink))
-        for keys, capped, masked in queries.blocks():
+        for keys, capped, masked, function in queries.blocks(derived):
             probabilities = np.exp(masked - offset) / total
             factors = queries.dropout_factors(keys)
             of_probabilities = factors * (diff_dst @ queries.read("value", keys).T)
             of_scores = np.where(probabilities == 0, 0, probabilities * (of_probabilities - mean))
             slope = self.pd.scale * (1 - (capped / softcap) ** 2 if softcap else 1)
-            of_products = of_scores * slope
+            if derived and function:
+                slope = slope * function.values[derived.program.results[1]]
+                for partial in derived.partials:
+                    output = self.pd.op_desc.diff_tables.index(partial.table)
+                    terms = _times(of_scores, function.values[partial.derivative])
+                    gradients[f"diff_tables[{output}]"].scatter(
+                        function.indices[partial.gather], terms
+                    )
+            of_products = _times(of_scores, slope)
             of_query = of_products @ queries.read("key", keys)
             of_value = (probabilities * factors).T @ diff_dst
             gradients["diff_query"].add(queries.window("query"), of_query)

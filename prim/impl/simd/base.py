@@ -96,7 +96,7 @@ class Simd(NativeImplementation[PD]):
         small = all(is_small(stage.work) for stage in stages)  # before the trace is written down
         ranges = [*launch.ranges, *ranges]
         run = link(stages, launch.threads, ranges, trace, self.pd.scratch_bytes)
-        return NativeRunner(run, tuple(launch.scalars), small)
+        return NativeRunner(run, tuple(launch.scalars), small, launch.failures)
 
 
 def require_moderate(what: str, value: float) -> None:

@@ -13,8 +13,10 @@ from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.layout.strides import Dims, dense_strides, stride_order
 from prim.desc.op_desc import OpDesc, PD_co, fields_by_name, restore_with_defaults
 from prim.desc.ops.attention import options
+from prim.desc.ops.attention.modifiers import MODIFIERS, Modifier, trace_on_arrays
 from prim.desc.ops.labels import checked_softcap
 from prim.desc.ops.softmax import check_mask, checked_causal
+from prim.desc.pd_state import flatten
 from prim.desc.primitive_desc import Declared, PrimitiveDesc
 from prim.desc.tensors import check_broadcast, output, tensor
 
@@ -29,11 +31,16 @@ def heads_of(dims: Dims) -> int:
 
 class AttentionPrimitiveDesc(PrimitiveDesc[Op]):
     def _shared_inputs(self) -> Declared:
-        names = "query", "key", "value", "mask", "key_lengths", "sinks", *_STARTS
+        names = "query", "key", "value", "mask", "key_lengths", "sinks", *_STARTS, "tables"
         return {name: getattr(self._op_desc, name) for name in names}
 
     def _never_in_place(self) -> frozenset[str]:
-        return frozenset({*self._shared_inputs(), "dst", "logsumexp", "diff_dst"})
+        tables = [name for name, _ in flatten({"tables": self._op_desc.tables})]
+        return frozenset({*self._shared_inputs(), *tables, "dst", "logsumexp", "diff_dst"})
+
+    def _default_arguments(self) -> dict[str, Any]:
+        arrays = self._op_desc.captured_tables()
+        return {"tables": arrays} if arrays else {}
 
     @property
     def checked_inputs(self) -> tuple[str, ...]:
@@ -147,6 +154,7 @@ class AttentionBackwardPrimitiveDesc(AttentionPrimitiveDesc["AttentionBackward"]
             "diff_value": self.follow(op.diff_value, op.value),
             "diff_mask": op.diff_mask and op.mask and self.follow(op.diff_mask, op.mask),
             "diff_sinks": op.diff_sinks and op.sinks and self.follow(op.diff_sinks, op.sinks),
+            "diff_tables": tuple(MemoryDesc(op.tables[n].dims, op._real) for n in op.diff_tables),
         }
         return inputs, outputs
 
@@ -195,6 +203,10 @@ class Attention(OpDesc[PD_co]):
     seed: int | None = attrs.field(default=None, kw_only=True, converter=options.checked_seed)
     query_starts: MemoryDesc | None = attrs.field(default=None, kw_only=True)
     key_starts: MemoryDesc | None = attrs.field(default=None, kw_only=True)
+    score_mod: Any = attrs.field(default=None, kw_only=True)
+    mask_mod: Any = attrs.field(default=None, kw_only=True)
+    tables: tuple[MemoryDesc, ...] = attrs.field(default=(), kw_only=True, converter=tuple)
+    """The arrays that the two functions read. Tracing those fills it in."""
 
     def __attrs_post_init__(self) -> None:
         query = tensor("query", self.query, FLOATS)
@@ -212,6 +224,39 @@ class Attention(OpDesc[PD_co]):
             tensor("sinks", self.sinks, dims=(heads_of(query.dims),))
         if self.dropout and self.seed is None:
             raise InvalidArguments("seed: expected an integer, since there is dropout; got None")
+        if self.score_mod is not None or self.mask_mod is not None or self.tables:
+            self._trace_functions()
+
+    def _trace_functions(self) -> None:
+        if self.query.ndims != 4:
+            raise InvalidArguments(
+                "query: expected [batch, heads, length, size] with score_mod or mask_mod, "
+                f"got dims {self.query.dims}"
+            )
+        for name in MODIFIERS:
+            if not isinstance(function := getattr(self, name), Modifier | None):
+                self._set(name, trace_on_arrays(name, function, self._real.numpy))
+        if arrays := self.captured_tables():
+            self._set("tables", tuple(map(MemoryDesc.of, arrays)))
+        if len(self.tables) != self.tables_of("mask_mod").stop:
+            raise InvalidArguments("tables: expected none, since tracing the functions finds them")
+
+    def captured_tables(self) -> list[np.ndarray]:
+        return [array for each in (self.score_mod, self.mask_mod) if each for array in each.tables]
+
+    def tables_of(self, name: str) -> slice:
+        """Which of the tables are read by "score_mod" or by "mask_mod"."""
+        first, second = (
+            each.table_count if each else 0 for each in (self.score_mod, self.mask_mod)
+        )
+        return slice(0, first) if name == "score_mod" else slice(first, first + second)
+
+    def describe_bad_index(self, table: int) -> str:
+        name = "score_mod" if table < self.tables_of("score_mod").stop else "mask_mod"
+        return (
+            f"{name}: for a visible key, an index is out of range for the array of shape "
+            f"{self.tables[table].dims}"
+        )
 
     def _ragged_dims(self) -> Dims:
         """Check the starts, and give the dims of a tensor with a value for each sequence."""
@@ -244,6 +289,12 @@ class Attention(OpDesc[PD_co]):
     @property
     def _real(self) -> DataType:
         return arithmetic_type(self.query.data_type)
+
+
+def _with_plain_functions(desc: Attention[Any]) -> dict[str, Any]:
+    """A pickle holds the functions, which are traced again when it is loaded."""
+    fields: dict[str, Any] = fields_by_name(desc) | {"tables": ()}
+    return fields | {name: fields[name].function for name in MODIFIERS if fields[name]}
 
 
 def _check_types(query: MemoryDesc, key: MemoryDesc, value: MemoryDesc) -> None:
@@ -292,7 +343,7 @@ class AttentionForward(Attention[AttentionForwardPrimitiveDesc]):
     """
 
     pd_class = AttentionForwardPrimitiveDesc
-    __getstate__ = fields_by_name
+    __getstate__ = _with_plain_functions
     __setstate__ = restore_with_defaults
 
     dst: MemoryDesc | None = None
@@ -315,7 +366,7 @@ class AttentionBackward(Attention[AttentionBackwardPrimitiveDesc]):
     """
 
     pd_class = AttentionBackwardPrimitiveDesc
-    __getstate__ = fields_by_name
+    __getstate__ = _with_plain_functions
     __setstate__ = restore_with_defaults
 
     dst: MemoryDesc
@@ -326,6 +377,8 @@ class AttentionBackward(Attention[AttentionBackwardPrimitiveDesc]):
     diff_value: MemoryDesc | None = None
     diff_mask: Any = attrs.field(default=None, kw_only=True)
     diff_sinks: Any = attrs.field(default=None, kw_only=True)
+    diff_tables: tuple[int, ...] = attrs.field(default=(), kw_only=True, converter=tuple)
+    """The places among `tables` of those that get a gradient, which is row-major, f32 or f64."""
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
@@ -338,3 +391,12 @@ class AttentionBackward(Attention[AttentionBackwardPrimitiveDesc]):
                 self._set_output(f"diff_{name}", FLOATS, md.dims, md.data_type)
             elif getattr(self, f"diff_{name}") is not None:
                 raise InvalidArguments(f"diff_{name}: there is no {name} of a float type")
+        of_scores = self.tables[self.tables_of("score_mod")]
+        floats = [place for place, md in enumerate(of_scores) if md.data_type.is_float]
+        if not all(
+            self.diff_tables.count(place) == floats.count(place) for place in self.diff_tables
+        ):
+            raise InvalidArguments(
+                f"diff_tables: expected some of {floats}, the float tables of score_mod, "
+                f"each once; got {self.diff_tables}"
+            )

@@ -58,8 +58,12 @@ def _is_fixed(value: Any) -> bool:
         return True
     if isinstance(value, types.ModuleType):
         return _is_fixed_module(value.__name__)
-    module = getattr(value, "__module__", None) if callable(value) else None
-    return _is_fixed_module(str(module))
+    return callable(value) and is_library_code(value)
+
+
+def is_library_code(function: Any) -> bool:
+    """Whether a function or class is Python's, NumPy's, SciPy's or prim's."""
+    return _is_fixed_module(str(getattr(function, "__module__", None)))
 
 
 def _is_fixed_module(name: str) -> bool:
@@ -67,7 +71,7 @@ def _is_fixed_module(name: str) -> bool:
 
 
 def _readers(function: types.FunctionType) -> Iterator[Callable[[], Any]]:
-    for name in _names(function.__code__, "LOAD_GLOBAL"):
+    for name in names_in(function.__code__, "LOAD_GLOBAL"):
         yield functools.partial(function.__globals__.get, name)
     for name in vars(function):
         yield functools.partial(vars(function).get, name)
@@ -93,15 +97,15 @@ def _contents(cell: types.CellType) -> Any:
 
 
 def _looks_up_values(code: types.CodeType) -> bool:
-    imports_settings = not all(map(_is_fixed_module, _names(code, "IMPORT_NAME")))
-    return imports_settings or bool(_names(code, "LOAD_GLOBAL") & _LOOKUPS)
+    imports_settings = not all(map(_is_fixed_module, names_in(code, "IMPORT_NAME")))
+    return imports_settings or bool(names_in(code, "LOAD_GLOBAL") & _LOOKUPS)
 
 
 @functools.lru_cache(512)
-def _names(code: types.CodeType, instruction: str) -> frozenset[str]:
+def names_in(code: types.CodeType, instruction: str) -> frozenset[str]:
     """What this kind of instruction names, in the code and in the functions within it."""
     names = {step.argval for step in dis.get_instructions(code) if step.opname == instruction}
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            names |= _names(constant, instruction)
+            names |= names_in(constant, instruction)
     return frozenset(names)

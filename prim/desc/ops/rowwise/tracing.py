@@ -21,7 +21,7 @@ _ARITHMETIC = (
     *("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "tanh", "square", "erf", "expit"),
     *("maximum", "minimum", "clip_below", "clip_above", "rint", "xlogy"),
 )
-_TESTS = (
+TESTS = (
     "less",
     "less_equal",
     "greater",
@@ -44,7 +44,10 @@ _ON_BOOLEANS = {
 _OPERATORS = {"floor_divide": "//", "remainder": "%", "bitwise_xor": "^"}
 
 
-class _Graph:
+class Graph:
+    array_type: type["Symbol"] | None = None
+    """A subclass of Symbol to use in its place."""
+
     def __init__(self, types: Types, length: SupportsInt, rounds: bool) -> None:
         self.first_type = np.dtype(next(iter(types.values())))
         self._length = length
@@ -58,7 +61,7 @@ class _Graph:
         """`is_array` tells an array of one element from a scalar."""
         self.places.setdefault(node, len(self.places))
         if is_array or node.extent is Extent.ELEMENT:
-            return Symbol(self, node)
+            return (self.array_type or Symbol)(self, node)
         return _Scalar(self, node)
 
     def length(self) -> int:
@@ -121,7 +124,7 @@ class _Graph:
             name = _ON_BOOLEANS.get(name, name)
         elif name in _LOGIC:
             refuse(f"{_LOGIC[name]} on numbers", "it is for comparisons and bool tensors")
-        if name not in (*_ARITHMETIC, *_TESTS, *_LOGIC):
+        if name not in (*_ARITHMETIC, *TESTS, *_LOGIC):
             refuse(f"{_OPERATORS[name]} (np.{name})" if name in _OPERATORS else f"np.{name}")
         return self.apply(name, *operands, is_bool=name not in _ARITHMETIC)
 
@@ -159,7 +162,7 @@ class Symbol(RowValue):
 
     is_array = True
 
-    def __init__(self, graph: _Graph, node: Node) -> None:
+    def __init__(self, graph: Graph, node: Node) -> None:
         self.graph = graph
         self.node = node
         self.type = ValueType()
@@ -288,7 +291,7 @@ def trace(
     """Only a body that casts has its values rounded, so such a one is run a second time."""
 
     def run(rounds: bool) -> Program:
-        graph = _Graph(types, length, rounds)
+        graph = Graph(types, length, rounds)
         rows: dict[str, Symbol | None] = dict.fromkeys(types)
         for name, value_type in value_types.tensor_types(types).items():
             node = Node("tensor", (), Extent.ELEMENT, value_type.shown == np.bool_, name)

@@ -13,9 +13,10 @@ from prim.codegen.compiler.kernel import Kernel
 from prim.codegen.compiler.native import WORD
 from prim.codegen.tiles.copies import store_rows, transpose
 from prim.codegen.tiles.matrix import Matrix
+from prim.codegen.tiles.multipliers import MULTIPLY_ADD
 from prim.codegen.tiles.product import Add, Size
 from prim.codegen.tiles.sharing import Turns, pause
-from prim.codegen.vector.control import Var, loop_while, when
+from prim.codegen.vector.control import Var, loop, loop_while, when
 from prim.codegen.vector.value import Value, ValueLike, as_value, maximum, minimum, where
 from prim.desc.data_type import DataType
 from prim.impl.simd.attention.call import BLOCK, Call, Options, Sequence
@@ -24,11 +25,13 @@ from prim.impl.simd.attention.queries import Place, Queries
 from prim.impl.simd.attention.score_gradients import ScoreGradients
 from prim.impl.simd.attention.scores import rows_at_once
 from prim.impl.simd.attention.sequences import (
+    place_of,
     query_blocks,
     sequence_at,
     sequence_count,
     sequence_of,
 )
+from prim.impl.simd.attention.table_gradients import TableGradients
 
 TILES = 17
 NEXT_HEAD, FINISHED_HEADS, FIRST_TICKETS = range(3)
@@ -70,8 +73,8 @@ class _Heads:
     def place(self, head: Value, task: Value) -> Place:
         call = self._call
         blocks = maximum(query_blocks(call, self.sequence(head)), 1)
-        first_head = head % call.kv_heads * call.group
-        return Place(self.sequence(head, task // blocks), first_head, call.group, task % blocks)
+        sequence = self.sequence(head, task // blocks)
+        return place_of(call, sequence, head % call.kv_heads, task % blocks)
 
     def place_after(self, head: Value, task: Value) -> Place:
         """Where a worker that is on its own goes next."""
@@ -100,7 +103,25 @@ class _Heads:
 def differentiate(frame: Frame, options: Options) -> None:
     call = Call(frame, options, TILES)
     with call.multiplier.session():
-        _work_on_heads(call)
+        (_work_alone if options.diff_tables else _work_on_heads)(call)
+
+
+def _work_alone(call: Call) -> None:
+    """Nobody helps with a head, so that the tables' gradients are added up in one order."""
+    heads = _Heads(call)
+    tables = TableGradients(call)
+    finished = call.counter(FINISHED_HEADS)
+    for head in call.counter(NEXT_HEAD).take_while(heads.count.__gt__):
+        slot = _Slot(call, where(heads.count <= call.workers, head, call.frame.worker))
+        heads.open(slot, head)
+        tables.reset(with_outputs=head == 0)
+        for task in loop(0, heads.tasks(head)):
+            places = heads.place(head, task), heads.place_after(head, task)
+            _differentiate_block(call, *places, slot, task, tables)
+        heads.close(slot, head)
+        finished.wait_for(head)
+        tables.add_to_outputs(heads.sequence(head), head % call.kv_heads)
+        finished.take()
 
 
 def _work_on_heads(call: Call) -> None:
@@ -141,7 +162,12 @@ def _tasks(heads: _Heads, slot: _Slot) -> Iterator[tuple[Value, Value]]:
 
 
 def _differentiate_block(
-    call: Call, place: Place, next_place: Place, slot: _Slot, task: Value
+    call: Call,
+    place: Place,
+    next_place: Place,
+    slot: _Slot,
+    task: Value,
+    tables: TableGradients | None = None,
 ) -> None:
     queries = Queries(call, place)
     packing = call.packing
@@ -164,9 +190,12 @@ def _differentiate_block(
     key_factors = KeyFactors(call, queries, "key", head_tile)
     diff_queries = call.new_tile()
     diff_queries.fill(0.0, call.head_size, queries.count)
+    diff_scores = tables and call.new_tile()
     for keys in queries.key_blocks():
         for step in gradients.steps(keys):
             terms = step.diff_scores
+            if diff_scores:
+                MULTIPLY_ADD.packing.store_along(diff_scores, step.key, step.query, terms)
             if scores.slopes:
                 slopes = rows_at_once(scores.slopes, step.key, step.query)
                 terms = where(terms == 0.0, 0.0, terms * slopes)
@@ -174,6 +203,8 @@ def _differentiate_block(
             packing.store_along(diff_products, step.key, step.query, terms)
             if not packing.has_one_layout:
                 packing.store_down(diff_products_down, step.key, step.query, terms)
+        if tables and diff_scores and scores.function:
+            tables.add_tile(scores.function, queries, keys, diff_scores)
         packing.pad_down(diff_products_down, keys.count, queries.count)
         multiply(
             key_factors.columns(keys, scores.key_rows),

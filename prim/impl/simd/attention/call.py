@@ -7,7 +7,9 @@ import numpy as np
 
 from prim.codegen.compiler.frame import Frame, number
 from prim.codegen.compiler.native import WORD
+from prim.codegen.elements.analysis import Function
 from prim.codegen.planning.records import scratch_slot
+from prim.codegen.programs.elements import Partial
 from prim.codegen.tiles.matrix import Matrix, rounded_up
 from prim.codegen.tiles.multipliers import MULTIPLIERS, MULTIPLY_ADD
 from prim.codegen.tiles.sharing import Counter
@@ -35,13 +37,26 @@ class Options(NamedTuple):
     multiplier: str = MULTIPLY_ADD.name
     has_whole_vectors: bool = False
     """Whether keys and values fill whole vectors. Only decoding asks."""
+    mixes_heads: bool = True
+    """Whether a block of queries holds those of all the heads that share a key head."""
+    score_mod: Function | None = None
+    mask_mod: Function | None = None
+    partials: tuple[Partial, ...] = ()
+    diff_tables: tuple[int, ...] = ()
+
+    @property
+    def function_tiles(self) -> int:
+        """How many tiles the functions take beside a pass's own."""
+        return (4 if self.score_mod or self.mask_mod else 0) + 2 * len(self.partials)
 
     @property
     def has_only_bf16_results(self) -> bool:
         """Whether all that a pass writes is rounded to bf16, which hides a rougher exponential."""
         types = {each.name: each.data_type for each in self.tensors}
         written = [name for name in types if name in _GRADIENTS] or ["dst", "logsumexp"]
-        return all(types.get(name, DataType.bf16) is DataType.bf16 for name in written)
+        return not self.diff_tables and all(
+            types.get(name, DataType.bf16) is DataType.bf16 for name in written
+        )
 
 
 class Sequence(NamedTuple):
@@ -69,6 +84,7 @@ class Call:
         self.heads = query.extent(HEADS)
         self.kv_heads = key.extent(HEADS)
         self.group = self.heads // self.kv_heads
+        self.block_heads = self.group if options.mixes_heads else as_value(1)
         self.queries = query.extent(ROWS)
         self.keys = key.extent(ROWS)
         self.head_size = query.extent(COLUMNS)
@@ -80,7 +96,7 @@ class Call:
         self.right = where(self.number("causal") != 0.0, 0, self.number("window", 1).to(I64))
         self.lowest = float(np.finfo(options.real.numpy).min)
         """Where a row's maximum starts. Unlike -inf, it makes a hidden score's exponential 0."""
-        self._tiles = tiles
+        self._tiles = tiles + options.function_tiles
         self._tile_numbers = itertools.count()
 
     def number(self, name: str, index: int = 0) -> Value:

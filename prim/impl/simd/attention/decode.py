@@ -27,10 +27,10 @@ from prim.codegen.vector.value import (
     where,
 )
 from prim.impl.simd.attention.call import Call, Options
-from prim.impl.simd.attention.queries import Keys, Place, Queries
+from prim.impl.simd.attention.queries import Keys, Queries
 from prim.impl.simd.attention.running import RunningSoftmax
 from prim.impl.simd.attention.scores import KeysAcross
-from prim.impl.simd.attention.sequences import QueryBlocks, query_blocks
+from prim.impl.simd.attention.sequences import QueryBlocks, place_of, query_blocks
 
 TILES = 9
 MOST_PIECES = 64
@@ -62,7 +62,7 @@ def _run_task(call: Call, blocks: QueryBlocks, task: Value, pieces: Value) -> No
     block = task // pieces
     sequence, number = blocks.find(block)
     per_head = query_blocks(call, sequence)
-    place = Place(sequence, number // per_head * call.group, call.group, number % per_head)
+    place = place_of(call, sequence, number // per_head, number % per_head)
     queries = Queries(call, place)
     softmax = _attend_piece(call, queries, task % pieces, pieces)
     is_whole = Var(pieces == 1)

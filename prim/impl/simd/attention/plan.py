@@ -14,6 +14,7 @@ from prim.codegen.tiles.tile_cache import MOST_SLOTS
 from prim.codegen.vector.widths import vector_lanes
 from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.errors import Unimplemented
+from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.ops.attention.descriptors import (
     AttentionBackward,
     AttentionBackwardPrimitiveDesc,
@@ -21,19 +22,38 @@ from prim.desc.ops.attention.descriptors import (
     AttentionForwardPrimitiveDesc,
     AttentionPrimitiveDesc,
 )
+from prim.desc.ops.attention.modifiers import MODIFIERS
 from prim.desc.ops.attention.options import SCALARS
+from prim.desc.primitive_desc import state_of
 from prim.desc.sizes import maximum, minimum
 from prim.engine.registry import register
 from prim.engine.tiers import LINE_BYTES
 from prim.impl.simd.attention import backward, bias_gradients, decode, prefill
 from prim.impl.simd.attention.call import BLOCK, HEADS, SEQUENCES, Options
+from prim.impl.simd.attention.plan_functions import FunctionPlanner
 from prim.impl.simd.attention.prepare import prepare, work_of_keys
 from prim.impl.simd.attention.sequences import Entry, most_decode_rows
-from prim.impl.simd.base import FLOAT_TYPES, MODERATE, WIDE_INTEGER_TYPES, Simd, require_moderate
+from prim.impl.simd.base import (
+    BYTE_TYPES,
+    FLOAT_TYPES,
+    MODERATE,
+    WIDE_INTEGER_TYPES,
+    Simd,
+    require_moderate,
+)
 
 _SUPPORTS = frozenset(
     {*FLOAT_TYPES, *WIDE_INTEGER_TYPES, DataType.bool, "strided", "scratchpad"}
-    | {*SCALARS, "mask", "key_lengths", "sinks", "query_starts", "key_starts"}
+    | {
+        *SCALARS,
+        "mask",
+        "key_lengths",
+        "sinks",
+        "query_starts",
+        "key_starts",
+        *MODIFIERS,
+        *BYTE_TYPES,
+    }
 )
 _LARGEST_SCALE = 1e20
 _LEAST_ROWS_FOR_TILES = 3
@@ -67,7 +87,9 @@ class _Stages:
             pd.head_size + pd.value_size,
         )
         self.workers = count_workers(launch.threads, launch.threads, self._work)
-        self._mds: dict[str, Any] = {**pd.inputs, **pd.outputs}
+        arguments = state_of(pd).arguments.items()
+        self._mds = {name: md for name, md in arguments if isinstance(md, MemoryDesc)}
+        self.functions = FunctionPlanner(pd, launch)
         rank = max(op.query.ndims, SEQUENCES)
         launch.values.update(workers=self.workers, rank=rank)
         self.is_ragged = op.query_starts is not None
@@ -169,7 +191,7 @@ class SimdAttentionForward(Simd[AttentionForwardPrimitiveDesc]):
         decodes = stages.is_ragged or all_rows <= most_decode_rows(stages.group, maximum)
         prefills = stages.is_ragged or not decodes
         rows = minimum(all_rows, BLOCK)
-        regions = {}
+        regions: dict[str, Region] = {}
         if prefills:
             regions |= stages.reserve_transposes(pd.value_size, _TRANSPOSED_VALUE_BYTES)
         if decodes:
@@ -178,30 +200,30 @@ class SimdAttentionForward(Simd[AttentionForwardPrimitiveDesc]):
             )
             regions["piece_maxima"] = Region(decode.MOST_PIECES, rows * stages.itemsize)
             regions["piece_totals"] = regions["piece_maxima"]
-        stages.begin(
-            max(prefill.TILES, decode.TILES), decode.count_counters(stages.workers), **regions
-        )
+        options = stages.functions.with_functions(stages.options, decodes=not prefills)
+        tiles = max(prefill.TILES, decode.TILES) + options.function_tiles
+        stages.begin(tiles, decode.count_counters(stages.workers), **regions)
         if prefills:
-            stages.add(prefill.attend, stages.options)
+            stages.add(prefill.attend, options)
         if decodes:
-            stages.add(decode.attend, self._decode_options(stages, rows))
+            stages.add(decode.attend, self._for_decoding(stages, options, rows))
 
-    def _decode_options(self, stages: _Stages, rows: int) -> Options:
+    def _for_decoding(self, stages: _Stages, options: Options, rows: int) -> Options:
         pd = self.pd
-        multiplier = MULTIPLIERS[stages.options.multiplier]
+        multiplier = MULTIPLIERS[options.multiplier]
         are_whole = pd.head_size % stages.lanes == pd.value_size % stages.lanes == 0
         if multiplier.uses_tile_registers:
             pays = rows >= _LEAST_ROWS_FOR_TILES
         else:  # pairs pay only if the keys can be read in place
             pays = are_whole and pd.head_size % (2 * stages.lanes) == 0
         name = multiplier.name if pays else MULTIPLY_ADD.name
-        return stages.options._replace(has_whole_vectors=are_whole, multiplier=name)
+        return options._replace(has_whole_vectors=are_whole, multiplier=name)
 
 
 @register
 class SimdAttentionBackward(Simd[AttentionBackwardPrimitiveDesc]):
     op = AttentionBackward
-    supports = _SUPPORTS | {"diff_mask", "diff_sinks"}
+    supports = _SUPPORTS | {"diff_mask", "diff_sinks", "diff_tables"}
 
     def plan(self) -> None:
         pd = self.pd
@@ -225,19 +247,20 @@ class SimdAttentionBackward(Simd[AttentionBackwardPrimitiveDesc]):
             regions["mask_sums"] = Region(stages.workers, (keys + BLOCK) * stages.row_bytes(BLOCK))
         mask_counter = backward.FIRST_TICKETS + slots
         sinks_counter = mask_counter + 1
-        stages.begin(backward.TILES, sinks_counter + 1, **regions)
-        options = stages.options
+        options, of_tables = stages.functions.with_derivatives(stages.options, stages.workers)
+        tiles = backward.TILES + options.function_tiles
+        stages.begin(tiles, sinks_counter + 1, **regions, **of_tables)
         stages.add(backward.differentiate, _without(options, "diff_mask", "diff_sinks"))
         if op.diff_mask:
             stages.add(
                 bias_gradients.differentiate_mask,
-                _without(options, "diff_sinks"),
+                _without(stages.functions.with_functions(stages.options), "diff_sinks"),
                 backward.TILES,
                 mask_counter=mask_counter,
             )
         if op.diff_sinks:
             # Ragged or not, it just adds up all the queries.
-            plain = options._replace(multiplier=MULTIPLY_ADD.name, is_ragged=False)
+            plain = stages.options._replace(multiplier=MULTIPLY_ADD.name, is_ragged=False)
             stages.add(
                 bias_gradients.differentiate_sinks,
                 _without(plain, "mask", "diff_mask"),

@@ -17,7 +17,7 @@ from prim.impl.simd.attention.factors import KeyFactors
 from prim.impl.simd.attention.queries import Keys, Place, Queries
 from prim.impl.simd.attention.running import RunningSoftmax
 from prim.impl.simd.attention.scores import KEYS_AT_ONCE, QueriesAcross
-from prim.impl.simd.attention.sequences import QueryBlocks, query_blocks
+from prim.impl.simd.attention.sequences import QueryBlocks, place_of, query_blocks
 
 TILES = 9
 
@@ -29,10 +29,12 @@ def attend(frame: Frame, options: Options) -> None:
     with call.multiplier.session():
         for task in share_tasks(blocks.count, frame.worker, call.workers, call.counter):
             following = blocks.find(minimum(task + 1, blocks.count - 1))
-            _attend_block(call, _place_of(call, *blocks.find(task)), _place_of(call, *following))
+            _attend_block(
+                call, _task_place(call, *blocks.find(task)), _task_place(call, *following)
+            )
 
 
-def _place_of(call: Call, sequence: Sequence, number: Value) -> Place:
+def _task_place(call: Call, sequence: Sequence, number: Value) -> Place:
     """Neighbouring tasks share their keys; or their part of the mask, if the heads share that."""
     blocks = query_blocks(call, sequence)
     kv_head = number // blocks
@@ -42,7 +44,7 @@ def _place_of(call: Call, sequence: Sequence, number: Value) -> Place:
         kv_head = where(heads_take_turns, number % call.kv_heads, kv_head)
         block = where(heads_take_turns, number // call.kv_heads, block)
     # Late causal queries see the most, so they go first, and the threads end together.
-    return Place(sequence, kv_head * call.group, call.group, blocks - 1 - block)
+    return place_of(call, sequence, kv_head, blocks - 1 - block)
 
 
 def _attend_block(call: Call, place: Place, next_place: Place) -> None:

@@ -1,5 +1,6 @@
 """A block of queries, and the blocks of keys that it can see."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,8 +14,10 @@ from prim.codegen.vector.emitter import I64
 from prim.codegen.vector.pointer import Pointer
 from prim.codegen.vector.value import Value, ValueLike, count_zeros, maximum, minimum, where
 from prim.desc.data_type import DataType
-from prim.impl.simd.attention.call import BLOCK, HEADS, Call, Sequence
+from prim.impl.simd.attention.call import BLOCK, HEADS, SEQUENCES, Call, Sequence
+from prim.impl.simd.attention.function_sites import QueryIndices
 from prim.impl.simd.attention.mask import MaskSummaries, within
+from prim.impl.simd.attention.mask_function import MaskFunction
 
 
 class Keys(NamedTuple):
@@ -29,6 +32,8 @@ class Keys(NamedTuple):
     """Whether the position rules hide some of them from some query."""
     is_masked: Value | None
     """Whether the mask changes any of their scores. None without a mask."""
+    is_partial: Value | None
+    """Whether the mask function has verdicts on them. None without one."""
 
 
 class Place(NamedTuple):
@@ -85,6 +90,12 @@ class Queries:
                 head.value = where(is_last_head, 0, head.value + 1)
             self.first_key[row] = minimum(maximum(position - call.left, 0), length)
             self.end_key[row] = minimum(maximum(position + call.right + 1, 0), length)
+        self.mask_function = None
+        if call.options.mask_mod:
+            self.mask_function = MaskFunction(call, call.options.mask_mod, self.indices())
+
+    def indices(self) -> QueryIndices:
+        return QueryIndices(self.sequence.index[SEQUENCES], self.head, self.query, self.count)
 
     def rows_of(self, name: str, column: ValueLike = 0) -> RowFinder:
         """Finds the block's rows in a tensor that has one for each query of each head."""
@@ -116,17 +127,52 @@ class Queries:
             summaries = MaskSummaries(self._call, self.rows_of("mask"), self._first_row, self.count)
         for block in loop(*bounds):
             origin = block * BLOCK
-            start = maximum(lowest - origin, 0)
-            stop = minimum(highest - origin, BLOCK)
-            is_masked = None
-            if summaries:
-                summary = summaries.of(block)
-                visible = within(summary.visible, start, stop)
-                start = count_zeros(visible, leading=False)
-                stop = BLOCK - count_zeros(visible, leading=True)
+            span = _Span(maximum(lowest - origin, 0), minimum(highest - origin, BLOCK))
+            summary = summaries and summaries.of(block)
+            if summary:
+                span.narrow_to(summary.visible)
+            is_partial = _consult(self.mask_function, origin, span) if self.mask_function else None
+            start, stop = span.start.value, span.stop.value
             with when(start < stop):
-                if summaries:
-                    is_masked = within(summary.changed, start, stop) != 0
-                is_cut = (origin + start < self.first_key[last]) | (origin + stop > self.end_key[0])
-                following = minimum(highest - (origin + stop), BLOCK)
-                yield Keys(block, origin + start, stop - start, following, is_cut, is_masked)
+                yield Keys(
+                    block,
+                    origin + start,
+                    stop - start,
+                    following=minimum(highest - (origin + stop), BLOCK),
+                    is_cut=(origin + start < self.first_key[last])
+                    | (origin + stop > self.end_key[0]),
+                    is_masked=span.has_any(summary.changed) if summary else None,
+                    is_partial=is_partial,
+                )
+
+
+class _Span:
+    """The keys of a block from the first that may be visible to the last."""
+
+    def __init__(self, start: Value, stop: Value) -> None:
+        self.start = Var(start)
+        self.stop = Var(stop)
+
+    def narrow_to(self, bits: Value) -> None:
+        """It must not be empty yet."""
+        visible = within(bits, self.start.value, self.stop.value)
+        self.start.value = count_zeros(visible, leading=False)
+        self.stop.value = BLOCK - count_zeros(visible, leading=True)
+
+    def has_any(self, bits: Value) -> Value:
+        return within(bits, self.start.value, self.stop.value) != 0
+
+    def if_any(self) -> contextlib.AbstractContextManager[None]:
+        return when(self.start.value < self.stop.value)
+
+
+def _consult(function: MaskFunction, origin: Value, span: _Span) -> Value:
+    """Narrow the span to what the mask function leaves. Tells whether it had to be evaluated."""
+    is_partial = Var(origin < 0)
+    with span.if_any():
+        summary = function.summary(origin)
+        span.narrow_to(summary.visible)
+        with span.if_any(), when(span.has_any(summary.changed)):
+            is_partial.value = origin >= 0
+            span.narrow_to(function.evaluate(origin, span.start.value, span.stop.value))
+    return is_partial.value

@@ -5,20 +5,24 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from prim.codegen.compiler.frame import report_failure
+from prim.codegen.elements.sites import Site
 from prim.codegen.tiles.copies import transpose
 from prim.codegen.tiles.matrix import Matrix, rounded_up
 from prim.codegen.tiles.prefetch import PrefetchQueue, Streaming
 from prim.codegen.tiles.product import Size, Store
 from prim.codegen.vector.control import Var, loop, when
 from prim.codegen.vector.emitter import I32
-from prim.codegen.vector.lanes import any_lane, constants, pairwise
+from prim.codegen.vector.lanes import across, any_lane, constants, pairwise
 from prim.codegen.vector.maths import LN2, exp2, exp_nonpositive, tanh
 from prim.codegen.vector.pointer import Pointer
 from prim.codegen.vector.value import Value, minimum, muladd, quick_maximum, where
-from prim.impl.simd.attention.call import Call
+from prim.impl.simd.attention.call import BLOCK, Call
 from prim.impl.simd.attention.factors import KeyFactors, as_columns
 from prim.impl.simd.attention.mask import load_bias
+from prim.impl.simd.attention.mask_function import HIDDEN, MaskFunction
 from prim.impl.simd.attention.queries import Keys, Queries
+from prim.impl.simd.attention.score_function import ScoreFunction
 
 KEYS_AT_ONCE = 4
 """With the queries across the lanes, a step takes so many keys."""
@@ -48,8 +52,10 @@ class Scores:
         self.call = call
         self.queries = queries
         self.tile = call.new_tile()
-        self.slopes = call.new_tile() if keeps_slopes and call.options.has_softcap else None
-        """The softcap's derivative at each score."""
+        self.function = ScoreFunction(call, queries.indices()) if call.options.score_mod else None
+        has_slopes = call.options.has_softcap or (self.function and self.function.has_slope)
+        self.slopes = call.new_tile() if keeps_slopes and has_slopes else None
+        """The derivative of the softcap and the score function together, at each score."""
         self._key_tile = call.new_tile(call.head_size)
         self._keys = KeyFactors(call, queries, "key", self._key_tile)
         self._bias_tile = call.new_tile() if "mask" in call.tensors else self.tile
@@ -76,6 +82,14 @@ class Scores:
         """The mask's terms, laid out as the scores are."""
         raise NotImplementedError
 
+    def _sites(self, function: ScoreFunction, keys: Keys) -> Iterator[tuple[Cell, Site]]:
+        """As `cells`, each with the site of the score function there."""
+        raise NotImplementedError
+
+    def _like_scores(self, by_key: Matrix) -> Matrix:
+        """A view of a tile that has a row for each key, laid out as the scores are."""
+        raise NotImplementedError
+
     def _bias_rows(self, keys: Keys, rows: Value) -> Matrix:
         load_bias(self.queries.rows_of("mask", keys.start), self._bias_tile, rows, keys.count)
         return self._bias_tile
@@ -87,11 +101,18 @@ class Scores:
         self._multiply(keys)
         if self.call.options.has_softcap:
             self._cap(keys)
+        if self.function:
+            self._modify(self.function, keys)
         if keys.is_masked is not None:
             with when(keys.is_masked):
                 self._add_mask(keys)
         with when(self._is_cut(keys)):
             self._hide_by_position(keys)
+        if self.queries.mask_function and keys.is_partial is not None:
+            with when(keys.is_partial):
+                self._hide_by_function(self.queries.mask_function, keys)
+        if self.function:
+            self._report(self.function.faults.value, self.function.fault_tile, keys)
 
     def scaled(self, values: Value) -> Value:
         """The scores that some of the tile's values stand for."""
@@ -102,6 +123,9 @@ class Scores:
         for cell in self.cells(keys.count):
             place = cell.of(self.tile)
             place.store(0, new_scores(cell, self.scaled(place.load())))
+        self._note_scaled()
+
+    def _note_scaled(self) -> None:
         if self._pending_scale:
             self._pending_scale.value = self._scale.like(1.0)
 
@@ -115,6 +139,33 @@ class Scores:
             return squashed * softcap
 
         self._update(keys, capped)
+
+    def _modify(self, function: ScoreFunction, keys: Keys) -> None:
+        function.faults.value = function.faults.value.zeros()
+        for cell, site in self._sites(function, keys):
+            place = cell.of(self.tile)
+            new, slope = function.apply(site, self.scaled(place.load()), cell.row, cell.column)
+            place.store(0, new)
+            if self.slopes and slope is not None:
+                of_cap = cell.of(self.slopes).load() if self.call.options.has_softcap else 1.0
+                cell.of(self.slopes).store(0, slope * of_cap)
+        self._note_scaled()
+
+    def _hide_by_function(self, function: MaskFunction, keys: Keys) -> None:
+        verdicts = self._like_scores(function.verdicts.starting_at(keys.start % BLOCK))
+        for cell in self.cells(keys.count):
+            place = cell.of(self.tile)
+            place.store(0, where(cell.of(verdicts).load() == HIDDEN, -math.inf, place.load()))
+        self._report(function.faults.value, verdicts, keys)
+
+    def _report(self, any_faults: Value, faults: Matrix, keys: Keys) -> None:
+        """Fail for the bad indices whose keys nothing has hidden."""
+        with when(any_lane(any_faults != 0), likely=False):
+            found = Var(any_faults.zeros())
+            for cell in self.cells(keys.count):
+                is_visible = cell.of(self.tile).load() != -math.inf
+                found.value |= where(is_visible, cell.of(faults).load(), 0)
+            report_failure(self.call.frame, across(operator.or_, found.value).lane(0))
 
     def _add_mask(self, keys: Keys) -> None:
         biases = self._bias(keys)
@@ -149,6 +200,13 @@ class QueriesAcross(Scores):
         for query in loop(0, self.queries.count, self.call.vector.lanes):
             for other in loop(0, others):
                 yield Cell(other, query, other, operator.methodcaller("load", query))
+
+    def _sites(self, function: ScoreFunction, keys: Keys) -> Iterator[tuple[Cell, Site]]:
+        for key, query, site in function.sites.cells(keys.start, keys.count):
+            yield Cell(key, query, key, operator.methodcaller("load", query)), site
+
+    def _like_scores(self, by_key: Matrix) -> Matrix:
+        return by_key
 
     def maximum(self, keys: Keys, query: Value, earlier: Value) -> Value:
         """For a vector of queries: the largest of their scores here, and of the `earlier` ones."""
@@ -233,6 +291,15 @@ class KeysAcross(Scores):
             for first in loop(0, others, lanes):
                 other = constants(I32, range(lanes)) + first
                 yield Cell(query, first, other, operator.itemgetter(query))
+
+    def _sites(self, function: ScoreFunction, keys: Keys) -> Iterator[tuple[Cell, Site]]:
+        queries = self.queries
+        for cell in self.cells(keys.count):
+            head, query = queries.head[cell.row], queries.query[cell.row]
+            yield cell, function.sites.of_keys(keys.start + cell.column, head=head, query=query)
+
+    def _like_scores(self, by_key: Matrix) -> Matrix:
+        return by_key.transposed()
 
     def _multiply(self, keys: Keys) -> None:
         call = self.call

@@ -11,6 +11,7 @@ from prim.codegen.vector.pointer import Pointer
 from prim.codegen.vector.value import Value, ValueLike, as_value, maximum, minimum, where
 from prim.desc.data_type import DataType
 from prim.impl.simd.attention.call import BLOCK, Call, Sequence
+from prim.impl.simd.attention.queries import Place
 
 _MOST_DECODE_ROWS = 16
 
@@ -22,7 +23,19 @@ def most_decode_rows(group: Any, larger: Any) -> Any:
 
 def query_blocks(call: Call, sequence: Sequence) -> Value:
     """How many the heads of one group have together."""
-    return pieces(sequence.queries * call.group, BLOCK)
+    return _blocks(call, sequence.queries)
+
+
+def _blocks(call: Call, queries: Value) -> Value:
+    return pieces(queries * call.block_heads, BLOCK) * (call.group // call.block_heads)
+
+
+def place_of(call: Call, sequence: Sequence, kv_head: Value, block: Value) -> Place:
+    """Of one of the `query_blocks`."""
+    first_head = kv_head * call.group
+    if call.options.mixes_heads:
+        return Place(sequence, first_head, call.group, block)
+    return Place(sequence, first_head + block % call.group, as_value(1), block // call.group)
 
 
 class Entry(NamedTuple):
@@ -83,7 +96,7 @@ class QueryBlocks:
         call = self._call
         if call.options.is_ragged:
             return entry_words(call, sequence)[self._field] * call.kv_heads
-        return sequence * pieces(call.queries * call.group, BLOCK) * call.kv_heads
+        return sequence * _blocks(call, call.queries) * call.kv_heads
 
     def find(self, block: Value) -> tuple[Sequence, Value]:
         """A block's sequence, and its number within that."""
