@@ -229,11 +229,6 @@ def test_an_ignored_row_gets_zero_whatever_comes_in():
     assert x.grad[1].tolist() == [0, 0, 0]
 
 
-def test_forward_mode_is_refused_rather_than_zero():
-    with pytest.raises(prim.Unimplemented, match="forward-mode"):
-        torch.func.jvp(lambda v: P.softmax(v, 0), (torch.ones(3),), (torch.ones(3),))
-
-
 @pytest.mark.filterwarnings("ignore:size_average")
 def test_rarer_forms_of_the_arguments():
     x, target = leaf(9, 77), torch.arange(9)

@@ -1,4 +1,4 @@
-"""Autograd is right, or it raises."""
+"""Autograd sees what prim writes, and what watches a call sees its custom op."""
 
 import math
 
@@ -15,41 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from prim.interop import torch as P  # noqa: E402
 
 TARGET = torch.tensor([0, 2, 1])
-WEIGHT = torch.linspace(-1, 1, 16).reshape(4, 4)
-SCALAR_FUNCTIONS = {
-    "softmax": lambda x: P.softmax(x, 1)[:, 0].sum(),
-    "log_softmax": lambda x: P.log_softmax(x, 1)[:, 0].sum(),
-    "cross_entropy": lambda x: P.cross_entropy(x, TARGET),
-    "causal_lm_loss": lambda x: P.causal_lm_loss(x, TARGET),
-    "linear": lambda x: P.linear_cross_entropy(x, WEIGHT, TARGET),
-    "linear by row": lambda x: P.linear_cross_entropy(x, WEIGHT, TARGET, reduction="none").sum(),
-}
 
 
 def leaf(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0), requires_grad=True)
-
-
-@pytest.mark.parametrize("name", SCALAR_FUNCTIONS)
-def test_a_second_derivative_raises(name):
-    function = SCALAR_FUNCTIONS[name]
-    x = leaf(3, 4)
-    (gradient,) = torch.autograd.grad(function(x), x, create_graph=True)
-    assert_close(gradient, torch.autograd.grad(function(x), x)[0])
-    with pytest.raises(RuntimeError, match=r"second derivative|no autograd formula"):
-        (function(x) + gradient.square().sum()).backward()
-    with pytest.raises(RuntimeError, match=r"second derivative|no autograd formula"):
-        torch.autograd.functional.hessian(function, x)
-
-
-def test_batched_gradients():
-    x = leaf(3, 4)
-    jacobians = [
-        torch.autograd.functional.jacobian(lambda x, m=module: m.softmax(x, 1), x, vectorize=True)
-        for module in (P, F)
-    ]
-    assert_close(*jacobians)
-    assert_close(torch.vmap(lambda row: P.softmax(row, 0))(x.detach()), F.softmax(x, 1))
 
 
 def bound(src, dst):

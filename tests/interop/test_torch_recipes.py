@@ -132,11 +132,14 @@ def test_autocast(simd, case):
 
 
 @each_case
-def test_a_second_derivative_raises(case):
-    x, y = inputs()
-    (gradient,) = torch.autograd.grad(CASES[case][0](x, y).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError):
-        gradient.square().sum().backward()
+def test_a_second_derivative(only, case):
+    def second_derivative(function):
+        x, y = inputs()
+        (gradient,) = torch.autograd.grad(function(x, y).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), x)
+
+    with only("ref"):
+        assert_close(*map(second_derivative, CASES[case]))
 
 
 @pytest.mark.thorough

@@ -326,7 +326,6 @@ def test_a_call_with_an_absent_tensor_a_constant_one_and_an_unused_result(simd, 
     run = torch.compile(loss, fullgraph=True, backend=compiler) if compiler else loss
     total = run(x, gain)
     assert total.dtype == torch.float64
-    # Making a graph sends the eager backward pass through the custom op too.
     (of_gain,) = torch.autograd.grad(total, gain, create_graph=not compiler)
     assert_close(of_gain, (x.double() ** 2).sum(0).float())
 
@@ -339,10 +338,6 @@ def test_ordinary_use():
     assert layer_norm(x.to("meta"), 2.0).shape == x.shape
     (of_weight,) = torch.autograd.grad(layer_norm(x[:0], weight).sum(), weight)
     assert torch.equal(of_weight, torch.zeros(77))
-    tensors = x, weight, bias
-    first, *_ = torch.autograd.grad(expected, tensors, x.detach(), create_graph=True)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        first.sum().backward()
 
 
 def test_bad_calls():

@@ -9,6 +9,7 @@ from torch import Tensor
 from prim.desc import checks
 from prim.desc.ops.softmax import checked_causal, checked_masked_rows, checked_temperature
 from prim.functions.softmax import LOG_SOFTMAX, SOFTMAX, SOFTMAX_BACKWARD
+from prim.interop.torch import batching, formulas
 from prim.interop.torch.bridge import Run, check_tensor, checked_dtype, loss_type
 from prim.interop.torch.operator import Arguments, operator
 
@@ -26,8 +27,7 @@ def softmax(
 ) -> Tensor:
     """As torch.nn.functional.softmax, for CPU tensors. The keywords are `prim.softmax`'s.
 
-    A float mask gets its gradient. Bad arguments raise InvalidArguments, and a second derivative
-    raises too.
+    A float mask gets its gradient. Bad arguments raise InvalidArguments.
     """
     return _apply(input, dim, False, _stacklevel, dtype, temperature, mask, causal, masked_rows)
 
@@ -84,6 +84,8 @@ def _apply(
 @operator(
     "Tensor input, SymInt dim, bool is_log, ScalarType dtype, bool causal=False, "
     'str masked_rows="nan", float temperature=1., Tensor? mask=None',
+    formula=formulas.softmax,
+    vmap=batching.along_axis("x", "mask"),
     input="x",
     dim="axis",
 )
@@ -94,6 +96,8 @@ def _softmax(run: Run, arguments: Arguments) -> Tensor:
 @operator(
     "Tensor result, Tensor grad, SymInt dim, bool is_log, ScalarType dtype, bool causal=False, "
     "float temperature=1., Tensor? mask=None",
+    formula=formulas.softmax_backward,
+    vmap=batching.along_axis("dst", "mask"),
     result="dst",
     grad="diff_dst",
     dim="axis",

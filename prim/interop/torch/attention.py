@@ -14,7 +14,8 @@ from prim.desc.ops.labels import checked_softcap
 from prim.engine.torch_data import is_causal_bias
 from prim.functions.attention import ATTENTION, ATTENTION_BACKWARD
 from prim.functions.signature import Signature
-from prim.interop.torch import bridge, seeds
+from prim.interop.torch import attention_formula, bridge, derived, seeds
+from prim.interop.torch.batching import Batch
 from prim.interop.torch.bridge import Run, check_tensor
 from prim.interop.torch.operator import Arguments, operator
 
@@ -42,7 +43,7 @@ def scaled_dot_product_attention(
     `window`, `query_offset`, `key_lengths`, `softcap` and `sinks` are `prim.attention`'s. With
     `is_causal`, the offset defaults to 0, as in PyTorch. A float `attn_mask` and the sinks get
     their gradients. The dropout's seed comes from PyTorch's generator. Bad arguments raise
-    InvalidArguments, and a second derivative raises too.
+    InvalidArguments.
     """
     check_tensor("query", query)
     check_tensor("key", key)
@@ -137,11 +138,21 @@ def _with_heads(tensor: Tensor, heads: int) -> Tensor:
     return tensor.repeat_interleave(heads // own, -3) if own > 1 and heads % own == 0 else tensor
 
 
+def _vmap(batch: Batch, arguments: Arguments) -> Arguments | None:
+    """Each sample has a seed, and may have sinks or their gradient, where a call has only one."""
+    rank = batch.rank("query")
+    if rank < 3 or "seed_tensor" in batch.tensors or "sinks" in batch.tensors:
+        return None
+    return batch.whole(arguments, {"mask": rank, "key_lengths": rank - 3})
+
+
 @operator(
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? key_lengths, Tensor? sinks, "
     "Tensor? seed, bool causal, SymInt? left, SymInt? right, SymInt? query_offset, float? scale, "
     "float? softcap, float? dropout",
     returns="(Tensor, Tensor)",
+    formula=attention_formula.attention,
+    vmap=_vmap,
     seed="seed_tensor",
 )
 def _attention(run: Run, arguments: Arguments) -> tuple[Tensor, Tensor]:
@@ -149,10 +160,22 @@ def _attention(run: Run, arguments: Arguments) -> tuple[Tensor, Tensor]:
     return _run(run, ATTENTION, arguments)
 
 
+def _with_gradients(arguments: Arguments) -> list[str]:
+    optional = [name for name in ("mask", "sinks") if arguments[f"return_diff_{name}"]]
+    return ["query", "key", "value", *optional]
+
+
+def _backward_formula(arguments: Arguments) -> list[Tensor]:
+    names, grads = _with_gradients(arguments), [arguments["diff_dst"]]
+    return derived.gradients(attention_formula.attention, arguments, names, grads)
+
+
 @operator(
     "Tensor dst, Tensor logsumexp, Tensor diff_dst, bool of_mask, bool of_sinks, "
     + _attention.parameters,
     returns="Tensor[]",
+    formula=_backward_formula,
+    vmap=_vmap,
     of_mask="return_diff_mask",
     of_sinks="return_diff_sinks",
     **_attention.renames,
@@ -173,13 +196,12 @@ def _run(run: Run, signature: Signature, arguments: Arguments) -> Any:
 
 
 def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Arguments:
-    names = ["query", "key", "value", *(name for name in ("mask", "sinks") if name in needed)]
     if saved["seed_tensor"] is not None:
         seeds.make_draws_repeatable()
     # The gradient of a sum is broadcast, and would need a kernel of its own.
     saved["diff_dst"] = grad if grad.stride(-1) == 1 else grad.contiguous()
     saved.update(return_diff_mask="mask" in needed, return_diff_sinks="sinks" in needed)
-    return dict(zip(names, _attention_backward(saved), strict=True))
+    return dict(zip(_with_gradients(saved), _attention_backward(saved), strict=True))
 
 
 _attention.differentiate(_gradients, lambda _, dst, logsumexp: {"dst": dst, "logsumexp": logsumexp})

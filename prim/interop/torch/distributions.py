@@ -20,6 +20,7 @@ from prim.functions.distributions import (
     checked_kind,
 )
 from prim.functions.logsumexp import LOGSUMEXP, LOGSUMEXP_GRADIENT, kept_shape
+from prim.interop.torch import batching, formulas
 from prim.interop.torch.bridge import Run, check_tensor
 from prim.interop.torch.operator import Arguments, operator
 
@@ -38,7 +39,17 @@ def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) ->
     return _logsumexp({"x": input, "dims": dims, "keepdim": checks.flag("keepdim", keepdim)})
 
 
-@operator("Tensor input, SymInt[] dims, bool keepdim", input="x")
+def _vmap_dims(batch: batching.Batch, arguments: Arguments) -> Arguments | None:
+    dims = [dim + 1 for dim in arguments["dims"]]
+    return batch.whole(arguments | {"dims": dims}, {}) if dims else None
+
+
+@operator(
+    "Tensor input, SymInt[] dims, bool keepdim",
+    formula=formulas.logsumexp,
+    vmap=_vmap_dims,
+    input="x",
+)
 def _logsumexp(run: Run, arguments: Arguments) -> Tensor:
     dims = arguments["dims"]
     arguments.update(axis=_axis(dims), temperature=1.0, return_sign=False)
@@ -49,8 +60,8 @@ def _logsumexp(run: Run, arguments: Arguments) -> Tensor:
 @_logsumexp.backward
 def _logsumexp_backward(run: Run, arguments: Arguments) -> Tensor:
     arguments.update(axis=_axis(arguments["dims"]), masked_rows="zero", temperature=1.0)
-    arguments["grad"] = arguments["grad"].reshape(kept_shape(arguments["x"].shape, arguments))
-    return run(LOGSUMEXP_GRADIENT, arguments)
+    grad = arguments["grad"].reshape(kept_shape(arguments["x"].shape, arguments))
+    return run(LOGSUMEXP_GRADIENT, arguments | {"grad": grad})
 
 
 def _axis(dims: list[int]) -> Any:
@@ -67,7 +78,13 @@ def entropy(input: Tensor, dim: int = -1, *, temperature: float = 1.0) -> Tensor
     )
 
 
-@operator("Tensor input, SymInt dim, float temperature", input="logits", dim="axis")
+@operator(
+    "Tensor input, SymInt dim, float temperature",
+    formula=formulas.entropy,
+    vmap=batching.along_axis("logits"),
+    input="logits",
+    dim="axis",
+)
 def _entropy(run: Run, arguments: Arguments) -> Tensor:
     return run(ENTROPY, arguments)
 
@@ -113,6 +130,7 @@ def divergence(
 @operator(
     "Tensor logits, Tensor target, Tensor? row_mask, str kind, float beta, SymInt dim, "
     "str reduction, float temperature",
+    formula=formulas.divergence,
     target="target_logits",
     dim="axis",
 )

@@ -1,10 +1,11 @@
 """Tells ordinary eager execution from tracing and transforms. PyTorch's private API is here.
 
-An eager call goes straight to prim. Any other goes through a custom op, which costs tens of
-microseconds more, but which the compiler, export and the transforms understand. So does every call
-if a release of PyTorch lacks one of the private names.
+An eager call goes straight to prim. If a release of PyTorch lacks one of the private names, every
+call goes through a custom op, which costs tens of microseconds more.
 """
 
+import contextlib
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -33,6 +34,68 @@ def is_eager(tensors: Iterable[Any]) -> bool:
         )
     except AttributeError:
         return False
+
+
+def is_transformed() -> bool:
+    """Whether a transform of `torch.func` is running."""
+    try:
+        return bool(_C._are_functorch_transforms_active())
+    except AttributeError:
+        return False
+
+
+def is_under_grad_or_vmap() -> bool:
+    """`functionalize` is the one transform that takes a custom op, but no autograd.Function."""
+    if not is_transformed():
+        return False
+    kinds = [each.key() for each in _C._functorch.get_interpreter_stack()]
+    return _C._functorch.TransformType.Functionalize not in kinds
+
+
+def is_forward_mode() -> bool:
+    return getattr(forward_ad, "_current_level", -1) >= 0
+
+
+def has_batched_grads(tensors: Iterable[Any]) -> bool:
+    """Whether one comes from `is_grads_batched`, whose older vmap takes no rules of ours."""
+    try:
+        is_batched = _C._functorch.is_legacy_batchedtensor
+    except AttributeError:
+        return False
+    return any([tensor is not None and is_batched(tensor) for tensor in tensors])
+
+
+def is_onnx_export() -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def replace_for_onnx(custom_op: Any, formula: Callable[..., Any]) -> None:
+    """The ONNX exporter traces a given program once more, in this mode, and then meets the op."""
+
+    def rule(mode: Any, op: Any, types: Any, values: Any, named: Any) -> Any:
+        if not is_onnx_export():
+            return mode.__torch_dispatch__(op, types, values, named)
+        with mode:
+            return formula(*values)
+
+    with contextlib.suppress(AttributeError):
+        mode = torch._subclasses.functional_tensor.FunctionalTensorMode
+        custom_op.register_torch_dispatch(mode, rule)
+
+
+def keeps_graph() -> bool:
+    """In a backward pass, whether it has `retain_graph`."""
+    try:
+        return bool(_C._autograd._get_current_graph_task_keep_graph())
+    except AttributeError:
+        return True
+
+
+def version(tensor: Tensor | None) -> int:
+    """It rises with each change in place."""
+    return 0 if tensor is None or tensor.is_inference() else getattr(tensor, "_version", 0)
 
 
 def resolved(tensor: Tensor) -> Tensor:

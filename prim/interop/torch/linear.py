@@ -1,19 +1,20 @@
 """A linear layer and its cross entropy, a chunk of rows at a time."""
 
+import itertools
 from collections.abc import Collection
 from types import SimpleNamespace
-from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from prim.desc import checks
-from prim.desc.errors import InvalidArguments, Unimplemented
+from prim.desc.errors import InvalidArguments
 from prim.desc.ops.labels import check_labels
 from prim.functions.calls import call
 from prim.functions.loss import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD, CROSS_ENTROPY_WITH_GRADIENT
-from prim.interop.torch import bridge
+from prim.interop.torch import bridge, derived, eager, formulas
 from prim.interop.torch.bridge import Run, check_tensor, loss_type
 from prim.interop.torch.losses import LOSS_NUMBERS, check_loss_tensors, checked_options
 from prim.interop.torch.operator import Arguments, operator
@@ -22,7 +23,6 @@ _CHUNK_ELEMENTS = 1 << 24
 _FEWEST_ROWS = 128  # with fewer, a matrix product spends its time reading the weights
 _MOST_16_BIT_SUMS = 16
 
-_NO_SECOND_DERIVATIVE = "linear_cross_entropy has no second derivative"
 T = TypeVar("T")
 
 
@@ -79,6 +79,7 @@ def linear_cross_entropy(
     # gradient, and so must f16, which underflows without the loss scale in it.
     reduces = arguments["reduction"] != "none"
     at_once = torch.is_grad_enabled() and reduces and rows.dtype != torch.float16
+    at_once = at_once and not eager.is_transformed()  # `grad` would compute them again
     wanted = [at_once and tensor is not None and tensor.requires_grad for tensor in layer]
     arguments.update(
         input=rows,
@@ -217,12 +218,17 @@ class _Chunks:
     "Tensor? incoming, bool[] wanted, str reduction, SymInt ignore_index, float label_smoothing, "
     f"SymInt chunk_size, {LOSS_NUMBERS}",
     returns="(Tensor, Tensor, Tensor, Tensor)",
+    formula=formulas.linear_cross_entropy,
 )
 def _linear_cross_entropy(run: Run, given: Arguments) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The loss, and those of the gradients of input, weight and bias that are `wanted`.
 
     `incoming` is the gradient of the loss; None stands for 1. A `chunk_size` of 0 is the default.
     """
+    return _loss_and_gradients(run, given)
+
+
+def _loss_and_gradients(run: Run, given: Arguments) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     arguments = SimpleNamespace(**given)
     if run is bridge.run:
         return _Chunks(arguments).results()
@@ -231,53 +237,67 @@ def _linear_cross_entropy(run: Run, given: Arguments) -> tuple[Tensor, Tensor, T
     return input.new_empty(shape, dtype=loss_type(input)), *_new_gradients(arguments)
 
 
+def _wanted_names(arguments: Arguments) -> list[str]:
+    return [*itertools.compress(_Layer._fields, arguments["wanted"])]
+
+
+def _backward_formula(arguments: Arguments) -> list[Tensor]:
+    names, grads = _wanted_names(arguments), [arguments["incoming"]]
+    return derived.gradients(formulas.linear_cross_entropy, arguments, names, grads)
+
+
+@operator(_linear_cross_entropy.parameters, returns="Tensor[]", formula=_backward_formula)
+def _linear_cross_entropy_backward(run: Run, given: Arguments) -> list[Tensor]:
+    """The gradients that are `wanted`, as outputs that can be differentiated."""
+    _, *gradients = _loss_and_gradients(run, given)
+    return [*itertools.compress(gradients, given["wanted"])]
+
+
+class _Held:
+    """The tensors of a call that already has its gradients. Only a second derivative needs them.
+
+    Autograd would refuse a change in place to a saved tensor, which a first derivative allows.
+    """
+
+    def __init__(self, arguments: Arguments) -> None:
+        names = *_Layer._fields, "target", "class_weight"
+        self.tensors = {name: arguments.pop(name) for name in names}
+        is_traced = torch.compiler.is_compiling()
+        self._versions = None if is_traced else self._present_versions()
+
+    def _present_versions(self) -> list[int]:
+        return [eager.version(tensor) for tensor in self.tensors.values()]
+
+    def unchanged(self) -> Arguments:
+        if self._present_versions() != self._versions:
+            raise InvalidArguments(
+                "linear_cross_entropy: a second derivative needs its tensors, but one has been "
+                "changed in place"
+            )
+        return self.tensors
+
+
 def _save(arguments: Arguments, _loss: Tensor, *gradients: Tensor) -> Arguments:
-    """The gradients, if the forward pass gave all that are needed; else what it takes to get them.
+    """The gradients, if the forward pass gave all that are needed.
 
     They may be missing in an exported program, which fixed `wanted` when it was traced.
     """
-    # In a list, the layer is not checked for changes in place, which do not affect the gradients.
-    layer = [arguments[name] for name in _Layer._fields]
-    pairs = zip(layer, arguments["wanted"], strict=True)
+    pairs = zip([arguments[name] for name in _Layer._fields], arguments["wanted"], strict=True)
     if any(each is not None and each.requires_grad and not wanted for each, wanted in pairs):
-        arguments["layer"] = layer
         return {}
-    arguments.clear()
-    arguments["layer"] = layer
+    arguments["held"] = _Held(arguments)
     return {f"diff_{name}": each for name, each in zip(_Layer._fields, gradients, strict=True)}
 
 
-class _Final(torch.autograd.Function):
-    """Ties a gradient to what it depends on, so that differentiating it raises and is not 0."""
-
-    @staticmethod
-    def forward(ctx: Any, gradient: Tensor, *_sources: Tensor | None) -> Tensor:
-        return gradient.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> NoReturn:
-        raise Unimplemented(_NO_SECOND_DERIVATIVE)
-
-
 def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Arguments:
-    layer = saved.pop("layer")
-    if "wanted" in saved:
-        saved.update(incoming=grad, wanted=[name in needed for name in _Layer._fields])
-        with torch.no_grad():
-            _, *computed = _linear_cross_entropy(saved)
-        gradients = {
-            name: each
-            for name, each in zip(_Layer._fields, computed, strict=True)
-            if name in needed
-        }
-    else:
-        gradients = {name: saved[f"diff_{name}"] * grad for name in needed}
-    if not torch.is_grad_enabled():
-        layer.clear()  # as autograd frees what was saved
-        return gradients
-    if not layer:
-        raise Unimplemented(_NO_SECOND_DERIVATIVE)
-    return {name: _Final.apply(each, grad, *layer) for name, each in gradients.items()}
+    if held := saved.pop("held", None):
+        if not torch.is_grad_enabled():
+            if not eager.keeps_graph():
+                held.tensors.clear()  # as autograd frees what was saved
+            return {name: saved[f"diff_{name}"] * grad for name in needed}
+        saved.update(held.unchanged())
+    saved.update(incoming=grad, wanted=[name in needed for name in _Layer._fields])
+    return dict(zip(_wanted_names(saved), _linear_cross_entropy_backward(saved), strict=True))
 
 
 _linear_cross_entropy.differentiate(_gradients, _save)

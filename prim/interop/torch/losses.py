@@ -12,6 +12,7 @@ from prim.desc.errors import InvalidArguments, Unimplemented
 from prim.desc.ops import labels as label_checks
 from prim.desc.ops.softmax import checked_temperature
 from prim.functions.loss import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD
+from prim.interop.torch import formulas
 from prim.interop.torch.activations import _softmax
 from prim.interop.torch.bridge import Run, check_tensor, loss_type
 from prim.interop.torch.operator import Arguments, operator
@@ -148,6 +149,7 @@ def checked_options(
     "Tensor input, Tensor target, Tensor? weight, SymInt dim, str reduction, "
     f"SymInt ignore_index, float label_smoothing, {LOSS_NUMBERS}",
     returns="(Tensor, Tensor)",
+    formula=formulas.cross_entropy,
     input="logits",
     target="labels",
     dim="axis",
@@ -158,10 +160,14 @@ def _cross_entropy(run: Run, arguments: Arguments) -> tuple[Tensor, Tensor]:
     return run(CROSS_ENTROPY, arguments)
 
 
-@operator(f"Tensor grad, Tensor workspace, {_cross_entropy.parameters}", **_cross_entropy.renames)
+@operator(
+    f"Tensor grad, Tensor workspace, {_cross_entropy.parameters}",
+    formula=_cross_entropy.gradient_formula("logits"),
+    **_cross_entropy.renames,
+)
 def _cross_entropy_backward(run: Run, arguments: Arguments) -> Tensor:
-    arguments.update(workspace=arguments["workspace"].contiguous(), loss_weight=1.0)
-    return run(CROSS_ENTROPY_BACKWARD, arguments, keeps_order=True)
+    given = arguments | {"workspace": arguments["workspace"].contiguous(), "loss_weight": 1.0}
+    return run(CROSS_ENTROPY_BACKWARD, given, keeps_order=True)
 
 
 def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Arguments:
@@ -169,7 +175,7 @@ def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Argum
         raise Unimplemented("weight: the class weights get no gradient; detach them")
     saved["grad"] = grad.contiguous()
     return {
-        "logits": _cross_entropy_backward(saved) if "logits" in needed else None,
+        "logits": _cross_entropy_backward(saved.copy()) if "logits" in needed else None,
         "labels": _target_gradient(saved, grad) if "labels" in needed else None,
     }
 

@@ -1,63 +1,89 @@
-"""Derives an op's PyTorch wiring, eager and traced, from its schema and one function."""
+"""Derives an op's PyTorch wiring from its schema, its kernels' function and its formula.
+
+| a call                                      | runs                           |
+|---------------------------------------------|--------------------------------|
+| eager                                       | the kernels                    |
+| under `grad` and `vmap`                     | the kernels, a level at a time |
+| compiled, exported or watched by a mode     | the custom op                  |
+| in forward mode, traced, or bound for ONNX  | the formula                    |
+
+An op that has no kernels for its gradients, such as a backward op, gets them from its formula.
+"""
 
 import ast
 import functools
-import itertools
 import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from prim.desc.errors import InvalidArguments, Unimplemented
+from prim.desc.errors import InvalidArguments
 from prim.functions.signature import Arguments, tuple_getter
-from prim.interop.torch import bridge, eager
+from prim.interop.torch import batching, bridge, derived, eager
+from prim.interop.torch.derived import Formula
+from prim.interop.torch.places import Place, tensor_at, with_tensors
+from prim.interop.torch.recording import Gradients, Recorder, Save
 
 Compute = Callable[[bridge.Run, Arguments], Any]
-"""Gives the op's outputs. It may change the dict of arguments."""
-Save = Callable[..., Arguments]
-"""From the arguments and then each output, the outputs that the backward pass needs, by name.
-
-The backward pass also gets the arguments, as this function leaves them.
-"""
-Gradients = Callable[[Arguments, Collection[str], Tensor], Arguments]
-"""From what was saved, the names that need a gradient, and the first output's: those gradients."""
+"""Gives the op's outputs. It may change the options in the dict, but not the tensors."""
 
 _PARAMETER = re.compile(r"(?P<type>[^\s,]+) (?P<name>\w+)(=(?P<default>[^,]+))?")
 
 
 def operator(
-    parameters: str, returns: str = "Tensor", **renames: str
+    parameters: str,
+    returns: str = "Tensor",
+    *,
+    formula: Formula,
+    vmap: batching.Rule = batching.each_sample,
+    for_schema: Callable[[Arguments], Arguments] = lambda arguments: arguments,
+    **renames: str,
 ) -> Callable[[Compute], "Operator"]:
     """Makes a function the custom op `prim_dnn::<its name>(<parameters>) -> <returns>`.
 
+    Of a returned tuple only the first is differentiable, and `formula` gives only that one.
+    `for_schema` adds the arguments that only the custom op needs, if they are slow to make.
     `renames` has prim's name for each parameter that the schema calls something else.
     """
-    return lambda compute: Operator(compute, parameters, returns, renames)
+    return lambda compute: Operator(
+        compute, parameters, returns, formula, vmap, for_schema, renames
+    )
 
 
 class Operator:
-    """An op that runs at once in eager mode, and otherwise through its custom op.
+    """If some parameters are floats, the schema ends in `numbers`, a tensor that overrides them.
 
-    If some parameters are floats, the schema ends in `numbers`, a tensor that overrides them: a
-    compiled graph would fix the value of a float.
+    A compiled graph would fix the value of a float.
     """
 
     def __init__(
-        self, compute: Compute, parameters: str, returns: str, renames: dict[str, str]
+        self,
+        compute: Compute,
+        parameters: str,
+        returns: str,
+        formula: Formula,
+        vmap: batching.Rule,
+        for_schema: Callable[[Arguments], Arguments],
+        renames: dict[str, str],
     ) -> None:
         self.parameters = parameters
-        self.renames = renames
+        self.renames: dict[str, Any] = renames
         self._compute = compute
+        self._formula = formula
+        self._vmap = vmap
+        self._for_schema = for_schema
         self._name = compute.__name__.lstrip("_")
+        self._returns_list = returns == "Tensor[]"
+        self._further_outputs = returns.count(",")
         parsed = {renames.get(p["name"], p["name"]): p for p in _PARAMETER.finditer(parameters)}
         self._names = list(parsed)
+        self._schema_names = {name: p["name"] for name, p in parsed.items()}
         self._defaults = {n: ast.literal_eval(p["default"] or "None") for n, p in parsed.items()}
-        self._tensors = {n: p["name"] for n, p in parsed.items() if "Tensor" in p["type"]}
-        """From prim's name for each to the schema's."""
-        self._tensors_of = tuple_getter(self._tensors)
+        self._tensors = [n for n, p in parsed.items() if p["type"] in ("Tensor", "Tensor?")]
+        self._lists = [n for n, p in parsed.items() if p["type"] in ("Tensor[]", "Tensor?[]")]
+        self._tensors_of = self._all_tensors if self._lists else tuple_getter(self._tensors)
         self._floats = [name for name, p in parsed.items() if "float" in p["type"]]
         numbers = ", Tensor? numbers=None" if self._floats else ""
         self._op = torch.library.custom_op(
@@ -68,30 +94,82 @@ class Operator:
             schema=f"({parameters}{numbers}) -> {returns}",
         )
         self._op.register_fake(lambda *values: compute(bridge.allocate, self._by_name(values)))
-        self._apply_with_autograd: Callable[..., Any] = lambda given, *_: self._through_op(given)
+        eager.replace_for_onnx(self._op, self._for_onnx)
+        self._op_has_autograd = False
+        self._record(self._gradients_of_formula, lambda *_: {})
 
     def __call__(self, arguments: Arguments) -> Any:
         """It needs every argument and ignores other names. It may change the dict, and keep it."""
         if torch.compiler.is_compiling():
+            if eager.is_transformed() or eager.is_forward_mode() or eager.is_onnx_export():
+                return self._by_formula(arguments)
             return self._through_op(arguments)
         tensors = self._tensors_of(arguments)
         if not eager.is_eager(tensors):
-            return self._through_op(arguments)
+            return self._watched(arguments, tensors)
         if torch.is_grad_enabled():
             for tensor in tensors:
                 if tensor is not None and tensor.requires_grad:
-                    return self._apply_with_autograd(arguments, *tensors)
+                    return self._apply_eagerly(arguments, *tensors)
         return self._compute(bridge.run, arguments)
 
+    def _watched(self, arguments: Arguments, tensors: Sequence[Any]) -> Any:
+        if torch.jit.is_tracing() or eager.has_batched_grads(tensors):
+            return self._by_formula(arguments)
+        if not eager.is_forward_mode():
+            return self._on_kernels(arguments)
+        # Only the kernels' call checks the arguments in full.
+        detached = [None if tensor is None else tensor.detach() for tensor in tensors]
+        self._on_kernels(with_tensors(arguments, self._places(arguments), detached))
+        return self._by_formula(arguments)
+
+    def _on_kernels(self, arguments: Arguments) -> Any:
+        tensors = self._tensors_of(arguments)
+        if eager.is_eager(tensors):
+            return self(arguments)
+        is_recorded = torch.is_grad_enabled() and any(
+            [tensor is not None and tensor.requires_grad for tensor in tensors]
+        )
+        if eager.is_under_grad_or_vmap() or (is_recorded and not self._op_has_autograd):
+            return self._apply_transformed(arguments, self._places(arguments))
+        return self._through_op(arguments)
+
+    def _by_formula(self, arguments: Arguments) -> Any:
+        output = derived.evaluate(self._formula, arguments)
+        return (output, *[None] * self._further_outputs) if self._further_outputs else output
+
+    def _for_onnx(self, *values: Any) -> Any:
+        """In place of the custom op, in a program that was exported earlier."""
+        output = self._formula(self._by_name(values, Tensor.unbind))
+        unused = [output.new_empty(0) for _ in range(self._further_outputs)]
+        return (output, *unused) if unused else output
+
     def _through_op(self, given: Arguments) -> Any:
+        given = self._for_schema(given)
         arguments = {name: given[name] for name in self._names}
-        check_traceable({own: given[name] for name, own in self._tensors.items()})
+        self._check_devices(arguments)
         floats = [name for name in self._floats if given[name] is not None]
         values = [given[name] for name in floats]
         if floats and (torch.compiler.is_dynamo_compiling() or isinstance(values[0], Tensor)):
             arguments["numbers"] = as_tensor(values)
             arguments.update(dict.fromkeys(floats, 1.0))
         return self._op(*arguments.values())
+
+    def _check_devices(self, arguments: Arguments) -> None:
+        names = [name for name in self._tensors if name != "numbers"]
+        check_devices({self._schema_names[name]: arguments[name] for name in names})
+
+    def _places(self, arguments: Arguments) -> Sequence[Place]:
+        if not self._lists:
+            return self._tensors
+        in_lists = [(name, i) for name in self._lists for i in range(len(arguments[name]))]
+        return [*self._tensors, *in_lists]
+
+    def _all_tensors(self, arguments: Arguments) -> tuple[Any, ...]:
+        tensors = [arguments[name] for name in self._tensors]
+        for name in self._lists:
+            tensors += arguments[name]
+        return tuple(tensors)
 
     def _by_name(
         self, values: tuple[Any, ...], unpack: Callable[[Tensor], Any] | None = None
@@ -103,66 +181,68 @@ class Operator:
             arguments.update(zip(floats, unpack(values[-1]), strict=True))
         return arguments
 
+    def _gradients_of_formula(
+        self, saved: Arguments, needed: Collection[Place], grad: Any
+    ) -> dict[Place, Tensor]:
+        grads = grad if self._returns_list else [grad]
+        found = derived.gradients(self._formula, saved, list(needed), grads)
+        return dict(zip(needed, found, strict=True))
+
+    def _record(self, gradients: Gradients, save: Save) -> Recorder:
+        name = self._name.title().replace("_", "")
+        recorder = Recorder(name, gradients, save, self._returns_list)
+        compute = functools.partial(self._compute, bridge.run)
+        self._apply_eagerly = recorder.for_eager_calls(compute, self._places)
+        self._apply_transformed = recorder.for_transforms(self._on_kernels, self._vmap)
+        return recorder
+
+    def gradient_formula(self, name: str, grad: str = "grad") -> Formula:
+        """For a backward op: the gradient of the tensor `name`, from the argument `grad`."""
+        formula = self._formula
+        return lambda given: derived.gradients(formula, given, [name], [given[grad]])[0]
+
     def backward(self, compute: Compute) -> "Operator":
         """Decorates the gradient of the op's first tensor, from `grad` and the op's arguments."""
-        op = Operator(compute, f"Tensor grad, {self.parameters}", "Tensor", self.renames)
+        first = self._names[0]
+        op = operator(
+            f"Tensor grad, {self.parameters}",
+            formula=self.gradient_formula(first),
+            vmap=self._vmap,
+            for_schema=self._for_schema,
+            **self.renames,
+        )(compute)
 
         def gradients(saved: Arguments, _needed: Collection[str], grad: Tensor) -> Arguments:
             saved["grad"] = grad.contiguous()  # a broadcast one would need a kernel of its own
-            return {self._names[0]: op(saved)}
+            return {first: op(saved)}
 
         self.differentiate(gradients)
         return op
 
     def differentiate(self, gradients: Gradients, save: Save = lambda *_: {}) -> None:
-        """Give the op autograd. Only its first output is differentiable."""
-
-        def keep(ctx: Any, arguments: Arguments, output: Any) -> Any:
-            outputs = output if type(output) is tuple else (output,)
-            if len(outputs) > 1:
-                ctx.mark_non_differentiable(*outputs[1:])
-                ctx.set_materialize_grads(False)  # or each of those would get a tensor of zeros
-            saved = save(arguments, *outputs)
-            for name in self._tensors:
-                if arguments.get(name) is not None:
-                    saved[name] = savable(arguments.pop(name))
-            ctx.save_for_backward(*saved.values())
-            ctx.kept = arguments, tuple(saved)
-            return output
-
-        def backward(inputs: Sequence[str], ctx: Any, grad: Tensor | None, *_: Any) -> Any:
-            needs = ctx.needs_input_grad
-            if grad is None:
-                return (None,) * len(needs)
-            arguments, names = ctx.kept
-            saved = arguments.copy()
-            saved.update(zip(names, ctx.saved_tensors))  # noqa: B905
-            found = gradients(saved, [*itertools.compress(inputs, needs)], grad)
-            return (*map(found.get, inputs[: len(needs)]),)
-
-        def forward(ctx: Any, arguments: Arguments, *_tensors: Tensor | None) -> Any:
-            return keep(ctx, arguments, self._compute(bridge.run, arguments))
+        """Put the op's first derivatives on kernels: `gradients` calls its backward ops."""
+        recorder = self._record(gradients, save)
 
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-            keep(ctx, self._by_name(inputs, _split), output)
+            arguments = self._by_name(inputs, _split)
+            recorder.keep(ctx, arguments, self._places(arguments), output)
 
-        methods = {
-            "forward": staticmethod(forward),
-            "backward": staticmethod(functools.partial(backward, ["arguments", *self._tensors])),
-        }
-        name = self._name.title().replace("_", "")
-        self._apply_with_autograd = eager.applier(type(name, (torch.autograd.Function,), methods))
-        of_op = functools.partial(backward, [*self._names, "numbers"])
-        self._op.register_autograd(of_op, setup_context=setup_context)
+        def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+            given = dict(zip([*self._names, "numbers"], ctx.needs_input_grad, strict=False))
+            needs = dict.fromkeys(self._names, False) | given
+            places = self._places(needs)
+            needed = [place for place in places if tensor_at(needs, place)]
+            found = recorder.found(ctx, needed, grads[0] if self._returns_list else grads)
+            by_name = with_tensors(needs, places, map(found.get, places))
+            is_tensor = {*self._tensors, *self._lists}
+            return tuple([by_name[name] if name in is_tensor else None for name in given])
+
+        self._op.register_autograd(backward, setup_context=setup_context)
+        self._op_has_autograd = True
 
 
 def _split(numbers: Tensor) -> Sequence[Any]:
     return numbers.tolist() if eager.is_eager([numbers]) else numbers.unbind()
-
-
-def savable(tensor: Tensor) -> Tensor:
-    """Autograd refuses to save a tensor that was made in inference mode."""
-    return tensor.clone() if tensor.is_inference() else tensor
 
 
 def as_tensor(numbers: Sequence[Any]) -> Tensor:
@@ -171,15 +251,12 @@ def as_tensor(numbers: Sequence[Any]) -> Tensor:
     return torch.stack([one * number for number in numbers]) if numbers else one.new_empty(0)
 
 
-def check_traceable(tensors: Arguments) -> None:
-    first = next(iter(tensors.values()))
-    for name, tensor in tensors.items():
-        if tensor is None:
-            continue
+def check_devices(tensors: Arguments) -> None:
+    """A custom op would take a call with any meta tensor for a question about shapes."""
+    present = [(name, tensor) for name, tensor in tensors.items() if tensor is not None]
+    for name, tensor in present[1:]:
+        first = present[0][1]
         if tensor.is_meta != first.is_meta:
             raise InvalidArguments(
                 f"{name}: expected a tensor on {first.device}, got {tensor.device}"
             )
-        if not torch.compiler.is_compiling() and forward_ad.unpack_dual(tensor).tangent is not None:
-            # A custom op would drop the tangent without a word.
-            raise Unimplemented(f"{name}: forward-mode differentiation is not supported")

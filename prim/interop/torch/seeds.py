@@ -9,6 +9,8 @@ import sys
 import torch
 from torch import Tensor
 
+from prim.interop.torch import eager
+
 # Inductor would merge torch.randint with the graph's other draws, and lose the mark.
 torch.library.define(
     "prim_dnn::seed", "(Tensor unique) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,)
@@ -23,7 +25,7 @@ def _draw(device: torch.device) -> Tensor:
 
 def new_seed(device: torch.device) -> Tensor:
     """From PyTorch's generator."""
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() or eager.is_transformed():
         return _draw(device)
     # The compiler merges equal calls, but never two of torch.empty.
     return torch.ops.prim_dnn.seed(torch.empty((), dtype=torch.int64, device=device))
