@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from prim import __version__
-from prim.cli import bench, info, problem
+from prim.cli import bench, info, problem, run
 from prim.desc.errors import PrimError
 from prim.engine.engine import Engine
 from prim.engine.tiers import TIERS
@@ -31,13 +31,13 @@ def _parser() -> _Parser:
     parser = _Parser(prog="prim", description="Inspect and time prim's implementations.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, dest="command")
-    for name, run, purpose in (
+    for name, action, purpose in (
         ("info", info.run, "show the CPU, tier, threads, cache folder and implementations"),
         ("explain", _explain, "show which implementations accept a problem, and why not"),
         ("bench", bench.run, "time every implementation that accepts a problem"),
     ):
         command = commands.add_parser(name, help=purpose, description=purpose)
-        command.set_defaults(run=run)
+        command.set_defaults(run=action)
         if name != "info":
             problem.add_arguments(command)
         command.add_argument("--isa", type=str.lower, choices=TIERS, help="the highest tier to use")
@@ -45,12 +45,19 @@ def _parser() -> _Parser:
         command.add_argument("--json", action="store_true", help="print JSON")
         if name == "bench":
             bench.add_arguments(command)
+    run.add_arguments(commands.add_parser("run", help=run.PURPOSE, description=run.PURPOSE))
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments = parser.parse_args(argv)
+    if arguments.command == "run":
+        try:
+            run.prepare(arguments)
+        except PrimError as error:
+            parser.error(str(error))
+        return run.execute(arguments)
     try:
         engine = Engine(max_isa=arguments.isa, threads=arguments.threads)
         data, text = arguments.run(engine, arguments)

@@ -13,8 +13,10 @@ from prim.interop.torch.distributions import divergence, entropy, logsumexp
 from prim.interop.torch.linear import linear_cross_entropy
 from prim.interop.torch.losses import causal_lm_loss, cross_entropy
 from prim.interop.torch.rowwise import rowwise
+from prim.interop.torch.switch.served import accelerate
 
 __all__ = [
+    "accelerate",
     "causal_lm_loss",
     "cross_entropy",
     "divergence",

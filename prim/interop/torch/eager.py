@@ -5,8 +5,9 @@ call goes through a custom op, which costs tens of microseconds more.
 """
 
 import contextlib
+import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.autograd import forward_ad
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _C: Any = torch._C
+_HAS_NAMES = hasattr(Tensor, "has_names")
 
 
 def is_eager(tensors: Iterable[Any]) -> bool:
@@ -111,3 +113,46 @@ def resolved(tensor: Tensor) -> Tensor:
 def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, without its Python preamble for the transforms."""
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def is_plain(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether a call is eager, and its tensors are dense and have no names for their dims."""
+    if not is_eager(tensors):
+        return False
+    for tensor in tensors:
+        if tensor is not None and (tensor.is_nested or (_HAS_NAMES and tensor.has_names())):
+            return False
+    return True
+
+
+def has_fused_attention(*arguments: Any, **named: Any) -> bool:
+    """Whether PyTorch would run this attention in its fused kernel, and not op by op."""
+    choice = torch._fused_sdp_choice(*arguments, **named)
+    return bool(choice == _C._SDPBackend.FLASH_ATTENTION.value)
+
+
+def _aten(name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def own_kernel(name: str, is_composite: bool) -> Callable[..., Any]:
+    """PyTorch's kernel for all devices, which stays in place beside one for the CPU."""
+    keys = _C.DispatchKey
+    key = keys.CompositeImplicitAutograd if is_composite else keys.CompositeExplicitAutograd
+    return functools.partial(_aten(name)._op_dk, key)
+
+
+def below_backend_select(name: str, keys: Any) -> Callable[..., Any]:
+    return functools.partial(_aten(name).redispatch, keys.remove(_C.DispatchKey.BackendSelect))
+
+
+def hide_from_compiler(function: Callable[..., Any]) -> None:
+    """As `torch.compiler.disable`, which would take seconds to load the compiler."""
+    frames = _C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def destroy(library: torch.library.Library) -> None:
+    library._destroy()

@@ -1,0 +1,1 @@
+"""`accelerate`: prim behind PyTorch's own functions."""

@@ -1,0 +1,118 @@
+"""Puts prim's kernels into PyTorch's dispatcher, where every spelling of an op arrives."""
+
+import collections
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from prim.desc.errors import PrimError
+from prim.engine import environment
+from prim.interop.torch import eager
+from prim.interop.torch.switch import attention, multi_head, rows
+from prim.interop.torch.switch.reasons import Reason
+
+Count = Callable[[str, Reason | None], None]
+"""Takes an op's name, and why its call was left to PyTorch, if it was."""
+
+
+class _Override(NamedTuple):
+    op: str
+    """Its name in `aten`."""
+    serve: Callable[..., Any]
+    """Gives the result, or a Reason."""
+    is_composite: bool = True
+    """Whether PyTorch makes it of other ops. Then prim must record it for autograd too."""
+
+
+OVERRIDES = {
+    "scaled_dot_product_attention": _Override(
+        "scaled_dot_product_attention", attention.scaled_dot_product_attention
+    ),
+    "softmax": _Override("softmax.int", rows.softmax),
+    "log_softmax": _Override("log_softmax.int", rows.log_softmax),
+    "logsumexp": _Override("logsumexp", rows.logsumexp, is_composite=False),
+    "cross_entropy": _Override("cross_entropy_loss", rows.cross_entropy),
+}
+_MULTI_HEAD = "_native_multi_head_attention"
+
+_retired: collections.deque[list[Any]] = collections.deque(maxlen=1024)
+"""Kernels outlive their removal: another thread may be inside one, waiting for the GIL."""
+
+
+class _Thread(threading.local):
+    is_inside = False
+    """Whether an op that is already counted is running. The ops that it calls go to PyTorch."""
+
+
+_thread = _Thread()
+
+
+def _kernel(name: str, serve: Callable[..., Any], theirs: Callable[..., Any], count: Count) -> Any:
+    def kernel(*arguments: Any, **named: Any) -> Any:
+        if _thread.is_inside:
+            return theirs(*arguments, **named)
+        _thread.is_inside = True
+        try:
+            try:
+                outcome = serve(*arguments, **named)
+            except PrimError:  # if the call is wrong, PyTorch raises its own error
+                outcome = Reason.ARGUMENTS
+            if type(outcome) is Reason:
+                count(name, outcome)
+                return theirs(*arguments, **named)
+            count(name, None)
+            return outcome
+        finally:
+            _thread.is_inside = False
+
+    return kernel
+
+
+def _without_kernels(*_arguments: Any, **_named: Any) -> Reason:
+    return Reason.NO_KERNELS
+
+
+def _usable(serve: Callable[..., Any]) -> Callable[..., Any]:
+    return _without_kernels if environment.jit_disabled() else serve
+
+
+def _multi_head_kernel(count: Count) -> Callable[..., Any]:
+    """It stands above PyTorch's CPU kernel, which could not be called once it was replaced."""
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        theirs = eager.below_backend_select(_MULTI_HEAD, keys)
+        if not arguments[0].is_cpu:
+            return theirs(*arguments)
+        serve = _usable(multi_head.multi_head_attention)
+        return _kernel(multi_head.op_name(*arguments), serve, theirs, count)(*arguments)
+
+    return kernel
+
+
+def install(count: Count) -> Callable[[], None]:
+    """Gives the function that removes them again."""
+    library = torch.library.Library("aten", "IMPL")
+    in_use = []
+
+    def register(op: str, kernel: Callable[..., Any], key: str, **options: Any) -> None:
+        eager.hide_from_compiler(kernel)
+        library.impl(op, kernel, key, **options)
+        if hasattr(torch.library, "get_kernel"):
+            in_use.append(torch.library.get_kernel(f"aten::{op}", key))
+
+    def remove() -> None:
+        _retired.append(in_use)
+        eager.destroy(library)
+
+    try:
+        for name, (op, serve, is_composite) in OVERRIDES.items():
+            kernel = _kernel(name, _usable(serve), eager.own_kernel(op, is_composite), count)
+            for key in ("CPU", "AutogradCPU") if is_composite else ("CPU",):
+                register(op, kernel, key)
+        register(_MULTI_HEAD, _multi_head_kernel(count), "BackendSelect", with_keyset=True)
+    except BaseException:
+        remove()
+        raise
+    return remove
