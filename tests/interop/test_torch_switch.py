@@ -72,6 +72,8 @@ SPELLINGS = {
     "log_softmax": [lambda x: x.log_softmax(0), nn.LogSoftmax(1)],
     "logsumexp": [lambda x: x.logsumexp(1), lambda x: torch.logsumexp(x, (0, 1), True)],
     "cross_entropy": [
+        lambda x: F.cross_entropy(x, LABELS),
+        lambda x: F.cross_entropy(x, LABELS.abs() % 4, ignore_index=3, reduction="sum"),
         lambda x: F.cross_entropy(x, LABELS, x.new_tensor([1, 2, 3, 4]), label_smoothing=0.1),
         lambda x: nn.CrossEntropyLoss(reduction="none")(x, LABELS),
         lambda x: F.cross_entropy(x, x.sigmoid(), reduction="sum"),
@@ -111,11 +113,10 @@ def test_large_calls_run_on_the_simd_kernels(simd):
 
 
 def test_small_calls_are_pytorchs_own_and_the_report_says_so():
-    for name, (function, *_) in SPELLINGS.items():
-        served = check(function, random(3, 4), rtol=0, atol=0)
-        assert str(served) == (
-            f"prim served no calls\nleft to PyTorch:\n  {name}: 1 (too small to gain)"
-        )
+    for name, functions in SPELLINGS.items():
+        report = f"prim served no calls\nleft to PyTorch:\n  {name}: 1 (too small to gain)"
+        for function in functions:
+            assert str(check(function, random(3, 4), rtol=0, atol=0)) == report
 
 
 @pytest.mark.parametrize(
@@ -149,7 +150,6 @@ def test_special_values_are_pytorchs(any_size, special, place):
     hides_two = torch.tensor([[True, False, False]])
     for function in (
         *(each for name in NAMES for each in SPELLINGS[name]),
-        lambda x: F.cross_entropy(x, LABELS),
         lambda x: F.cross_entropy(x, torch.eye(3, 4).double()),
         lambda x: attend(plain, x[None, None], plain, hides_two),
         lambda x: attend(plain, plain, x[None, None], hides_two),
@@ -188,7 +188,10 @@ def test_a_mean_over_nothing_is_nan(any_size):
         lambda x: attend(x.expand(4, 3, 4), x.expand(2, 3, 4), x.expand(2, 3, 4)),
     ],
 )
-def test_errors_are_pytorchs(any_size, call):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_errors_are_pytorchs(request, call, is_large):
+    if is_large:
+        request.getfixturevalue("any_size")
     errors = []
     for context in (contextlib.nullcontext, P.accelerate):
         with context(), pytest.raises((RuntimeError, IndexError, ValueError)) as caught:

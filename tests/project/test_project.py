@@ -37,6 +37,15 @@ def test_the_examples_that_compare_with_numpy(example):
 
 
 @pytest.mark.slow
+def test_the_example_of_the_switch():
+    pytest.importorskip("torch")
+    output = run(ROOT / "examples/accelerate_encoder.py").stdout
+    theirs, ours = map(float, re.findall(r"loss (\S+)", output))
+    assert ours == pytest.approx(theirs, abs=0.05) and ours < 1
+    assert "prim served:\n  scaled_dot_product_attention: 22" in output
+
+
+@pytest.mark.slow
 def test_the_generation_example():
     pytest.importorskip("transformers")
     output = run(ROOT / "examples/generate.py", "--tokens", "3").stdout
@@ -133,6 +142,7 @@ PAGES = [
     thorough("docs/losses.md"),
     thorough("docs/quantization.md"),
     thorough("docs/interop.md"),
+    thorough("docs/accelerate.md"),
     thorough("docs/plugins.md"),
     thorough("docs/api.md"),
     thorough("docs/rowwise.md"),

@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _C: Any = torch._C
-_HAS_NAMES = hasattr(Tensor, "has_names")
+_HAS_NAMES = hasattr(Tensor, "names")
 
 
 def is_eager(tensors: Iterable[Any]) -> bool:
@@ -36,6 +36,15 @@ def is_eager(tensors: Iterable[Any]) -> bool:
         )
     except AttributeError:
         return False
+
+
+def is_recorded(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether autograd records an op on these."""
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def is_transformed() -> bool:
@@ -115,12 +124,12 @@ def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
-def is_plain(tensors: Sequence[Tensor | None]) -> bool:
+def is_plain(tensors: Sequence[Any]) -> bool:
     """Whether a call is eager, and its tensors are dense and have no names for their dims."""
     if not is_eager(tensors):
         return False
     for tensor in tensors:
-        if tensor is not None and (tensor.is_nested or (_HAS_NAMES and tensor.has_names())):
+        if tensor is not None and (tensor.is_nested or (_HAS_NAMES and any(tensor.names))):
             return False
     return True
 
@@ -143,8 +152,15 @@ def own_kernel(name: str, is_composite: bool) -> Callable[..., Any]:
     return functools.partial(_aten(name)._op_dk, key)
 
 
-def below_backend_select(name: str, keys: Any) -> Callable[..., Any]:
-    return functools.partial(_aten(name).redispatch, keys.remove(_C.DispatchKey.BackendSelect))
+def cross_entropy_by_parts(input: Tensor, *others: Any) -> Tensor:
+    """What PyTorch's runs for a matrix and class indices, but without its call of `log_softmax`."""
+    return _C._nn.nll_loss_nd(torch._log_softmax(input, 1, False), *others)
+
+
+def below_backend_select(name: str) -> Callable[..., Any]:
+    """The op's next kernel. It takes the call's dispatch keys first."""
+    op, key = _aten(name), _C.DispatchKey.BackendSelect
+    return lambda keys, *arguments: op.redispatch(keys.remove(key), *arguments)
 
 
 def hide_from_compiler(function: Callable[..., Any]) -> None:

@@ -23,7 +23,7 @@ from prim.desc.errors import InvalidArguments
 from prim.functions.signature import Arguments, tuple_getter
 from prim.interop.torch import batching, bridge, derived, eager
 from prim.interop.torch.derived import Formula
-from prim.interop.torch.places import Place, tensor_at, with_tensors
+from prim.interop.torch.places import Place, places_in_list, tensor_at, with_tensors
 from prim.interop.torch.recording import Gradients, Recorder, Save
 
 Compute = Callable[[bridge.Run, Arguments], Any]
@@ -83,7 +83,8 @@ class Operator:
         self._defaults = {n: ast.literal_eval(p["default"] or "None") for n, p in parsed.items()}
         self._tensors = [n for n, p in parsed.items() if p["type"] in ("Tensor", "Tensor?")]
         self._lists = [n for n, p in parsed.items() if p["type"] in ("Tensor[]", "Tensor?[]")]
-        self._tensors_of = self._all_tensors if self._lists else tuple_getter(self._tensors)
+        self._single_tensors_of = tuple_getter(self._tensors)
+        self._tensors_of = self._all_tensors if self._lists else self._single_tensors_of
         self._floats = [name for name, p in parsed.items() if "float" in p["type"]]
         numbers = ", Tensor? numbers=None" if self._floats else ""
         self._op = torch.library.custom_op(
@@ -127,10 +128,8 @@ class Operator:
         tensors = self._tensors_of(arguments)
         if eager.is_eager(tensors):
             return self(arguments)
-        is_recorded = torch.is_grad_enabled() and any(
-            [tensor is not None and tensor.requires_grad for tensor in tensors]
-        )
-        if eager.is_under_grad_or_vmap() or (is_recorded and not self._op_has_autograd):
+        lacks_autograd = not self._op_has_autograd and eager.is_recorded(tensors)
+        if eager.is_under_grad_or_vmap() or lacks_autograd:
             return self._apply_transformed(arguments, self._places(arguments))
         return self._through_op(arguments)
 
@@ -160,16 +159,16 @@ class Operator:
         check_devices({self._schema_names[name]: arguments[name] for name in names})
 
     def _places(self, arguments: Arguments) -> Sequence[Place]:
-        if not self._lists:
-            return self._tensors
-        in_lists = [(name, i) for name in self._lists for i in range(len(arguments[name]))]
-        return [*self._tensors, *in_lists]
+        places: Sequence[Place] = self._tensors
+        for name in self._lists:
+            places = [*places, *places_in_list(name, len(arguments[name]))]
+        return places
 
     def _all_tensors(self, arguments: Arguments) -> tuple[Any, ...]:
-        tensors = [arguments[name] for name in self._tensors]
+        tensors = self._single_tensors_of(arguments)
         for name in self._lists:
-            tensors += arguments[name]
-        return tuple(tensors)
+            tensors += tuple(arguments[name])
+        return tensors
 
     def _by_name(
         self, values: tuple[Any, ...], unpack: Callable[[Tensor], Any] | None = None
@@ -190,7 +189,7 @@ class Operator:
 
     def _record(self, gradients: Gradients, save: Save) -> Recorder:
         name = self._name.title().replace("_", "")
-        recorder = Recorder(name, gradients, save, self._returns_list)
+        recorder = Recorder(name, gradients, save, self._returns_list, self._tensors, self._lists)
         compute = functools.partial(self._compute, bridge.run)
         self._apply_eagerly = recorder.for_eager_calls(compute, self._places)
         self._apply_transformed = recorder.for_transforms(self._on_kernels, self._vmap)

@@ -1,5 +1,6 @@
 """Finds and replaces the tensors among an op's arguments, those in lists too."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,6 +8,11 @@ from prim.functions.signature import Arguments
 
 Place = str | tuple[str, int]
 """An argument's name, or a list's name and an index into it."""
+
+
+@functools.cache
+def places_in_list(name: str, length: int) -> tuple[Place, ...]:
+    return tuple((name, index) for index in range(length))
 
 
 def tensor_at(arguments: Arguments, place: Place) -> Any:

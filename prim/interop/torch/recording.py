@@ -43,32 +43,39 @@ class Recorder:
     gradients: Gradients
     save: Save
     returns_list: bool
+    tensors: Sequence[str]
+    lists: Sequence[str]
+    """The names of the arguments that are tensors, and of those that are lists of them."""
 
     def keep(self, ctx: Any, arguments: Arguments, places: Sequence[Place], output: Any) -> None:
+        """It takes the tensors out of `arguments`, and leaves each list's length in its place."""
         outputs = (output,) if isinstance(output, Tensor) else output
-        if outputs is output:
+        if len(outputs) > 1:
             ctx.set_materialize_grads(False)  # or each unused output would get a tensor of zeros
             if not self.returns_list:
                 ctx.mark_non_differentiable(*outputs[1:])
-        saved: dict[Any, Tensor] = self.save(arguments, *outputs)
-        for place in places:
-            if isinstance(place, str):
-                if (tensor := arguments.get(place)) is not None:
-                    saved[place] = savable(tensor)
-                    del arguments[place]
-            elif (tensor := tensor_at(arguments, place)) is not None:
-                saved[place] = savable(tensor)
-                arguments = with_tensors(arguments, [place], [None])
-        ctx.save_for_backward(*saved.values())
+        saved = self.save(arguments, *outputs)
+        for name in self.tensors:
+            if arguments.get(name) is not None:
+                saved[name] = savable(arguments.pop(name))
+        in_lists = []
+        for name in self.lists:
+            for tensor in arguments[name]:
+                in_lists.append(tensor if tensor is None else savable(tensor))
+            arguments[name] = len(arguments[name])
+        ctx.save_for_backward(*saved.values(), *in_lists)
         ctx.kept = arguments, tuple(saved), places
 
     def found(self, ctx: Any, needed: Collection[Place], grads: Sequence[Any]) -> dict[Any, Any]:
         """The gradients by their places."""
-        grad = list(grads) if self.returns_list else grads[0]
         if grads[0] is None and all([each is None for each in grads]):
             return {}
-        arguments, saved, _ = ctx.kept
-        return self.gradients(with_tensors(arguments, saved, ctx.saved_tensors), needed, grad)
+        arguments, names, _ = ctx.kept
+        saved, tensors = arguments.copy(), iter(ctx.saved_tensors)
+        saved.update(zip(names, tensors))  # noqa: B905
+        for name in self.lists:
+            saved[name] = [*itertools.islice(tensors, saved[name])]
+        return self.gradients(saved, needed, list(grads) if self.returns_list else grads[0])
 
     def _backward(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         places = ctx.kept[-1]

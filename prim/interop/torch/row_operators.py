@@ -15,7 +15,7 @@ from prim.interop.torch import bridge, derived, row_formula, row_nodes
 from prim.interop.torch.batching import Batch
 from prim.interop.torch.bridge import Run
 from prim.interop.torch.operator import as_tensor, check_devices, operator
-from prim.interop.torch.places import Place
+from prim.interop.torch.places import Place, places_in_list
 from prim.interop.torch.row_passes import RowCall, gradient_like
 
 _PARAMETERS = "Tensor[] tensors, Tensor numbers, str node"
@@ -52,7 +52,7 @@ def _vmap(batch: Batch, arguments: Arguments) -> Arguments | None:
         return None
     call = arguments["call"]
     call = call._replace(options=call.options | {"axis": call.options["axis"] + 1})
-    places: list[Place] = [("tensors", index) for index in range(len(call.names))]
+    places = places_in_list("tensors", len(call.names))
     return batch.whole(arguments | {"call": call}, dict.fromkeys(places, batch.rank(places[0])))
 
 
@@ -63,7 +63,9 @@ def rowwise(run: Run, arguments: Arguments) -> list[Tensor]:
 
 
 def _backward_formula(arguments: Arguments) -> list[Tensor]:
-    places = [("tensors", index) for index, is_needed in enumerate(arguments["needs"]) if is_needed]
+    places = [
+        *itertools.compress(places_in_list("tensors", len(arguments["needs"])), arguments["needs"])
+    ]
     return derived.gradients(_formula, arguments, places, arguments["grads"])
 
 
@@ -83,7 +85,7 @@ def _rowwise_backward(run: Run, arguments: Arguments) -> list[Tensor]:
 
 def _gradients(saved: Arguments, needed: Collection[Place], grads: list[Any]) -> dict[Any, Tensor]:
     saved["grads"] = grads
-    saved["needs"] = [("tensors", index) in needed for index in range(len(saved["tensors"]))]
+    saved["needs"] = [place in needed for place in places_in_list("tensors", len(saved["tensors"]))]
     return dict(zip(needed, _rowwise_backward(saved), strict=True))
 
 

@@ -32,7 +32,7 @@ class RowCall(NamedTuple):
     @classmethod
     def of(cls, op: Any, tensors: Arguments, options: Arguments) -> "RowCall":
         definition = op.definition
-        types = tuple([_numpy_type(name, tensors.get(name)) for name in definition.tensors])
+        types = _numpy_types(op, tuple(tensors), *[tensor.dtype for tensor in tensors.values()])
         length = tensors[definition.tensors[0]].shape[options["axis"]]
         traced = definition.traced(types, definition.checked_flags(options), length)
         return cls(op, traced, list(tensors), options)
@@ -41,8 +41,9 @@ class RowCall(NamedTuple):
         self, run: bridge.Run, tensors: Iterable[Tensor], numbers: Sequence[float]
     ) -> tuple[Tensor, ...]:
         """`bridge.allocate` needs no numbers."""
-        arguments = dict(zip(self.names, tensors, strict=True), **self.options)
-        arguments.update(zip(self.op.definition.numbers, numbers, strict=False))
+        arguments = self.options.copy()
+        arguments.update(zip(self.names, tensors))  # noqa: B905 (its keyword is slow to parse)
+        arguments.update(zip(self.op.definition.numbers, numbers))  # noqa: B905
         results = run(signature_of(self.op, self.traced), arguments)
         return results if type(results) is tuple else (results,)
 
@@ -78,7 +79,7 @@ class RowCall(NamedTuple):
                 if per_row:
                     gradient = _summed(gradient.unsqueeze(axis), inputs[input_name(name)])
                 shape = given[name].shape
-                found[name] = gradient if gradient.shape == shape else gradient.view(shape)
+                found[name] = gradient if gradient.shape == shape else gradient.view_as(given[name])
         return [found[name] for name in needed]
 
 
@@ -87,15 +88,24 @@ def gradient_like(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.shape)
 
 
-def _numpy_type(name: str, tensor: Tensor | None) -> np.dtype | None:
+@functools.lru_cache(256)
+def _numpy_types(op: Any, names: tuple[str, ...], *dtypes: torch.dtype) -> tuple[Any, ...]:
+    """For each of the function's tensors, with None for one that is absent."""
+    present = dict(zip(names, map(_numpy_type, names, dtypes), strict=True))
+    return tuple(map(present.get, op.definition.tensors))
+
+
+def _numpy_type(name: str, dtype: torch.dtype) -> np.dtype:
     try:
-        return None if tensor is None else numpy_dtype(tensor.dtype)
+        return numpy_dtype(dtype)
     except TypeError as error:
         raise InvalidArguments(f"{name}: its data type is not supported: {error}") from error
 
 
 def _with_rank(tensor: Tensor, rank: int) -> Tensor:
-    return tensor if tensor.dim() == rank else tensor[(None,) * (rank - tensor.dim())]
+    for _ in range(rank - tensor.dim()):
+        tensor = tensor.unsqueeze(0)
+    return tensor
 
 
 @functools.lru_cache(256)

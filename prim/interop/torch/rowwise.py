@@ -12,7 +12,7 @@ from prim.desc.errors import InvalidArguments
 from prim.desc.ops.rowwise.tracing import Symbol
 from prim.functions.rowwise import RowwiseFunction, pickled_by_name
 from prim.functions.signature import Arguments
-from prim.interop.torch import bridge, row_nodes, row_operators
+from prim.interop.torch import bridge, eager, row_nodes, row_operators
 from prim.interop.torch.operator import as_tensor
 from prim.interop.torch.row_passes import RowCall
 
@@ -47,8 +47,15 @@ class TorchRowwise:
         numbers = [checks.real(name, given[name]) for name in self._definition.numbers]
         if torch.compiler.is_dynamo_compiling():
             return _traced(self._key, tensors, options, as_tensor(numbers))
-        given = {"key": self._key, "floats": numbers, "numbers": None}
-        return _results(self.on_arrays.op, tensors, options, given)
+        call = RowCall.of(self.on_arrays.op, tensors, options)
+        values = [*tensors.values()]
+        if eager.is_recorded(values) or not eager.is_eager(values):
+            given = {"key": self._key, "call": call, "floats": numbers, "numbers": None}
+            given["tensors"] = values
+            results = row_operators.rowwise(given)
+        else:  # as the operator would, a few microseconds sooner
+            results = call.forward(bridge.run, values, numbers)
+        return tuple(results) if call.traced.program.returns_tuple else results[0]
 
     def _as_tensors(self, given: Arguments) -> Arguments:
         """Those that are present."""
@@ -95,13 +102,7 @@ def rowwise(function: Callable[..., Any]) -> TorchRowwise:
 
 def _traced(key: str, tensors: Arguments, options: Arguments, numbers: Tensor) -> Any:
     """Dynamo does not look inside this, so the row function can be traced as usual."""
-    return _results(
-        row_nodes.function_of(key).op, tensors, options, {"key": key, "numbers": numbers}
-    )
-
-
-def _results(op: Any, tensors: Arguments, options: Arguments, arguments: Arguments) -> Any:
-    call = arguments["call"] = RowCall.of(op, tensors, options)
-    arguments["tensors"] = [*tensors.values()]
+    call = RowCall.of(row_nodes.function_of(key).op, tensors, options)
+    arguments = {"key": key, "call": call, "numbers": numbers, "tensors": [*tensors.values()]}
     results = row_operators.rowwise(arguments)
     return tuple(results) if call.traced.program.returns_tuple else results[0]

@@ -25,7 +25,7 @@ def scaled_dot_product_attention(
         return Reason.WATCHED
     if not query.dim() == key.dim() == value.dim() >= 2:
         return Reason.ARGUMENTS
-    is_training = thresholds.is_training(query, key, value, mask)
+    is_training = eager.is_recorded((query, key, value, mask))
     hides_keys = is_causal or mask is not None
     if reason := _no_gain(query, key, hides_keys, dropout, is_training):
         return reason

@@ -48,7 +48,7 @@ def op_name(*arguments: object) -> str:
     return "softmax" if need_weights else "scaled_dot_product_attention"
 
 
-def multi_head_attention(
+def attention(
     x: Tensor,
     key: Tensor,
     value: Tensor,
@@ -63,17 +63,18 @@ def multi_head_attention(
     average_weights: bool = True,
     mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor | None] | Reason:
+    if not eager.is_eager((x,)):
+        return Reason.WATCHED
+    if not (x is key is value and x.dim() == 3):
+        return Reason.ARGUMENTS
+    if _scores_in_a_call(x, width) * heads < thresholds.MULTI_HEAD:
+        return Reason.SMALL
     layer = _Layer(heads, in_weight, in_bias, out_weight, out_bias)
     sequences = x.unbind() if x.is_nested else [x]
     if not eager.is_plain((*sequences, *layer[1:], mask)):
         return Reason.WATCHED
-    if not (x is key is value and x.dim() == 3 and layer.fits(width, x.dtype)):
+    if not (layer.fits(width, x.dtype) and all([each.shape[-1] == width for each in sequences])):
         return Reason.ARGUMENTS
-    if not all([each.shape[-1] == width for each in sequences]):
-        return Reason.ARGUMENTS
-    scores = heads * sum([each.shape[:-1].numel() * each.shape[-2] for each in sequences])
-    if scores < thresholds.MULTI_HEAD * max(len(sequences), 1):
-        return Reason.SMALL
     if x.is_nested:
         return Reason.ARGUMENTS if need_weights or mask is not None else _ragged(layer, sequences)
 
@@ -97,6 +98,13 @@ def multi_head_attention(
     return (layer.output(attended), weights) if are_finite(attended) else Reason.SPECIAL_VALUES
 
 
+def _scores_in_a_call(x: Tensor, width: int) -> int:
+    """For one head. A nested tensor takes a call for each sequence, so its mean length counts."""
+    if x.is_nested:
+        return (x.numel() // max(width * x.size(0), 1)) ** 2
+    return x.size(0) * x.size(1) ** 2
+
+
 def _kept(mask: Tensor, mask_type: int | None, x: Tensor, heads: int) -> Tensor | None:
     """To this op, any entry but 0 hides its key, in a float mask too."""
     batch, tokens, _ = x.shape
@@ -115,11 +123,9 @@ def _ragged(layer: _Layer, sequences: Sequence[Tensor]) -> tuple[Tensor, None] |
     """The encoder turns a padded batch into a nested tensor."""
     lengths = [len(each) for each in sequences]
     projected = linear(torch.cat(list(sequences)), layer.in_weight, layer.in_bias)
-    parts = [each for each in projected.split(lengths) if len(each)]
-    attended = torch.cat(
-        [scaled_dot_product_attention(*layer.split(each)).transpose(0, 1) for each in parts]
-    )
+    parts = [layer.split(each) for each in projected.split(lengths) if len(each)]
+    attended = torch.cat([scaled_dot_product_attention(q, k, v) for q, k, v in parts], dim=1)
     if not are_finite(attended):
         return Reason.SPECIAL_VALUES
-    output = layer.output(attended.transpose(0, 1))
+    output = layer.output(attended)
     return torch.nested.as_nested_tensor(list(output.split(lengths))), None

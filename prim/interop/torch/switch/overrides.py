@@ -24,6 +24,8 @@ class _Override(NamedTuple):
     """Gives the result, or a Reason."""
     is_composite: bool = True
     """Whether PyTorch makes it of other ops. Then prim must record it for autograd too."""
+    if_small: Callable[..., Any] | None = None
+    """A quicker way to PyTorch's result for a small call. It may give None."""
 
 
 OVERRIDES = {
@@ -33,7 +35,9 @@ OVERRIDES = {
     "softmax": _Override("softmax.int", rows.softmax),
     "log_softmax": _Override("log_softmax.int", rows.log_softmax),
     "logsumexp": _Override("logsumexp", rows.logsumexp, is_composite=False),
-    "cross_entropy": _Override("cross_entropy_loss", rows.cross_entropy),
+    "cross_entropy": _Override(
+        "cross_entropy_loss", rows.cross_entropy, if_small=rows.small_cross_entropy
+    ),
 }
 _MULTI_HEAD = "_native_multi_head_attention"
 
@@ -49,7 +53,14 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def _kernel(name: str, serve: Callable[..., Any], theirs: Callable[..., Any], count: Count) -> Any:
+def _without_kernels(*_arguments: Any, **_named: Any) -> Reason:
+    return Reason.NO_KERNELS
+
+
+def _kernel(name: str, override: _Override, theirs: Callable[..., Any], count: Count) -> Any:
+    serve = _without_kernels if environment.jit_disabled() else override.serve
+    if_small = override.if_small
+
     def kernel(*arguments: Any, **named: Any) -> Any:
         if _thread.is_inside:
             return theirs(*arguments, **named)
@@ -59,34 +70,27 @@ def _kernel(name: str, serve: Callable[..., Any], theirs: Callable[..., Any], co
                 outcome = serve(*arguments, **named)
             except PrimError:  # if the call is wrong, PyTorch raises its own error
                 outcome = Reason.ARGUMENTS
-            if type(outcome) is Reason:
-                count(name, outcome)
-                return theirs(*arguments, **named)
-            count(name, None)
-            return outcome
+            if type(outcome) is not Reason:
+                count(name, None)
+                return outcome
+            count(name, outcome)
+            result = if_small(*arguments) if if_small and outcome is Reason.SMALL else None
+            return theirs(*arguments, **named) if result is None else result
         finally:
             _thread.is_inside = False
 
     return kernel
 
 
-def _without_kernels(*_arguments: Any, **_named: Any) -> Reason:
-    return Reason.NO_KERNELS
-
-
-def _usable(serve: Callable[..., Any]) -> Callable[..., Any]:
-    return _without_kernels if environment.jit_disabled() else serve
-
-
 def _multi_head_kernel(count: Count) -> Callable[..., Any]:
     """It stands above PyTorch's CPU kernel, which could not be called once it was replaced."""
+    theirs = eager.below_backend_select(_MULTI_HEAD)
+    override = _Override(_MULTI_HEAD, lambda _keys, *others: multi_head.attention(*others))
+    by_name = {name: _kernel(name, override, theirs, count) for name in OVERRIDES}
 
     def kernel(keys: Any, *arguments: Any) -> Any:
-        theirs = eager.below_backend_select(_MULTI_HEAD, keys)
-        if not arguments[0].is_cpu:
-            return theirs(*arguments)
-        serve = _usable(multi_head.multi_head_attention)
-        return _kernel(multi_head.op_name(*arguments), serve, theirs, count)(*arguments)
+        run = by_name[multi_head.op_name(*arguments)] if arguments[0].is_cpu else theirs
+        return run(keys, *arguments)
 
     return kernel
 
@@ -107,10 +111,10 @@ def install(count: Count) -> Callable[[], None]:
         eager.destroy(library)
 
     try:
-        for name, (op, serve, is_composite) in OVERRIDES.items():
-            kernel = _kernel(name, _usable(serve), eager.own_kernel(op, is_composite), count)
-            for key in ("CPU", "AutogradCPU") if is_composite else ("CPU",):
-                register(op, kernel, key)
+        for name, override in OVERRIDES.items():
+            theirs = eager.own_kernel(override.op, override.is_composite)
+            for key in ("CPU", "AutogradCPU") if override.is_composite else ("CPU",):
+                register(override.op, _kernel(name, override, theirs, count), key)
         register(_MULTI_HEAD, _multi_head_kernel(count), "BackendSelect", with_keyset=True)
     except BaseException:
         remove()

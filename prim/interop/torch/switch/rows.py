@@ -65,7 +65,7 @@ def cross_entropy(
         return Reason.ARGUMENTS
 
     # PyTorch multiplies special values by 0 where prim leaves them out.
-    is_training = thresholds.is_training(input, target)
+    is_training = eager.is_recorded((input, target))
     has_zeros = has_probabilities or weight is not None
     if (has_zeros or (is_training and (target == ignore_index).any())) and not are_finite(input):
         return Reason.SPECIAL_VALUES
@@ -85,3 +85,17 @@ def cross_entropy(
     if may_be_empty or not are_finite(loss):
         return Reason.SPECIAL_VALUES
     return loss.to(input.dtype)
+
+
+def small_cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = 1,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Tensor | None:
+    """PyTorch's own would come back to Python for its log_softmax, which a small model notices."""
+    if label_smoothing or input.dim() != 2 or type(target) is not Tensor or target.dim() != 1:
+        return None
+    return eager.cross_entropy_by_parts(input, target, weight, reduction, ignore_index)

@@ -5,9 +5,6 @@ They are for one thread, and leave a margin, since a served call may also have t
 
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
 
 class Threshold(NamedTuple):
     inference: int
@@ -40,9 +37,3 @@ FEW_QUERIES = 8
 many; but in f32, reading masked keys once more to look for NaN would cost all that prim gains."""
 WIDE_HEAD = 256
 """From this head size on, PyTorch's f32 matrix products are the quicker."""
-
-
-def is_training(*tensors: Tensor | None) -> bool:
-    if not torch.is_grad_enabled():
-        return False
-    return any([tensor is not None and tensor.requires_grad for tensor in tensors])
