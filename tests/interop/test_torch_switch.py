@@ -344,7 +344,8 @@ def everything(x):
 
 
 def with_a_graph_break(x):
-    return torch.compiler.disable(everything, recursive=False)(x) * 2
+    """The compiler skips the inner function, but would take on any Python that it calls."""
+    return torch.compiler.disable(lambda x: x.softmax(0) + x.logsumexp(0), recursive=False)(x) * 2
 
 
 def second_derivative(x):

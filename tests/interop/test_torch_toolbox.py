@@ -14,8 +14,10 @@ from prim.codegen.programs.operations import OPERATIONS
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from prim.interop import torch as P  # noqa: E402
 from prim.interop.torch import derived, row_formula  # noqa: E402
@@ -352,14 +354,54 @@ def test_compiled_per_sample_gradients(name):
     assert_close(compiled(*inputs(case, 2)), vmap(gradients(case.exact, case))(*inputs(case, 2)))
 
 
+@pytest.mark.thorough
+def test_opcheck_of_the_ops_with_lists():
+    x, weight, bias = inputs(CASES["linear"])
+    layer = x, weight, bias, LABELS, None, x.new_ones(()), [True, False, True], "mean", -100, 0.0, 2
+    torch.library.opcheck(torch.ops.prim_dnn.linear_cross_entropy_backward, layer)
+    tensors = [each.requires_grad_() for each in inputs(CASES["rowwise"])]
+    graph = make_fx(lambda x, weight: norm(x, weight))(*tensors).graph
+    (node,) = graph.find_nodes(op="call_function", target=torch.ops.prim_dnn.rowwise.default)
+    torch.library.opcheck(torch.ops.prim_dnn.rowwise, (tensors, x.new_ones(1), node.args[2]))
+
+
+@pytest.mark.parametrize("name", ["softmax", "linear", "rowwise"])
+def test_functionalize_and_a_mode_that_watches_second_derivatives(name):
+    case = CASES[name]
+    tensors = inputs(case)
+    assert_close(torch.func.functionalize(case.ours)(*tensors), case.exact(*tensors))
+    with FlopCounterMode(display=False):
+        found = torch.autograd.functional.hessian(scalar(case.ours), tensors)
+    assert_close(found, torch.autograd.functional.hessian(scalar(case.exact), tensors))
+
+
+def test_vmap_over_labels_masks_and_lengths(no_formula):
+    (x,) = inputs(CASES["kl"])
+    heads = x.expand(2, 1, 3, 4)
+    for function, samples in (
+        (lambda labels: P.cross_entropy(x, labels), torch.stack([LABELS, LABELS.flip(0)])),
+        (lambda kept: P.softmax(x, 1, mask=kept, masked_rows="zero"), KEPT),
+        (
+            lambda n: P.scaled_dot_product_attention(heads, heads, heads, key_lengths=n),
+            torch.tensor([1, 3, 2]),
+        ),
+    ):
+        assert_close(vmap(function)(samples), torch.stack([*map(function, samples)]))
+
+
 def dropped(x):
     torch.manual_seed(0)
     return P.scaled_dot_product_attention(x, x, x, dropout_p=0.4)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_the_formula_drops_what_the_kernels_drop():
     (x,) = inputs(Case(None, None, ((2, 2, 5, 3),)))
     assert_close(jvp(dropped, (x,), (x,))[0], dropped(x))
+    traced = torch.jit.trace(dropped, x, check_trace=False)
+    expected = dropped(x)
+    torch.manual_seed(0)
+    assert_close(traced(x), expected)
     assert torch.autograd.gradgradcheck(dropped, [x.requires_grad_()], fast_mode=True)
 
 
@@ -414,5 +456,6 @@ def test_each_operation_of_a_row_function(name):
     assert_close(found, torch.tensor(operation.evaluate(*arrays)))
 
 
-def test_every_operation_has_a_formula():
-    assert {*row_formula.ON_ELEMENTS, *row_formula.ON_ROWS, "spread"} == OPERATIONS.keys()
+def test_every_differentiable_operation_has_a_formula():
+    differentiable = {name for name, operation in OPERATIONS.items() if operation.gradients}
+    assert differentiable <= {*row_formula.ON_ELEMENTS, *row_formula.ON_ROWS, "spread"}

@@ -48,7 +48,10 @@ class Batch(NamedTuple):
 
 
 Rule = Callable[[Batch, Arguments], Arguments | None]
-"""The arguments of one call whose outputs have the samples first. None asks for a call each."""
+"""The arguments of one call whose outputs have the samples first. None asks for a call each.
+
+The arguments that it is given have None for their tensors, which are in the batch.
+"""
 
 
 def each_sample(_batch: Batch, _arguments: Arguments) -> None:

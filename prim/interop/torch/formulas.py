@@ -187,4 +187,4 @@ def linear_cross_entropy(arguments: Arguments) -> Tensor:
     rows = arguments["input"].masked_fill(is_ignored.unsqueeze(-1), 0)
     logits = torch.nn.functional.linear(rows, arguments["weight"], arguments["bias"])
     of_loss = {"logits": logits, "labels": labels, "weight": arguments["class_weight"], "axis": 1}
-    return cross_entropy(arguments | of_loss)
+    return cross_entropy({**arguments, **of_loss})  # PyTorch 2.7 cannot trace `|`

@@ -48,7 +48,7 @@ def _formula(arguments: Arguments) -> list[Tensor]:
 
 def _vmap(batch: Batch, arguments: Arguments) -> Arguments | None:
     """A tensor that the samples share is broadcast, so each sample gets a gradient of its own."""
-    if arguments["numbers"] is not None:
+    if "numbers" in batch.tensors:  # the call comes from a graph
         return None
     call = arguments["call"]
     call = call._replace(options=call.options | {"axis": call.options["axis"] + 1})
