@@ -1,7 +1,7 @@
 """oneDNN's descriptor / primitive-descriptor / primitive model, on SIMD kernels."""
 
 import prim.impl  # noqa: F401  Registers the built-in implementations.
-from prim.caches import clear_caches
+from prim.caches import clear_caches, warm_up
 from prim.desc.attr import Accumulate, Attr, Binary, Eltwise, Select
 from prim.desc.axis_desc import AxisPrimitiveDesc
 from prim.desc.data_type import DataType
@@ -96,6 +96,7 @@ __all__ = [
     "softmax_backward",
     "unregister",
     "using",
+    "warm_up",
 ]
 
 _use_public_paths({name: globals()[name] for name in __all__})

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from prim import __version__
-from prim.cli import bench, info, problem, run
+from prim.cli import bench, info, problem, run, warm
 from prim.desc.errors import PrimError
 from prim.engine.engine import Engine
 from prim.engine.tiers import TIERS
@@ -46,6 +46,7 @@ def _parser() -> _Parser:
         if name == "bench":
             bench.add_arguments(command)
     run.add_arguments(commands.add_parser("run", help=run.PURPOSE, description=run.PURPOSE))
+    warm.add_arguments(commands.add_parser("warm", help=warm.PURPOSE, description=warm.PURPOSE))
     return parser
 
 
@@ -59,6 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             parser.error(str(error))
         return run.execute(arguments)
     try:
+        if arguments.command == "warm":
+            return warm.run(arguments)
         engine = Engine(max_isa=arguments.isa, threads=arguments.threads)
         data, text = arguments.run(engine, arguments)
         print(json.dumps(data, indent=2) if arguments.json else text, flush=True)

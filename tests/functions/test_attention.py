@@ -378,3 +378,34 @@ def test_a_plugin_replaces_it(register):
     for _ in range(2):
         assert_array_equal(prim.attention(*tensors, causal=True), built_in)
         assert (prim.attention(*tensors) == 7).all()
+
+
+@both_walks
+@pytest.mark.parametrize("fill", [np.finfo(f32).min, -1e9, -1e4])
+def test_a_large_finite_term_hides_keys_only_beside_better_ones(best, queries, fill):
+    query, key, value = qkv(queries, 330)
+    mask = np.full((2, 1, queries, 330), fill, f32)
+    mask[..., 130:190] = 0
+    assert_right(query, key, value, mask=mask)
+    poisoned = value.copy()
+    poisoned[..., :128, :] = poisoned[..., 256:, :] = NAN  # so those blocks must be skipped
+    assert np.isfinite(prim.attention(query, key, poisoned, mask=mask)).all()
+
+    mask[1, 0, 1] = fill
+    with_nothing_better = prim.attention(query, key, value, mask=mask)[1, :, 1]
+    scores = np.einsum("hd,hkd->hk", wide(query[1, :, 1]), wide(key[1]).repeat(2, 0)) / 32**0.5
+    scores = f32(scores) + f32(fill)  # the sum is rounded, as PyTorch's is
+    weights = oracle.softmax(wide(scores), -1)
+    expected = np.einsum("hk,hkd->hd", weights, wide(value[1]).repeat(2, 0))
+    assert_allclose(with_nothing_better, expected, atol=1e-3)
+
+    key[0, 0, 5, 0] = NAN
+    assert np.isnan(prim.attention(query, key, value, mask=mask)[0, :2]).all()
+
+
+@both_walks
+def test_a_huge_score_outweighs_a_large_finite_term(best, queries):
+    query, key, value = qkv(queries, 200)
+    query[..., 0], key[..., 0], key[..., 7, 0] = 1, 0, 1e6
+    mask = np.where(np.arange(200) < 128, -1e4, 0)
+    assert_right(query, key, value, mask=mask)

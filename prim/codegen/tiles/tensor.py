@@ -29,11 +29,14 @@ class TensorType(NamedTuple):
     has_contiguous_rows: bool
 
 
-def table(slot: int, md: MemoryDesc, rank: int, missing_axes: int = 0) -> list[int]:
+def table(
+    slot: int, md: MemoryDesc, rank: int, missing_axes: int = 0, *, in_bytes: bool = False
+) -> list[int]:
     """The slot, and each axis's extent and stride. It lacks `missing_axes` at its end."""
+    unit = md.data_type.itemsize if in_bytes else 1
     axes = [(1, 0)] * missing_axes
     for extent, stride in zip(md.dims[::-1], md.strides[::-1], strict=True):
-        axes.append((1, 0) if extent == 1 else (extent, stride))
+        axes.append((1, 0) if extent == 1 else (extent, stride * unit))
     axes += [(1, 0)] * (rank - len(axes))
     return [slot, *itertools.chain(*axes)]
 

@@ -191,7 +191,7 @@ def _differentiate_block(
     diff_queries = call.new_tile()
     diff_queries.fill(0.0, call.head_size, queries.count)
     diff_scores = tables and call.new_tile()
-    for keys in queries.key_blocks():
+    for keys in queries.key_blocks(gradients.peaks):
         for step in gradients.steps(keys):
             terms = step.diff_scores
             if diff_scores:

@@ -68,7 +68,7 @@ def _add_score_gradients(call: Call, queries: Queries, sums: Matrix) -> None:
     gradients = ScoreGradients(call, queries)
     # If the mask has one column, all keys add to it.
     key_step = where(call.tensors["mask"].extent(COLUMNS) == 1, 0, 1)
-    for keys in queries.key_blocks():
+    for keys in queries.key_blocks(gradients.peaks):
         for step in gradients.steps(keys):
             for line, terms in enumerate(step.diff_scores.split()):
                 place = sums.at((keys.start + step.key + line) * key_step, step.query)

@@ -24,7 +24,6 @@ BLOCK = 64
 """The most queries, and the most keys, in a tile. A block of keys has one bit each in an s64."""
 HEADS, SEQUENCES = ROWS + 1, ROWS + 2
 """The axis of the heads, and the first of the leading axes."""
-_GRADIENTS = "diff_query", "diff_key", "diff_value", "diff_mask"
 _PER_KEY = "key", "value", "diff_key", "diff_value"
 
 
@@ -35,6 +34,10 @@ class Options(NamedTuple):
     has_dropout: bool = False
     is_ragged: bool = False
     multiplier: str = MULTIPLY_ADD.name
+    has_rough_exp: bool = False
+    """Beside tile registers, if all results are rounded to bf16, which hides its error."""
+    mask_types: tuple[DataType, ...] = ()
+    """Those that the launch's value "mask_type" chooses from. The mask's table counts bytes."""
     has_whole_vectors: bool = False
     """Whether keys and values fill whole vectors. Only decoding asks."""
     mixes_heads: bool = True
@@ -48,15 +51,6 @@ class Options(NamedTuple):
     def function_tiles(self) -> int:
         """How many tiles the functions take beside a pass's own."""
         return (4 if self.score_mod or self.mask_mod else 0) + 2 * len(self.partials)
-
-    @property
-    def has_only_bf16_results(self) -> bool:
-        """Whether all that a pass writes is rounded to bf16, which hides a rougher exponential."""
-        types = {each.name: each.data_type for each in self.tensors}
-        written = [name for name in types if name in _GRADIENTS] or ["dst", "logsumexp"]
-        return not self.diff_tables and all(
-            types.get(name, DataType.bf16) is DataType.bf16 for name in written
-        )
 
 
 class Sequence(NamedTuple):

@@ -87,7 +87,7 @@ def _attend_piece(call: Call, queries: Queries, piece: Value, pieces: Value) -> 
     packing = multiplier.packing
     reads_in_place = multiplier is MULTIPLY_ADD and call.options.has_whole_vectors
     passes = multiplier.passes(queries.count)
-    for keys in queries.key_blocks(piece, pieces):
+    for keys in queries.key_blocks(softmax.peaks, piece, pieces):
         scores.compute(keys)
         _exponentiate(scores, softmax, keys, packing)
         values = all_values.starting_at(keys.start)

@@ -99,14 +99,39 @@ class _Stages:
         real = arithmetic_type(op.query.data_type)
         self.itemsize = real.itemsize
         self.lanes = vector_lanes(pd.engine.isa, real)
+        multiplier = self._fastest_multiplier()
+        has_only_bf16_results = all(
+            md.data_type is DataType.bf16 for name, md in self._mds.items() if name in pd.outputs
+        )
         self.options = Options(
             tensors=tuple(map(self._tensor_type, self._mds)),
             is_ragged=self.is_ragged,
             real=real,
             has_softcap=op.softcap is not None,
             has_dropout=op.dropout > 0,
-            multiplier=self._fastest_multiplier().name,
+            multiplier=multiplier.name,
+            has_rough_exp=multiplier.uses_tile_registers
+            and has_only_bf16_results
+            and not op.tables,
         )
+        if op.mask is not None:
+            self._add_mask(self._mds["mask"], rank)
+
+    def _add_mask(self, md: MemoryDesc, rank: int) -> None:
+        usual = DataType.bool, DataType.f32, DataType.f64, self._pd.op_desc.query.data_type
+        types = tuple(dict.fromkeys((*usual, md.data_type)))
+        self.options = self.options._replace(mask_types=types)
+        self._launch.values["mask_type"] = types.index(md.data_type)
+        self._launch.values["mask"] = table(self._launch.slots["mask"], md, rank, in_bytes=True)
+
+    def make_logsumexp_optional(self) -> None:
+        """So that one forward kernel serves with it and without."""
+        values = self._launch.values
+        values["has_logsumexp"] = int("logsumexp" in self._mds)
+        values.setdefault("logsumexp", values["dst"])
+        others = _without(self.options, "logsumexp").tensors
+        logsumexp = TensorType("logsumexp", self.options.real, has_contiguous_rows=True)
+        self.options = self.options._replace(tensors=(*others, logsumexp))
 
     def _add_scalars(self) -> None:
         op = self._pd.op_desc
@@ -128,8 +153,8 @@ class _Stages:
         md = self._mds[name]
         if name in _OF_SEQUENCES:
             return TensorType(name, md.data_type, has_contiguous_rows=False)
-        if name == "mask" and md.dims[-1:] in ((), (1,)):
-            return TensorType(name, md.data_type, has_contiguous_rows=self._pd.keys == 1)
+        if name == "mask":
+            return TensorType(name, DataType.u8, has_contiguous_rows=False)
         is_contiguous = name in _BY_ELEMENT or md.dims[-1:] in ((), (1,)) or md.strides[-1] == 1
         return TensorType(name, md.data_type, is_contiguous)
 
@@ -186,6 +211,7 @@ class SimdAttentionForward(Simd[AttentionForwardPrimitiveDesc]):
     def plan(self) -> None:
         pd = self.pd
         stages = _Stages(pd, self.launch)
+        stages.make_logsumexp_optional()
         all_rows = pd.queries * stages.group
         # Each ragged sequence takes the walk that it would take alone.
         decodes = stages.is_ragged or all_rows <= most_decode_rows(stages.group, maximum)
@@ -217,7 +243,7 @@ class SimdAttentionForward(Simd[AttentionForwardPrimitiveDesc]):
         else:  # pairs pay only if the keys can be read in place
             pays = are_whole and pd.head_size % (2 * stages.lanes) == 0
         name = multiplier.name if pays else MULTIPLY_ADD.name
-        return options._replace(has_whole_vectors=are_whole, multiplier=name)
+        return options._replace(has_whole_vectors=are_whole, multiplier=name, has_rough_exp=False)
 
 
 @register
@@ -260,7 +286,7 @@ class SimdAttentionBackward(Simd[AttentionBackwardPrimitiveDesc]):
             )
         if op.diff_sinks:
             # Ragged or not, it just adds up all the queries.
-            plain = stages.options._replace(multiplier=MULTIPLY_ADD.name, is_ragged=False)
+            plain = Options(stages.options.tensors, stages.options.real)
             stages.add(
                 bias_gradients.differentiate_sinks,
                 _without(plain, "mask", "diff_mask"),

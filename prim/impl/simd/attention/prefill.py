@@ -56,7 +56,7 @@ def _attend_block(call: Call, place: Place, next_place: Place) -> None:
     softmax = RunningSoftmax(scores, BLOCK)
     value_tile = call.new_tile(call.value_size)
     values = KeyFactors(call, queries, "value", value_tile)
-    for keys in queries.key_blocks():
+    for keys in queries.key_blocks(softmax.peaks):
         scores.compute(keys)
         _exponentiate(scores, softmax, keys)
         call.multiplier.multiply(

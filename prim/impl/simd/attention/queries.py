@@ -15,8 +15,9 @@ from prim.codegen.vector.pointer import Pointer
 from prim.codegen.vector.value import Value, ValueLike, count_zeros, maximum, minimum, where
 from prim.desc.data_type import DataType
 from prim.impl.simd.attention.call import BLOCK, HEADS, SEQUENCES, Call, Sequence
+from prim.impl.simd.attention.faint import FaintBlocks, Peaks
 from prim.impl.simd.attention.function_sites import QueryIndices
-from prim.impl.simd.attention.mask import MaskSummaries, within
+from prim.impl.simd.attention.mask import MaskSummaries, Summary, within
 from prim.impl.simd.attention.mask_function import MaskFunction
 
 
@@ -97,11 +98,11 @@ class Queries:
     def indices(self) -> QueryIndices:
         return QueryIndices(self.sequence.index[SEQUENCES], self.head, self.query, self.count)
 
-    def rows_of(self, name: str, column: ValueLike = 0) -> RowFinder:
+    def rows_of(self, name: str) -> RowFinder:
         """Finds the block's rows in a tensor that has one for each query of each head."""
         matrix = self._call.matrix(name, self.sequence)
         head_step = self._call.tensors[name].stride(HEADS)
-        return lambda row: matrix.moved(self.head[row] * head_step).at(self.query[row], column)
+        return lambda row: matrix.moved(self.head[row] * head_step).at(self.query[row])
 
     def gather(self, name: str) -> Pointer:
         """A table of each row's one value in a tensor."""
@@ -115,20 +116,18 @@ class Queries:
         """The block's head of a tensor that has a row for each key."""
         return self._call.matrix(name, self.sequence, self.kv_head)
 
-    def key_blocks(self, piece: ValueLike = 0, all_pieces: ValueLike = 1) -> Iterator[Keys]:
+    def key_blocks(
+        self, peaks: Peaks | None = None, piece: ValueLike = 0, all_pieces: ValueLike = 1
+    ) -> Iterator[Keys]:
         """Loop over the blocks with a visible key, or over one piece of those."""
         last = self.count - 1
         lowest, highest = (each.to(I64) for each in (self.first_key[0], self.end_key[last]))
         first_block = lowest // BLOCK
         blocks = maximum(pieces(highest, BLOCK) - first_block, 0)
-        bounds = [first_block + blocks * each // all_pieces for each in (piece, piece + 1)]
-        summaries = None
-        if "mask" in self._call.tensors:
-            summaries = MaskSummaries(self._call, self.rows_of("mask"), self._first_row, self.count)
-        for block in loop(*bounds):
+        first, end = (first_block + blocks * each // all_pieces for each in (piece, piece + 1))
+        for block, summary in self._summarised(first, end, peaks):
             origin = block * BLOCK
             span = _Span(maximum(lowest - origin, 0), minimum(highest - origin, BLOCK))
-            summary = summaries and summaries.of(block)
             if summary:
                 span.narrow_to(summary.visible)
             is_partial = _consult(self.mask_function, origin, span) if self.mask_function else None
@@ -144,6 +143,19 @@ class Queries:
                     is_masked=span.has_any(summary.changed) if summary else None,
                     is_partial=is_partial,
                 )
+
+    def _summarised(
+        self, first: Value, end: Value, peaks: Peaks | None
+    ) -> Iterator[tuple[Value, Summary | None]]:
+        call = self._call
+        if "mask" not in call.tensors:
+            return ((block, None) for block in loop(first, end))
+        summaries = MaskSummaries(call, self.rows_of("mask"), self._first_row, self.count)
+        if peaks is None or call.options.score_mod or call.options.mask_mod:
+            return ((block, summaries.of(block)[0]) for block in loop(first, end))
+        keys = self.matrix_of("key")
+        faint = FaintBlocks(call, self.rows_of("query"), self.count, keys, self.sequence.length)
+        return faint.leave_out(summaries, first, end, peaks)
 
 
 class _Span:

@@ -9,6 +9,7 @@ from prim.codegen.vector.maths import exp_nonpositive, log
 from prim.codegen.vector.pointer import Pointer
 from prim.codegen.vector.value import Value, is_nan, maximum, where
 from prim.impl.simd.attention.dropout import Dropout
+from prim.impl.simd.attention.faint import Peaks
 from prim.impl.simd.attention.scores import Scores
 
 _BLOCKS_PER_CARRY = 32
@@ -30,6 +31,7 @@ class RunningSoftmax:
         self.row_max, self.row_sum, self._carried_max, self._carried_sum = (
             call.new_table() for _ in range(4)
         )
+        self.peaks = Peaks(self.row_max, are_final=False)
         self.rescale = call.new_table()
         """What the latest rise of `row_max` multiplies the older sums by."""
         self.sums = call.new_tile(columns)
@@ -78,6 +80,7 @@ class RunningSoftmax:
         """`sums` has a row for each query."""
         call, queries = self._call, self._queries
         sinks = queries.gather("sinks") if "sinks" in call.tensors else None
+        has_logsumexp = call.frame.integer("has_logsumexp") != 0
         factors, logsumexps = self.rescale, self.row_max
         for query in self._vectors_of_queries():
             row_max, total = self.row_max.load(query), self.row_sum.load(query)
@@ -89,12 +92,12 @@ class RunningSoftmax:
                 factor *= rescale
                 total = total * rescale + exp_nonpositive(sink - row_max)
             factors.store(query, where(total == 0.0, 0.0, factor / total))
-            if "logsumexp" in call.tensors:
+            with when(has_logsumexp):
                 logsumexps.store(query, row_max + log(total))
         store_rows(
             sums, queries.rows_of("dst"), queries.count, call.value_size, factors.__getitem__
         )
-        if "logsumexp" in call.tensors:
+        with when(has_logsumexp):
             row_at = queries.rows_of("logsumexp")
             for row in loop(0, queries.count):
                 row_at(row)[0] = logsumexps[row]

@@ -15,6 +15,7 @@ from prim.desc.ops.attention.options import COARSE_LOGSUMEXP
 from prim.impl.simd.attention.call import Call
 from prim.impl.simd.attention.dropout import Dropout
 from prim.impl.simd.attention.factors import KeyFactors, as_columns
+from prim.impl.simd.attention.faint import Peaks
 from prim.impl.simd.attention.queries import Keys, Queries
 from prim.impl.simd.attention.scores import KEYS_AT_ONCE, QueriesAcross, rows_at_once
 
@@ -62,6 +63,7 @@ class ScoreGradients:
         self._offsets = queries.gather("logsumexp")
         self._factors = call.new_table()
         """A row's probabilities are exp(score - offset) * factor."""
+        self.peaks = Peaks(self._offsets, are_final=True)
         has_coarse_row = Var(queries.count < 0)
         for row in loop(0, queries.padded):
             self._means[row] = mean_gradient(call, dst(row), diff_dst(row))

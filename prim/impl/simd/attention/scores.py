@@ -91,7 +91,8 @@ class Scores:
         raise NotImplementedError
 
     def _bias_rows(self, keys: Keys, rows: Value) -> Matrix:
-        load_bias(self.queries.rows_of("mask", keys.start), self._bias_tile, rows, keys.count)
+        row_at = self.queries.rows_of("mask")
+        load_bias(self.call, row_at, keys.start, self._bias_tile, rows, keys.count)
         return self._bias_tile
 
     def _is_cut(self, keys: Keys) -> Value:
@@ -243,7 +244,7 @@ class QueriesAcross(Scores):
         terms = slope.value * (1 / LN2), intercept.value * (1 / LN2)
         for key in loop(0, keys.count, KEYS_AT_ONCE):
             exponents = capped(muladd(rows_at_once(self.tile, key, query), *terms))
-            yield key, exp2(exponents, is_for_bf16=self.call.options.has_only_bf16_results)
+            yield key, exp2(exponents, is_for_bf16=self.call.options.has_rough_exp)
 
     def _multiply(self, keys: Keys) -> None:
         call = self.call
