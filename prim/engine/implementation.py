@@ -61,7 +61,7 @@ class Implementation(Generic[PD]):
 
 
 class NativeImplementation(Implementation[PD]):
-    """A built-in whose machine code reads the temperature, the scales and the like at run time."""
+    """One whose machine code reads the temperature, the scales and the like at run time."""
 
     scalar_slots: Mapping[str, int]
     """For each such field of the descriptor, where its floats start in a launch."""

@@ -1,8 +1,8 @@
 """Finds the code for a call whose arguments have been checked, and runs it.
 
-If the first implementation that could serve it is a native built-in, it is planned on symbolic
-sizes, and the result serves every call of that class of size. Otherwise each problem is dispatched
-by itself, so that plugins and the verbose log see every one.
+If the first implementation that could serve it is a native one, it is planned on symbolic sizes,
+and the result serves every call of that class of size. Otherwise each problem is dispatched by
+itself, so that other plugins and the verbose log see every one.
 """
 
 import math
@@ -25,7 +25,7 @@ from prim.engine.dispatch import Dispatch
 from prim.engine.implementation import NativeImplementation
 from prim.engine.primitive import Primitive
 from prim.engine.registry import Entry
-from prim.engine.runner import NativeRunner, Range
+from prim.engine.runner import NativeRunner, Range, is_plugin
 from prim.functions import engines
 from prim.functions.axes import Folding
 from prim.functions.engines import EngineKey
@@ -47,7 +47,7 @@ _per_thread = _PerThread()
 
 @attrs.define(eq=False)
 class Plan:
-    """A built-in's machine code for the calls that have one key."""
+    """The machine code for the calls that have one key."""
 
     tensors_of: Callable[[Arguments], tuple[Any, ...]]
     """Picks a launch's tensors, in its order."""
@@ -104,8 +104,10 @@ def run(
     else:
         problem = signature.problem(exact, {n: MemoryDesc.of(each) for n, each in arrays.items()})
         built_in = None if log.events else _built_in(signature, Dispatch(engine.engine, *problem))
-        new = built_in and _plan(signature, arguments, engine, built_in, folded is not None)
-        if new and new.run(arguments, arguments, engine):
+        new = built_in and _try_plan(signature, arguments, engine, built_in, folded is not None)
+        # Runners of one plan get the same launch, though they may be of different implementations.
+        fits = new and (plan is None or plan.scalars == new.scalars)
+        if new and fits and new.run(arguments, arguments, engine):
             if plan is not None:
                 plan.put_first(*new.runners)
                 return plan
@@ -138,6 +140,17 @@ def _built_in(signature: Signature, dispatch: Dispatch) -> _BuiltIn | None:
     return None
 
 
+def _try_plan(
+    signature: Signature, arguments: Arguments, engine: EngineKey, built_in: _BuiltIn, folds: bool
+) -> Plan | None:
+    try:
+        return _plan(signature, arguments, engine, built_in, folds)
+    except TypeError:
+        if not is_plugin(built_in.entry.cls):
+            raise
+        return None  # its op may need real ints. Any other mistake shows again in dispatch.
+
+
 def _plan(
     signature: Signature, arguments: Arguments, engine: EngineKey, built_in: _BuiltIn, folds: bool
 ) -> Plan | None:
@@ -158,6 +171,9 @@ def _plan(
     if pd is None:
         return None
     names = signature.by_field({name: name for name in mds})
+    impl = state_of(pd).impl
+    if is_plugin(type(impl)) and not _takes_the_call(impl, signature, arguments):
+        return None
     order = []
     for field, md in flatten(state_of(pd).arguments):
         order.append(names[field])
@@ -165,12 +181,22 @@ def _plan(
             check_match(field, md, mds[names[field]])
     traced = dict(zip(arrays, trace.tensors, strict=True))
     trace.tensors = [traced[name] for name in order]
-    impl = state_of(pd).impl
     ranges = _unlike_defaults(signature, arguments, built_in, impl.scalar_slots)
     if ranges is None:
         return None
     scalars = [(name, signature.scalars[name]) for name in impl.scalar_slots]
     return Plan(operator.itemgetter(*order), scalars, engine, [impl.build(trace, ranges)])
+
+
+def _takes_the_call(impl: Any, signature: Signature, arguments: Arguments) -> bool:
+    """Whether a plugin's launch has the call's very tensors and scalars.
+
+    If not, its plan may depend on a value that is neither in the key nor guarded.
+    """
+    if signature.by_field(signature.present(arguments)).keys() != impl.arguments.keys():
+        return False
+    passed = {name: as_floats(arguments[name]) for name, as_floats in signature.scalars.items()}
+    return passed == {name: (getattr(impl.pd.op_desc, name),) for name in impl.scalar_slots}
 
 
 def _traced_md(trace: Trace, array: np.ndarray) -> MemoryDesc:

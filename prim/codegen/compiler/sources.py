@@ -19,8 +19,7 @@ def fingerprint(function: Callable[..., Any]) -> str | None:
     For a built-in that is its module and whatever that imports. For a plugin it is the plugin's
     whole package and the whole of prim.
     """
-    if function.__module__.startswith("prim."):  # its wrappers are among its module's imports
-        function = inspect.unwrap(function)
+    function = inspect.unwrap(function, stop=_is_a_plugins)  # the digests cover prim's wrappers
     if function.__module__.startswith("prim."):
         digests = [imports_digest([function.__module__, "prim.codegen.compiler.kernel"])]
     else:
@@ -34,6 +33,12 @@ def fingerprint(function: Callable[..., Any]) -> str | None:
     body = hashlib.sha256(repr(_essence(code)).encode()).hexdigest()
     defaults = function.__defaults__, function.__kwdefaults__
     return repr((digests, function.__module__, function.__qualname__, body, defaults))
+
+
+def _is_a_plugins(wrapper: Any) -> bool:
+    """By where its code is, since it has taken the `__module__` of what it wraps."""
+    module = getattr(wrapper, "__globals__", {}).get("__name__", wrapper.__module__)
+    return not module.startswith("prim.")
 
 
 def imports_digest(names: Iterable[str]) -> str | None:

@@ -1,7 +1,7 @@
 """What the SIMD implementations share: a plan is a list of kernel stages."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from prim.codegen.compiler.object_layout import require_known_layout
 from prim.codegen.compiler.parallel import link
@@ -40,7 +40,7 @@ class Simd(NativeImplementation[PD]):
     """A subclass is an op's planner, in `plan.py`. It adds stages to `launch`."""
 
     name = "simd"
-    priority = 100
+    priority: ClassVar[float] = 100
 
     def __init__(self, pd: PD) -> None:
         super().__init__(pd)
@@ -48,9 +48,7 @@ class Simd(NativeImplementation[PD]):
             raise Unimplemented("NUMBA_DISABLE_JIT is set")
         require_known_layout()
         self.arguments: dict[str, Any] = state_of(pd).arguments
-        for name, argument in self.arguments.items():
-            if not all(md.nbytes for md in members(argument)):
-                raise Unimplemented(f"{name} has no elements")
+        self.require_elements()
         self.launch = LaunchPlan(pd)
         self.plan()
         self.scalar_slots = self.launch.scalar_slots
@@ -58,6 +56,11 @@ class Simd(NativeImplementation[PD]):
     @classmethod
     def name_on(cls, engine: EngineLike) -> str:
         return f"simd:{engine.isa}"
+
+    def require_elements(self) -> None:
+        for name, argument in self.arguments.items():
+            if not all(md.nbytes for md in members(argument)):
+                raise Unimplemented(f"{name} has no elements")
 
     def plan(self) -> None:
         raise NotImplementedError

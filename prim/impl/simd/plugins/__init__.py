@@ -1,0 +1,1 @@
+"""The row engine as plugins see it, through `prim.kernel`."""
