@@ -29,6 +29,7 @@ TABLES = {
     "cliffs": Table(on_one_thread=True),
     "in_njit": Table(on_one_thread=True),
     "small_tensors": Table(on_one_thread=True, needs=("PyTorch",)),
+    "plugins": Table(on_one_thread=True, needs=("PyTorch",)),
     "sampling": Table(on_one_thread=True, needs=("PyTorch",), is_headline=True),
     "fixed_costs": Table(on_one_thread=False),
     "busy": Table(on_one_thread=False),

@@ -29,6 +29,7 @@ from prim.functions.attention import attention, attention_backward
 from prim.functions.distributions import divergence, divergence_with_grad, entropy
 from prim.functions.elementwise import convert, scaled_sum
 from prim.functions.engines import using
+from prim.functions.for_new_ops import function
 from prim.functions.logsumexp import logsumexp
 from prim.functions.loss import cross_entropy, cross_entropy_with_grad
 from prim.functions.quantization import dequantize, quantize
@@ -84,6 +85,7 @@ __all__ = [
     "divergence_with_grad",
     "entropy",
     "filter_logits",
+    "function",
     "implementations",
     "log_softmax",
     "logsumexp",

@@ -1,4 +1,5 @@
 import contextlib
+import importlib
 import itertools
 import os
 
@@ -130,6 +131,17 @@ def register():
     for cls in prim.implementations():
         if cls not in before:
             prim.unregister(cls)
+
+
+@pytest.fixture
+def segments(monkeypatch, register, pytestconfig):
+    """The example plugin's package, whose implementations are registered only for the test."""
+    monkeypatch.syspath_prepend(pytestconfig.rootpath / "examples/segment_softmax")
+    package = importlib.import_module("prim_segments")
+    for cls in (package.VectorForward, package.VectorBackward):
+        if cls not in prim.implementations():
+            register(cls)
+    return package
 
 
 @pytest.fixture

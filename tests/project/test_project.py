@@ -13,6 +13,7 @@ from helpers import ROOT, run, thorough
 import prim
 
 PIP = "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--no-index", "--target"
+PLUGINS = ROOT / "examples/plugin", ROOT / "examples/segment_softmax"
 
 
 @pytest.mark.thorough
@@ -95,25 +96,18 @@ def test_installed_outside_the_checkout(source, tmp_path):
 
 
 @pytest.mark.thorough
-def test_the_example_plugin_is_found_and_right(tmp_path):
-    run(*PIP, tmp_path, ROOT / "examples/plugin")
+def test_the_example_plugins_are_found_and_right(tmp_path):
+    run(*PIP, tmp_path, *PLUGINS)
     code = """
 import numpy as np, prim
 from prim.testing import check_implementation
 desc = prim.SoftmaxForward(prim.MemoryDesc((4, 6), "f32"))
 assert prim.Engine().primitive_desc(desc).impl_name == "example:softmax"
-from prim_example import NjitSoftmax, OnlineSoftmax, RMSNorm, VectorRMSNorm
-assert prim.implementations(RMSNorm) == (VectorRMSNorm,)
-check_implementation(OnlineSoftmax, variants=4)
+from prim_example import NjitSoftmax, rms_norm
+from prim_segments import segment_softmax
 check_implementation(NjitSoftmax, variants=2)
-def reference(pd, inputs):
-    x, weight = (inputs[name].astype(float) for name in ("src", "weight"))
-    return {"dst": x / np.sqrt((x * x).mean(-1, keepdims=True) + pd.op_desc.epsilon) * weight}
-problems = [
-    RMSNorm(prim.MemoryDesc((30, n), t), prim.MemoryDesc((n,), "f32"), epsilon=0.01)
-    for n in (1, 7, 33, 1000) for t in ("f32", "bf16")
-]
-assert check_implementation(VectorRMSNorm, problems=problems, reference=reference).accepted == 8
+assert np.allclose(rms_norm([[1.0, 7.0]], [5.0, 10.0], epsilon=0.0), [[1, 14]])
+assert np.allclose(segment_softmax([3.0, 3.0, 9.0], [0, 2, 3]), [0.5, 0.5, 1])
 """
     run("-c", code, PYTHONPATH=tmp_path)
 
@@ -126,13 +120,14 @@ def imports(path):
             yield from ((alias.name, "") for alias in node.names)
 
 
-def test_the_example_plugin_uses_public_names_only():
-    for path in (ROOT / "examples/plugin").rglob("*.py"):
+def test_the_example_plugins_use_public_names_only():
+    for path in [path for folder in PLUGINS for path in folder.rglob("*.py")]:
         assert set(re.findall(r"\bprim\.([A-Z]\w+)", path.read_text())) <= set(prim.__all__)
         for module, name in imports(path):
             if module.startswith("prim."):
-                assert module in ("prim.kernel", "prim.interop.numba")
-                assert name in importlib.import_module(module).__all__
+                assert module in ("prim.kernel", "prim.interop.numba", "prim.interop.torch")
+                if module != "prim.interop.torch":  # its own tests import that example
+                    assert name in importlib.import_module(module).__all__
 
 
 PAGES = [

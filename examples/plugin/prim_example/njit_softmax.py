@@ -9,7 +9,7 @@ import prim
 class NjitSoftmax(prim.Implementation):
     name = "example:njit_softmax"
     op = prim.SoftmaxForward
-    priority = 150
+    priority = 75  # below the built-in simd, which is faster; ask for it by name, with impl=
     supports = {"bf16"}
 
     def __init__(self, pd: Any) -> None:

@@ -1,39 +1,24 @@
-"""Another implementation of a built-in op."""
-
-from collections.abc import Callable
-from typing import Any
+"""Another implementation of a built-in op, on the row engine."""
 
 import prim
+from prim.kernel import RowImplementation, Rows, Step, Value, exp_nonpositive
 
 
-class OnlineSoftmax(prim.Implementation):
-    """Softmax in two passes: the maximum and the sum come out of the same one."""
-
+class RowSoftmax(RowImplementation):
     name = "example:softmax"
     op = prim.SoftmaxForward
-    priority = 200
-    supports = {"f32", "bf16", "temperature"}
+    supports = {"f32", "bf16", "f16", "f64", "strided", "blocked", "temperature"}
+    scalars = {"temperature": (1e-9, 1e9)}  # what exp_nonpositive can scale by
 
-    def __init__(self, pd: Any) -> None:
-        super().__init__(pd)
-        if pd.inner_size != 1:
-            raise prim.Unimplemented("the axis must be innermost")
-        if pd.axis_size > 1024:
-            raise prim.Unimplemented("rescaling an f32 sum loses accuracy on longer rows")
-        if not 1e-30 < pd.op_desc.temperature < 1e30:
-            raise prim.Unimplemented("the temperature's inverse must fit in f32")
+    @staticmethod
+    def body(rows: Rows) -> None:
+        inverse_temperature = 1.0 / rows.scalar("temperature")
+        row_max = rows.max(lambda at: at.load("src"))
 
-    def build(self) -> Callable[[prim.ExecContext], None]:
-        from prim.kernel import parallel  # loads LLVM, so not at import time
-        from prim_example.kernels import online_softmax
+        @rows.keep
+        def exponential(at: Step) -> Value:
+            distance = at.load("src") - at[row_max]
+            return exp_nonpositive(distance, inverse_temperature, rows.type_of("dst"))
 
-        pd = self.pd
-        launch = parallel(
-            online_softmax.compile(pd.engine.isa, pd.src_md.data_type, pd.dst_md.data_type),
-            pd.outer_size,
-            threads=pd.engine.threads,
-            work=pd.src_md.size,
-            length=pd.axis_size,
-            sharpness=1 / pd.op_desc.temperature,
-        )
-        return lambda ctx: launch(ctx["src"].raw(), ctx["dst"].raw())
+        scale = 1.0 / rows.sum(exponential)
+        rows.write(dst=lambda at: exponential(at) * at[scale])

@@ -1,11 +1,11 @@
-"""A new op: its descriptor, its pd, and an implementation."""
+"""A new op: its descriptor, its pd, an implementation and a function."""
 
-from collections.abc import Callable
 from typing import Any
 
 import attrs
 
 import prim
+from prim.kernel import RowImplementation, Rows, sqrt
 
 
 class RMSNormPrimitiveDesc(prim.PrimitiveDesc["RMSNorm"]):
@@ -38,24 +38,17 @@ class RMSNorm(prim.OpDesc[RMSNormPrimitiveDesc]):
             raise prim.InvalidArguments(f"epsilon: expected 0 or more, got {self.epsilon}")
 
 
-class VectorRMSNorm(prim.Implementation):
+class RowRMSNorm(RowImplementation):
     name = "example:rms_norm"
     op = RMSNorm
-    supports = {"f32", "bf16", "f16", "epsilon"}
+    supports = {"f32", "bf16", "f16", "f64", "strided", "blocked", "epsilon"}
+    scalars = {"epsilon": (0.0, 1e30)}
 
-    def build(self) -> Callable[[prim.ExecContext], None]:
-        from prim.kernel import parallel
-        from prim_example.kernels import rms_norm
+    @staticmethod
+    def body(rows: Rows) -> None:
+        squares = rows.sum(lambda at: at.load("src") * at.load("src"))
+        scale = 1.0 / sqrt(squares / rows.length + rows.scalar("epsilon"))
+        rows.write(dst=lambda at: at.load("src") * at[scale] * at.load("weight"))
 
-        pd = self.pd
-        names = ("src", "weight", "dst")
-        length = pd.src_md.dims[-1]
-        launch = parallel(
-            rms_norm.compile(pd.engine.isa, *(pd.arg_md(name).data_type for name in names)),
-            pd.src_md.size // max(length, 1),
-            threads=pd.engine.threads,
-            work=pd.src_md.size,
-            length=length,
-            epsilon=pd.op_desc.epsilon,
-        )
-        return lambda ctx: launch(*(ctx[name].raw() for name in names))
+
+rms_norm = prim.function(RMSNorm, inputs=("src", "weight"), outputs={"dst": "src"})
