@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import prim
-from benchmarks.problem import Shape, normal
+from benchmarks.problem import empty, normal
 from benchmarks.timing import take_turns
 
 _EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -29,9 +29,9 @@ def _example(folder: str, module: str) -> Any:
 def lines() -> Iterator[tuple[str, str]]:
     yield from softmax_lines()
     for nodes, degree, heads in _GRAPHS:
-        case = f"{nodes} nodes with {degree} edges on average, {heads} to an edge"
+        case = f"{nodes} nodes with {degree} edges on average, heads: {heads}"
         forward, both = segment_runs(nodes, degree, heads)
-        yield f"segment softmax: {case}", _beside_the_others(take_turns(forward))
+        yield f"segment softmax, {case}", _beside_the_others(take_turns(forward))
         yield "the same and backward, through PyTorch", _beside_the_others(take_turns(both))
 
 
@@ -48,8 +48,10 @@ def _beside_the_built_in(plugin: float, built_in: float) -> str:
 def softmax_lines() -> Iterator[tuple[str, str]]:
     plugin = _example("plugin", "prim_example").RowSoftmax
     for data_type, (shape, axis) in itertools.product(("f32", "bf16"), _SOFTMAX_CASES):
+        x = normal(shape, data_type)
+        out = empty(shape, data_type)  # the same for both, since its address changes the time
         with _registered(plugin):
-            runs = {who: _bound(who, shape, axis, data_type) for who in (plugin.name, "simd")}
+            runs = {who: _bound(who, x, out, axis) for who in (plugin.name, "simd")}
         case = f"a plugin's softmax, {shape[0]}x{shape[1]} {data_type}, axis {axis}"
         yield case, _beside_the_built_in(*take_turns(runs).values())
 
@@ -80,15 +82,14 @@ def _registered(plugin: Any) -> Iterator[None]:
         prim.unregister(plugin)
 
 
-def _bound(impl: str, shape: Shape, axis: int, data_type: str) -> Callable[[], None]:
-    x = normal(shape, data_type)
-    out = np.empty_like(x)
+def _bound(impl: str, x: np.ndarray, out: np.ndarray, axis: int) -> Callable[[], None]:
+    out.fill(0)
     desc = prim.SoftmaxForward(prim.MemoryDesc.of(x), axis=axis)
     context = prim.Primitive(prim.Engine().primitive_desc(desc, impl=impl)).bind(src=x, dst=out)
     context.execute()
     exponentials = np.exp(x.astype(np.float64))
     expected = exponentials / exponentials.sum(axis, keepdims=True)
-    np.testing.assert_allclose(out.astype(float), expected, 1e-5 if data_type == "f32" else 1e-2)
+    np.testing.assert_allclose(out.astype(float), expected, 1e-5 if x.itemsize == 4 else 1e-2)
     return context.execute
 
 

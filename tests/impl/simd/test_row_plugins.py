@@ -167,6 +167,20 @@ def test_a_new_op_with_options_and_per_row_tensors(simd, statistics, shape, axis
         assert_close(total, shifted.sum(axis) * scale, cancelling=shape[axis] * scale)
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((5, 70), 1), thorough((1, 300007), 1), thorough((900, 33), 0)]
+)
+def test_a_body_with_only_a_per_row_output(simd, only, register, shape, axis):
+    def body(rows):
+        top = rows.max(source)
+        rows.write(dst=top + kernel.log(rows.sum(lambda at: exp(source(at) - at[top]))))
+
+    register(plugin(body, prim.LogSumExp))
+    x = logits(shape)
+    with only("test"):
+        assert_close(prim.logsumexp(x, axis), np.log(np.exp(wide(x)).sum(axis)))
+
+
 def test_a_tensor_of_other_dims_than_the_body_needs(statistics):
     with pytest.raises(TypeError, match=r"shift per row, which needs dims \(5,\), not \(4,\)"):
         statistics(logits((5, 77)), logits(4))

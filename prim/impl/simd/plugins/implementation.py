@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import attrs
 
-from prim.codegen.planning.geometry import Operand
+from prim.codegen.planning.geometry import Operand, require_plain
 from prim.codegen.planning.tensors import Role
 from prim.codegen.rows import base
 from prim.codegen.rows.contract import BrokenContract
@@ -19,7 +19,7 @@ from prim.codegen.rows.problem import RowProblem
 from prim.desc import checks
 from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.errors import InvalidArguments, Unimplemented
-from prim.desc.layout.strides import Dims, without_axis
+from prim.desc.layout.strides import Dims, with_extent, without_axis
 from prim.desc.op_desc import changed_fields
 from prim.desc.primitive_desc import EngineLike, state_of
 from prim.desc.tensors import check_broadcast
@@ -141,8 +141,7 @@ class RowImplementation(Simd[Any]):
         operands: list[Operand] = []
         for name, md in self.arguments.items():
             if name in usage.by_row:
-                _check_dims(name, "per row", md.dims, without_axis(dims, axis))
-                operands.append(self.row_operand(name, len(dims), axis))
+                operands.append(self._per_row_operand(name, dims, axis))
                 state.never_in_place |= {name}  # threads that share a row each load it
             elif name in state.outputs:
                 _check_dims(name, "per element", md.dims, dims)
@@ -151,6 +150,15 @@ class RowImplementation(Simd[Any]):
                 check_broadcast(name, md, dims)
                 operands.append(self.operand(name, dims))
         return operands
+
+    def _per_row_operand(self, name: str, dims: Dims, axis: int) -> Operand:
+        """It lacks the axis, or has it with an extent of 1."""
+        md = require_plain(name, self.arguments[name])
+        if md.dims == with_extent(dims, axis, 1):
+            strides = with_extent(md.strides, axis, 0)
+            return Operand(name, md.data_type, self.launch.slots[name], strides, Role.ROW)
+        _check_dims(name, "per row", md.dims, without_axis(dims, axis))
+        return self.row_operand(name, len(dims), axis)
 
 
 def _kernel_of(body: Callable[[Rows], None]) -> RowKernel[Script]:
