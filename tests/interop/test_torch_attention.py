@@ -150,7 +150,8 @@ def test_compiled_dropout_has_one_seed_for_both_passes(compiler, way, budget):
     value = torch.eye(16).repeat(1, 2, 1, 1).requires_grad_()  # the result is the probabilities
     model = Model()
     if way == "exported":
-        model = torch.export.export(model, (query, key, value)).module()
+        # PyTorch 2.7 cannot compile the hooks that a call of the module would run.
+        model = torch.export.export(model, (query, key, value)).module().forward
     if way == "checkpointed":
         model = functools.partial(checkpoint, model, use_reentrant=False)
     torch.compiler.reset()
