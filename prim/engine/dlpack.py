@@ -8,7 +8,7 @@ import numpy as np
 
 from prim.desc.data_type import DataType
 from prim.desc.errors import InvalidArguments
-from prim.engine.torch_data import from_torch, is_torch_tensor, not_on_cpu
+from prim.engine.torch_data import check_holds_values, from_torch, is_torch_tensor, not_on_cpu
 
 _HOST_DEVICES = (1, 3, 11)  # the CPU, and memory pinned for CUDA and ROCm
 _UINT = 1
@@ -51,6 +51,7 @@ class _Export:
 
 def from_tensor(name: str, tensor: Any, *, must_share: bool) -> np.ndarray:
     """An array over the memory of a tensor that has `__dlpack__`, or else over a copy."""
+    check_holds_values(name, tensor)  # first, since PyTorch 2.7's CausalBias refuses any question
     if getattr(tensor, "requires_grad", False):
         raise InvalidArguments(
             f"{name}: got a tensor that requires grad; use prim.interop.torch for autograd, "

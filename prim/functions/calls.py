@@ -52,7 +52,7 @@ def call(
     try:
         key = signature.key(arguments, engine)
         cached = cache.get(key)
-    except (AttributeError, TypeError):
+    except (AttributeError, TypeError, NotImplementedError):  # the last from a CausalBias
         key = cached = None
     if cached is not None and (
         not cached.given_results or _can_write(signature, cached, arguments)

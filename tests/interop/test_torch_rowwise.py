@@ -11,6 +11,7 @@ from helpers import stages_of, thorough
 
 import prim
 from prim import InvalidArguments
+from prim.functions.signature import Signature
 
 torch = pytest.importorskip("torch")
 
@@ -96,15 +97,23 @@ def test_the_bits_do_not_depend_on_the_threads(only, shape):
 
 def test_the_backward_pass_is_one_run_with_little_memory(simd, monkeypatch):
     made = []
-    create = prim.Primitive.__init__
-    monkeypatch.setattr(prim.Primitive, "__init__", lambda p, pd: made.append(pd) or create(p, pd))
+    describe = Signature.problem
+
+    def recorded(signature, *arguments):
+        made.append(describe(signature, *arguments))
+        return made[-1]
+
+    prim.clear_caches()  # a call with a plan describes no problem
+    monkeypatch.setattr(Signature, "problem", recorded)
     x, weight, bias = leaves((32, 64, 77), 77, 77)
     y = layer_norm(x, weight, bias)
     assert [each.data_ptr() for each in y.grad_fn.saved_tensors] == [
         each.data_ptr() for each in (x, weight, bias)
     ]
     y.backward(y.detach())
-    (pd,) = [pd for pd in made if pd.kind == "layer_norm_backward"]
+    backward = [each for each in made if each.desc.kind == "layer_norm_backward"]
+    assert len({type(each.desc) for each in backward}) == 1
+    pd = simd.primitive_desc(*backward[0])
     assert pd.impl_name.startswith("simd") and pd.scratch_bytes < x.nbytes / 8
     stage = stages_of(pd)[0]
     passes = stage.kernel.passes(stage.options[1])

@@ -431,7 +431,8 @@ def test_pytorchs_own_samples(any_size, dtype):
             def call(x, info=info, sample=sample, options=options):
                 return info.op(x, *sample.args, **options)
 
-            if dtype == torch.bfloat16 and name == ATTENTION:  # or its scores are far too sharp
-                sample.input /= 10
+            if dtype == torch.bfloat16 and name == ATTENTION:
+                for tensor in (sample.input, *sample.args[:2]):
+                    tensor.div_(4)  # or the rounding in both libraries' gradients passes 0.1
             counts[name] += check(call, sample.input, **tolerance).counts[name]
     assert min(counts.values()) >= 5, counts
