@@ -1,7 +1,7 @@
 """After a warm-up, calls of any size compile nothing."""
 
 import pytest
-from helpers import run, run_code, thorough
+from helpers import run, run_code
 
 import prim
 from prim.cli import main
@@ -49,7 +49,7 @@ for _ in range(300):
     ("op", "calls"),
     [
         ("scaled_sum", SUM),
-        thorough("attention", ATTENTION),
+        pytest.param("attention", ATTENTION, marks=pytest.mark.slow),
         pytest.param("softmax", SOFTMAX, marks=pytest.mark.slow),
         pytest.param("cross_entropy", LOSS, marks=pytest.mark.slow),
     ],
@@ -65,7 +65,7 @@ def test_a_later_process_compiles_nothing(op, calls, tmp_path):
 
 
 def test_bad_arguments_are_named(capsys):
-    with pytest.raises(prim.InvalidArguments, match=r"op: .*'attention'.*'sdpa'"):
+    with pytest.raises(prim.InvalidArguments, match=r"op: .*attention.*'sdpa'"):
         prim.warm_up("sdpa")
     with pytest.raises(prim.InvalidArguments, match="s8"):
         prim.warm_up("softmax", dtype="s8")

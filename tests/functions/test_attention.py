@@ -382,7 +382,7 @@ def test_a_plugin_replaces_it(register):
 
 @both_walks
 @pytest.mark.parametrize("fill", [np.finfo(f32).min, -1e9, -1e4])
-def test_a_large_finite_term_hides_keys_only_beside_better_ones(best, queries, fill):
+def test_a_large_finite_term_hides_keys_only_beside_better_ones(simd, queries, fill):
     query, key, value = qkv(queries, 330)
     mask = np.full((2, 1, queries, 330), fill, f32)
     mask[..., 130:190] = 0

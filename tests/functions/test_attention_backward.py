@@ -211,3 +211,12 @@ def test_both_passes_drop_the_same_entries(best):
     assert_allclose(dst, expected.dst, atol=3e-6)
     assert_allclose(logsumexp, expected.logsumexp, 2e-6)
     assert_right(*tensors, dropout=0.25, seed=1, kept=factors)
+
+
+def test_blocks_under_a_large_finite_term_are_skipped(simd):
+    query, key, value = qkv(70, 330)
+    mask = np.full((70, 330), np.finfo(f32).min)
+    mask[:, 130:190] = 0
+    assert_right(query, key, value, mask=mask)
+    value[..., :128, :] = NAN
+    assert all(np.isfinite(each).all() for each in gradients(query, key, value, mask=mask)[0])
