@@ -20,7 +20,9 @@ from benchmarks.peers import PEERS
 _ROOT = Path(__file__).parent.parent
 _DEFAULT_GROUPS = [group.name for group in GROUPS]
 _PUBLISHED_ON_ALL_THREADS = ("softmax", "loss", "causal", "decoding", "training")
-_TORCH_TIERS = {"avx2": "avx2", "avx512_core": "avx512", "avx512_core_bf16": "avx512"}
+_TORCH_TIERS = {"avx2": "avx2"} | dict.fromkeys(
+    ("avx512_core", "avx512_core_bf16", "avx512_core_amx"), "avx512"
+)
 
 
 def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:

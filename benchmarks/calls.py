@@ -1,8 +1,6 @@
-"""What a small call of each function costs, also when its length or its numbers keep changing."""
+"""What a small call of each function costs, also when its numbers keep changing."""
 
 import itertools
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,23 +10,6 @@ import prim
 from benchmarks.problem import normal
 from benchmarks.report import microseconds
 from benchmarks.timing import take_turns
-
-_LENGTHS = range(1, 2049)
-
-
-def _decoding_seconds() -> tuple[float, float]:
-    """The mean time of the first call at each length, with all its planning; and of a second."""
-    data = normal((12 * _LENGTHS[-1],), "f32")
-    prim.clear_caches()
-    first = []
-    second = []
-    for length in _LENGTHS:
-        x = data[: 12 * length].reshape(12, 1, length)
-        for times in (first, second):
-            start = time.perf_counter()
-            prim.softmax(x)
-            times.append(time.perf_counter() - start)
-    return statistics.mean(first), statistics.mean(second)
 
 
 def _beside(changing: float, fixed: float) -> str:
@@ -62,20 +43,6 @@ def _with_a_plugin(call: Callable[[float], Any]) -> str:
         prim.unregister(ForF16)
 
 
-def _with_a_growing_cache() -> str:
-    """So few keys that the kernel's own time hardly counts."""
-    query = normal((1, 2, 1, 16), "f32")
-    cache = normal((1, 2, 8, 16), "f32")
-    growing = itertools.cycle([cache[:, :, :length] for length in range(1, 8)])
-    same = itertools.repeat(cache[:, :, :4])
-
-    def attend(keys: np.ndarray) -> np.ndarray:
-        return prim.attention(query, keys, keys, causal=True)
-
-    seconds = take_turns({"new": lambda: attend(next(growing)), "same": lambda: attend(next(same))})
-    return _beside(seconds["new"], seconds["same"])
-
-
 def _beside_softmax() -> Iterator[tuple[str, str]]:
     x = normal((1, 10), "f32")
     weight = normal((10,), "f32")
@@ -98,8 +65,6 @@ def _beside_softmax() -> Iterator[tuple[str, str]]:
 
 def lines() -> Iterator[tuple[str, str]]:
     yield from _beside_softmax()
-    runs = np.array([_decoding_seconds() for _ in range(6)][1:])  # the first one compiles
-    yield "`prim.softmax` on 12x1xN, N from 1 to 2048", _beside(*np.median(runs, 0))
     x = normal((1, 1000), "f32")
     yield "a new temperature, 1x1000", _with_new_numbers(lambda t: prim.softmax(x, temperature=t))
     yield (
@@ -107,4 +72,3 @@ def lines() -> Iterator[tuple[str, str]]:
         _with_a_plugin(lambda t: prim.softmax(x, temperature=t)),
     )
     yield "new scales, 2 of 1x1000", _with_new_numbers(lambda s: prim.scaled_sum([x, x], [s, 1.0]))
-    yield "`prim.attention` of one query, on 1 to 7 keys", _with_a_growing_cache()

@@ -1,4 +1,4 @@
-"""What a call, a new shape, an import and a first result cost."""
+"""What a call, an import and a first result cost."""
 
 import itertools
 import os
@@ -41,16 +41,6 @@ def _process_seconds(code: str, cache: str) -> float:
     return time.perf_counter() - start
 
 
-def _new_shape_seconds() -> float:
-    times = []
-    for rows in range(1, 500):
-        x = np.ones((rows, 10), np.float32)
-        start = time.perf_counter()
-        prim.softmax(x)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
-
-
 def _in_place_loss_bytes() -> tuple[int, int]:
     logits = normal((512, 50257), "bf16")
     labels = np.arange(512)
@@ -77,7 +67,6 @@ def lines() -> Iterator[tuple[str, str]]:
         same = tensor(x)
         calls["PyTorch"] = lambda: torch.softmax(same, -1)
     yield ("`prim.softmax(x)` on 1x10", beside(take_turns(calls), "PyTorch"))
-    yield ("`prim.softmax` on a new number of rows", f"{_new_shape_seconds() * 1e6:.0f} us")
     imports = [float(subprocess.check_output([sys.executable, "-c", _IMPORT])) for _ in range(5)]
     yield ("`import prim`, after NumPy", f"{statistics.median(imports):.3f} s")
     with tempfile.TemporaryDirectory() as cache:

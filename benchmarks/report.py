@@ -25,6 +25,7 @@ class Table(NamedTuple):
 
 TABLES = {
     "calls": Table(on_one_thread=True),
+    "new_shapes": Table(on_one_thread=True, needs=("PyTorch",)),
     "relatives": Table(on_one_thread=True),
     "cliffs": Table(on_one_thread=True),
     "in_njit": Table(on_one_thread=True),

@@ -38,7 +38,7 @@ from prim.functions.sampling import filter_logits, sample
 from prim.functions.softmax import log_softmax, softmax, softmax_backward
 from prim.pickling import use_public_paths as _use_public_paths
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Accumulate",

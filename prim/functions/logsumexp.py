@@ -36,7 +36,7 @@ LOGSUMEXP = Signature(
 )
 LOGSUMEXP_GRADIENT = Signature(
     SoftmaxForward,
-    inputs={"x": Input("src"), "grad": Input("post_op_src[0]")},
+    inputs={"x": Input("src"), "mask": MASK, "grad": Input("post_op_src[0]")},
     results={"dst": Result()},
     options=("axis", "masked_rows"),
     scalars=TEMPERATURE_SCALAR,

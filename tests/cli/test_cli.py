@@ -8,6 +8,8 @@ from helpers import run, thorough
 
 import prim
 from prim.cli import bench, main
+from prim.engine import isa
+from prim.engine.tiers import TIERS
 from prim.testing.problems import COMMANDS
 
 
@@ -131,3 +133,12 @@ def test_bad_arguments(line, capsys):
     out, err = capsys.readouterr()
     assert (raised.value.code, out, err.count("\n")) == (2, "", 1)
     assert err.startswith("prim: error: ")
+
+
+def test_info_says_why_the_system_withholds_amx(monkeypatch, capsys):
+    features = frozenset(TIERS["avx512_core_amx"].features)
+    monkeypatch.setattr(isa, "_target_features", lambda: features)
+    monkeypatch.setattr(isa, "request_tiles", lambda: "Linux refused")
+    assert isa.best_tier("avx512_core_amx") == "avx512_core_bf16"
+    main(["info"])
+    assert "not avx512_core_amx: Linux refused" in capsys.readouterr().out

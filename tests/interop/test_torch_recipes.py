@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+from helpers import thorough
 
 import prim
 
@@ -203,6 +204,19 @@ def test_a_repeated_call_goes_straight_to_its_plan(simd, monkeypatch, case):
     monkeypatch.delattr("prim.functions.calls._CheckedCall")
     swapped = inputs()[::-1]
     assert_close(outcome(ours, swapped), outcome(theirs, swapped), atol=1e-12, rtol=1e-10)
+
+
+@pytest.mark.parametrize("dims", [1, thorough(0), thorough((0, 1))])
+def test_logsumexp_with_a_mask(simd, dims):
+    x, bias = (torch.randn(size).double().requires_grad_() for size in ((5, 40), 40))
+    expected = outcome(lambda x, bias: (x + bias).logsumexp(dims), [x, bias])
+    assert_close(outcome(lambda x, bias: P.logsumexp(x, dims, mask=bias), [x, bias]), expected)
+    by_formula = torch.func.jacfwd(lambda bias: P.logsumexp(x, dims, mask=bias))(bias)
+    assert_close(by_formula, torch.func.jacrev(lambda bias: P.logsumexp(x, dims, mask=bias))(bias))
+    keeps = torch.rand(5, 40) < 0.8
+    keeps[0] = keeps[:, 0] = True
+    expected = outcome(lambda x: x.masked_fill(~keeps, -torch.inf).logsumexp(dims), [x])
+    assert_close(outcome(lambda x: P.logsumexp(x, dims, mask=keeps), [x]), expected)
 
 
 def test_logsumexp_of_every_shape_in_turn(simd):

@@ -22,7 +22,8 @@ pytestmark = pytest.mark.usefixtures("simd")
 )
 def test_the_schemas_of_0_3(released):
     name = released.partition("(")[0].removeprefix("prim_dnn::")
-    assert str(getattr(torch.ops.prim_dnn, name).default._schema) == released
+    schema = getattr(torch.ops.prim_dnn, name).default._schema
+    assert schema.is_backward_compatible_with(torch._C.parse_schema(released))
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="PyTorch 2.13 wrote the file")

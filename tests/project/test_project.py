@@ -138,6 +138,7 @@ PAGES = [
     thorough("docs/quantization.md"),
     thorough("docs/interop.md"),
     thorough("docs/accelerate.md"),
+    thorough("docs/recipes.md"),
     thorough("docs/plugins.md"),
     thorough("docs/api.md"),
     thorough("docs/rowwise.md"),
@@ -161,10 +162,11 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/attention.md", "docs/losses.md", "docs/sampling.md"]
+    "page",
+    ["README.md", "docs/attention.md", "docs/losses.md", "docs/sampling.md", "docs/recipes.md"],
 )
 def test_the_code_that_downloads_a_model_runs(page, tmp_path):
-    pytest.importorskip("transformers")
+    pytest.importorskip("sentence_transformers" if "recipes" in page else "transformers")
     run_blocks(page, tmp_path, with_models=True)
 
 
@@ -184,7 +186,7 @@ def test_the_reference_explains_every_query():
 
 
 def test_links_between_the_pages():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"

@@ -1,6 +1,6 @@
 """logsumexp, entropy and the divergences."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -25,27 +25,33 @@ from prim.interop.torch.bridge import Run, check_tensor
 from prim.interop.torch.operator import Arguments, operator
 
 
-def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
+def logsumexp(
+    input: Tensor, dim: int | Sequence[int], keepdim: bool = False, *, mask: Tensor | None = None
+) -> Tensor:
     """As torch.logsumexp, but f32 for 16-bit input. A row of only -inf has the gradient 0.
 
-    Bad arguments raise InvalidArguments.
+    `mask` is `prim.logsumexp`'s, and a float one gets its gradient. Bad arguments raise
+    InvalidArguments.
     """
     check_tensor("input", input, floating=False)
+    if mask is not None:
+        check_tensor("mask", mask, floating=False)
     if not input.is_floating_point():
         input = input.to(torch.get_default_dtype())
     dims = sorted(axes_of(dim, input.dim()))
     if input.dim() and not dims:
         raise InvalidArguments(f"dim: expected at least one, got {dim!r}")
-    return _logsumexp({"x": input, "dims": dims, "keepdim": checks.flag("keepdim", keepdim)})
+    keepdim = checks.flag("keepdim", keepdim)
+    return _logsumexp({"x": input, "dims": dims, "keepdim": keepdim, "mask": mask})
 
 
 def _vmap_dims(batch: batching.Batch, arguments: Arguments) -> Arguments | None:
     dims = [dim + 1 for dim in arguments["dims"]]
-    return batch.whole(arguments | {"dims": dims}, {}) if dims else None
+    return batch.whole(arguments | {"dims": dims}, {"mask": batch.rank("x")}) if dims else None
 
 
 @operator(
-    "Tensor input, SymInt[] dims, bool keepdim",
+    "Tensor input, SymInt[] dims, bool keepdim, Tensor? mask=None",
     formula=formulas.logsumexp,
     vmap=_vmap_dims,
     input="x",
@@ -57,11 +63,28 @@ def _logsumexp(run: Run, arguments: Arguments) -> Tensor:
     return result if arguments["keepdim"] else result.squeeze_(dims)
 
 
-@_logsumexp.backward
+@operator(
+    f"Tensor grad, {_logsumexp.parameters}",
+    formula=_logsumexp.gradient_formula("x"),
+    vmap=_vmap_dims,
+    input="x",
+)
 def _logsumexp_backward(run: Run, arguments: Arguments) -> Tensor:
     arguments.update(axis=_axis(arguments["dims"]), masked_rows="zero", temperature=1.0)
     grad = arguments["grad"].reshape(kept_shape(arguments["x"].shape, arguments))
     return run(LOGSUMEXP_GRADIENT, arguments | {"grad": grad})
+
+
+def _logsumexp_gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Arguments:
+    saved["grad"] = grad.contiguous()  # a broadcast one would need a kernel of its own
+    if "mask" not in needed:
+        return {"x": _logsumexp_backward(saved)}
+    x, mask = saved["x"], saved["mask"]
+    of_sum = _logsumexp_backward(saved | {"x": x.to(grad.dtype)})
+    return {"x": of_sum.to(x.dtype), "mask": of_sum.sum_to_size(mask.shape).to(mask.dtype)}
+
+
+_logsumexp.differentiate(_logsumexp_gradients)
 
 
 def _axis(dims: list[int]) -> Any:

@@ -78,8 +78,11 @@ def softmax_backward(arguments: Arguments) -> Tensor:
 
 
 def logsumexp(arguments: Arguments) -> Tensor:
-    x, dims = arguments["x"], list(arguments["dims"])
+    x, mask, dims = arguments["x"], arguments["mask"], list(arguments["dims"])
     x = x.to(arithmetic_type(x))
+    if mask is not None:
+        x = x + mask.to(x.dtype) if mask.is_floating_point() else x
+        x = x.masked_fill(hidden_by(mask, x.dtype), -math.inf)
     if not dims:
         return x.clone()
     is_empty = is_empty_row(x, dims)
