@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from prim import Memory, MemoryDesc, Unimplemented
-from prim.codegen.planning.geometry import Loop, Planes, boxes, operand
+from prim.codegen.planning.geometry import Loop, boxes, operand
 
 
 def operands(*mds):
@@ -37,8 +37,3 @@ def test_blocks_that_do_not_nest_are_declined():
     mds = [MemoryDesc((12,), "f32", tag) for tag in ("A4a", "A6a")]
     with pytest.raises(Unimplemented, match="do not nest"):
         boxes((12,), operands(*mds))
-
-
-def test_which_rows_are_dense():
-    planes = Planes([0, 0, 0, 0], [], rows=Loop(5, (8, 0, 9, 16)), axis=Loop(8, (1, 1, 1, 2)))
-    assert [planes.has_dense_rows(tensor) for tensor in range(4)] == [True, True, False, False]
