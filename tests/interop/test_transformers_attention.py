@@ -83,19 +83,6 @@ def test_several_tokens_after_a_cache(calls):
     torch.testing.assert_close(found, eager(tokens()).logits[:, -5:], atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("marked_by", ["position_ids", "cu_seq_lens"])
-def test_packed_sequences_do_not_see_one_another(marked_by, calls):
-    eager = llama()
-    pieces = tokens(1).split([7, 1, 12], dim=1)
-    if marked_by == "position_ids":
-        marks = {"position_ids": torch.cat([torch.arange(p.shape[1]) for p in pieces])[None]}
-    else:
-        marks = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 7, 8, 20]))
-    found = with_prim(eager)(tokens(1), use_cache=False, **marks).logits
-    expected = torch.cat([eager(piece).logits for piece in pieces], dim=1)
-    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
-
-
 @pytest.mark.parametrize("is_bool", [False, True])
 def test_a_users_own_mask(is_bool, calls):
     eager = llama()

@@ -15,6 +15,7 @@ from prim.interop.torch.linear import linear_cross_entropy
 from prim.interop.torch.losses import causal_lm_loss, cross_entropy
 from prim.interop.torch.rowwise import rowwise
 from prim.interop.torch.switch.served import accelerate
+from prim.interop.torch.varlen import varlen_attn
 
 __all__ = [
     "accelerate",
@@ -29,4 +30,5 @@ __all__ = [
     "rowwise",
     "scaled_dot_product_attention",
     "softmax",
+    "varlen_attn",
 ]

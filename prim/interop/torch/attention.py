@@ -1,6 +1,5 @@
 """scaled_dot_product_attention."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -10,16 +9,10 @@ from prim.desc import checks
 from prim.desc.errors import InvalidArguments
 from prim.desc.ops.attention import options
 from prim.desc.ops.attention.descriptors import heads_of
-from prim.desc.ops.labels import checked_softcap
 from prim.engine.torch_data import is_causal_bias
-from prim.functions.attention import ATTENTION, ATTENTION_BACKWARD
-from prim.functions.signature import Signature
-from prim.interop.torch import attention_formula, bridge, derived, seeds
-from prim.interop.torch.batching import Batch
-from prim.interop.torch.bridge import Run, check_tensor
-from prim.interop.torch.operator import Arguments, operator
-
-_LONGEST_SIDE = 2**62
+from prim.interop.torch import jagged
+from prim.interop.torch.attention_operators import arguments_of, attend
+from prim.interop.torch.bridge import check_tensor
 
 
 def scaled_dot_product_attention(
@@ -44,6 +37,8 @@ def scaled_dot_product_attention(
     `is_causal`, the offset defaults to 0, as in PyTorch. A float `attn_mask` and the sinks get
     their gradients. The dropout's seed comes from PyTorch's generator. Bad arguments raise
     InvalidArguments.
+
+    Query, key and value may all be jagged nested tensors, [B, H, j, D]. They take no `attn_mask`.
     """
     check_tensor("query", query)
     check_tensor("key", key)
@@ -53,6 +48,12 @@ def scaled_dot_product_attention(
     causal = checks.flag("is_causal", is_causal)
     if causal and query_offset is None:
         query_offset = 0
+    jagged_query, starts = query, None
+    if query.is_nested or key.is_nested or value.is_nested:
+        if attn_mask is not None:
+            raise InvalidArguments("attn_mask: jagged tensors take none; use is_causal or window")
+        starts = jagged.starts_of(query, key, value)
+        query, key, value = query.values(), key.values(), value.values()
     if attn_mask is not None and is_causal_bias(attn_mask):
         query_offset = _offset_of_bias(attn_mask, query, key, query_offset)
         causal, attn_mask = True, None
@@ -60,30 +61,25 @@ def scaled_dot_product_attention(
         check_tensor("attn_mask", attn_mask, floating=False)
     if not (key_lengths is None or isinstance(key_lengths, Tensor)):
         key_lengths = torch.tensor(key_lengths, device=query.device)
-    if torch.is_autocast_enabled("cpu"):
-        query, key, value = map(_autocast, (query, key, value))
+    query, key, value = autocast(query, key, value)
     query, key, value = _broadcast(query, key, value, checks.flag("enable_gqa", enable_gqa))
-    drops_all = checks.real("dropout_p", dropout_p) == 1
-    dropout = 0.0 if drops_all else options.checked_dropout(dropout_p)
-    left, right = options.checked_window(window) or (None, None)
-    arguments = {
-        "query": query,
-        "key": key,
-        "value": value,
-        "mask": attn_mask,
-        "key_lengths": key_lengths,
-        "sinks": sinks,
-        "seed_tensor": seeds.new_seed(query.device) if dropout else None,
-        "causal": causal,
-        "left": left and min(left, _LONGEST_SIDE),
-        "right": right and min(right, _LONGEST_SIDE),
-        "query_offset": options.checked_query_offset(query_offset),
-        "scale": options.checked_scale(scale),
-        "softcap": checked_softcap(softcap),
-        "dropout": dropout or None,
-    }
-    result, _ = _attention(arguments)
-    return result * 0 if drops_all else result
+    arguments = arguments_of(
+        query,
+        key,
+        value,
+        mask=attn_mask,
+        starts=starts,
+        key_lengths=key_lengths,
+        sinks=sinks,
+        causal=causal,
+        window=window,
+        query_offset=query_offset,
+        scale=scale,
+        softcap=softcap,
+        dropout_p=dropout_p,
+    )
+    result, _ = attend(arguments)
+    return result if starts is None else jagged.like(jagged_query, result)
 
 
 def _offset_of_bias(bias: Any, query: Tensor, key: Tensor, given: int | None) -> int | None:
@@ -106,8 +102,12 @@ def _offset_of_bias(bias: Any, query: Tensor, key: Tensor, given: int | None) ->
     return 0 if is_upper_left else None
 
 
-def _autocast(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype == torch.float64 else tensor.to(torch.get_autocast_dtype("cpu"))
+def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """In the types that PyTorch's attention would give them."""
+    if not torch.is_autocast_enabled("cpu"):
+        return tensors
+    dtype = torch.get_autocast_dtype("cpu")
+    return tuple([each if each.dtype == torch.float64 else each.to(dtype) for each in tensors])
 
 
 def _broadcast(query: Tensor, key: Tensor, value: Tensor, groups: bool) -> tuple[Tensor, ...]:
@@ -136,72 +136,3 @@ def _broadcast(query: Tensor, key: Tensor, value: Tensor, groups: bool) -> tuple
 def _with_heads(tensor: Tensor, heads: int) -> Tensor:
     own = heads_of(tensor.shape)
     return tensor.repeat_interleave(heads // own, -3) if own > 1 and heads % own == 0 else tensor
-
-
-def _vmap(batch: Batch, arguments: Arguments) -> Arguments | None:
-    """Each sample has a seed, and may have sinks or their gradient, where a call has only one."""
-    rank = batch.rank("query")
-    if rank < 3 or "seed_tensor" in batch.tensors or "sinks" in batch.tensors:
-        return None
-    return batch.whole(arguments, {"mask": rank, "key_lengths": rank - 3})
-
-
-@operator(
-    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? key_lengths, Tensor? sinks, "
-    "Tensor? seed, bool causal, SymInt? left, SymInt? right, SymInt? query_offset, float? scale, "
-    "float? softcap, float? dropout",
-    returns="(Tensor, Tensor)",
-    formula=attention_formula.attention,
-    vmap=_vmap,
-    seed="seed_tensor",
-)
-def _attention(run: Run, arguments: Arguments) -> tuple[Tensor, Tensor]:
-    arguments["return_logsumexp"] = True
-    return _run(run, ATTENTION, arguments)
-
-
-def _with_gradients(arguments: Arguments) -> list[str]:
-    optional = [name for name in ("mask", "sinks") if arguments[f"return_diff_{name}"]]
-    return ["query", "key", "value", *optional]
-
-
-def _backward_formula(arguments: Arguments) -> list[Tensor]:
-    names, grads = _with_gradients(arguments), [arguments["diff_dst"]]
-    return derived.gradients(attention_formula.attention, arguments, names, grads)
-
-
-@operator(
-    "Tensor dst, Tensor logsumexp, Tensor diff_dst, bool of_mask, bool of_sinks, "
-    + _attention.parameters,
-    returns="Tensor[]",
-    formula=_backward_formula,
-    vmap=_vmap,
-    of_mask="return_diff_mask",
-    of_sinks="return_diff_sinks",
-    **_attention.renames,
-)
-def _attention_backward(run: Run, arguments: Arguments) -> list[Tensor]:
-    return list(_run(run, ATTENTION_BACKWARD, arguments))
-
-
-def _run(run: Run, signature: Signature, arguments: Arguments) -> Any:
-    if run is bridge.allocate:
-        ATTENTION.prepare(arguments)  # it checks the shapes, which a real call does for itself
-    else:
-        seed, window = arguments["seed_tensor"], (arguments["left"], arguments["right"])
-        arguments["seed"] = None if seed is None else seed.item()
-        arguments["window"] = None if window == (None, None) else window
-        arguments["dropout"] = arguments["dropout"] or 0.0
-    return run(signature, arguments, keeps_order=True)
-
-
-def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Arguments:
-    if saved["seed_tensor"] is not None:
-        seeds.make_draws_repeatable()
-    # The gradient of a sum is broadcast, and would need a kernel of its own.
-    saved["diff_dst"] = grad if grad.stride(-1) == 1 else grad.contiguous()
-    saved.update(return_diff_mask="mask" in needed, return_diff_sinks="sinks" in needed)
-    return dict(zip(_with_gradients(saved), _attention_backward(saved), strict=True))
-
-
-_attention.differentiate(_gradients, lambda _, dst, logsumexp: {"dst": dst, "logsumexp": logsumexp})

@@ -1,7 +1,7 @@
 """Attention in plain PyTorch. It makes the whole matrix of scores."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -14,33 +14,21 @@ from prim.interop.torch import eager
 from prim.interop.torch.formulas import arithmetic_type, hidden_by, is_empty_row
 
 
+class _Places(NamedTuple):
+    """Where each token stands in its own sequence. They broadcast to the scores."""
+
+    queries: Tensor
+    keys: Tensor
+    is_unused: Tensor | None
+    """For each key, whether it lies past its sequence's length."""
+    is_apart: Tensor | None = None
+    """Whether a query and a key are of different sequences."""
+
+
 def attention(arguments: Arguments) -> Tensor:
-    real = arithmetic_type(arguments["query"])
-    query = arguments["query"].to(real)
-    key, value = (_for_each_head(arguments[name].to(real), query) for name in ("key", "value"))
-    keys = torch.arange(key.shape[-2], device=key.device)
-    lengths = arguments["key_lengths"]
-    hidden = []
-    if lengths is not None:
-        lengths = lengths.long().reshape((*lengths.shape, *[1] * min(query.dim(), 3)))
-        is_unused = keys.unsqueeze(1) >= lengths
-        key, value = torch.where(is_unused, 0, key), torch.where(is_unused, 0, value)
-        hidden.append(keys >= lengths)
-    hidden += _out_of_reach(query, keys, key.shape[-2] if lengths is None else lengths, arguments)
-
-    scale, softcap, mask = arguments["scale"], arguments["softcap"], arguments["mask"]
-    if scale is None:
-        scale = query.shape[-1] ** -0.5 if query.shape[-1] else 1.0
-    scores = query @ key.transpose(-2, -1) * scale
-    if softcap is not None:
-        scores = torch.tanh(scores / softcap) * softcap
-    if mask is not None:
-        hidden.append(hidden_by(mask, real))
-        if mask.is_floating_point():
-            scores = scores + mask.to(real)
-    for is_hidden in hidden:
-        scores = scores.masked_fill(is_hidden, -math.inf)
-
+    places = _places(arguments)
+    scores = _scores(arguments, places)
+    value = _for_scores("value", arguments, places)
     probabilities = _probabilities(scores, arguments["sinks"])
     if (seed := arguments["seed_tensor"]) is not None:
         if eager.is_onnx_export():
@@ -51,6 +39,71 @@ def attention(arguments: Arguments) -> Tensor:
     return (probabilities @ value).to(arguments["query"].dtype)
 
 
+def logsumexp(arguments: Arguments) -> Tensor:
+    scores = _scores(arguments, _places(arguments))
+    return _with_sinks(scores, arguments["sinks"]).logsumexp(-1)
+
+
+def _scores(arguments: Arguments, places: _Places) -> Tensor:
+    """With -inf for each key that is hidden."""
+    real = arithmetic_type(arguments["query"])
+    query, key = arguments["query"].to(real), _for_scores("key", arguments, places)
+    scale, softcap, mask = arguments["scale"], arguments["softcap"], arguments.get("mask")
+    if scale is None:
+        scale = query.shape[-1] ** -0.5 if query.shape[-1] else 1.0
+    scores = query @ key.transpose(-2, -1) * scale
+    if softcap is not None:
+        scores = torch.tanh(scores / softcap) * softcap
+    hidden = [places.is_unused, places.is_apart, *_out_of_reach(places, arguments)]
+    if mask is not None:
+        hidden.append(hidden_by(mask, real))
+        if mask.is_floating_point():
+            scores = scores + mask.to(real)
+    for is_hidden in hidden:
+        if is_hidden is not None:
+            scores = scores.masked_fill(is_hidden, -math.inf)
+    return scores
+
+
+def _places(arguments: Arguments) -> _Places:
+    query, key = arguments["query"], arguments["key"]
+    queries = torch.arange(query.shape[-2], device=query.device).unsqueeze(1)
+    keys = torch.arange(key.shape[-2], device=key.device).unsqueeze(0)
+    if arguments.get("query_starts") is not None:
+        return _ragged_places(queries, keys, arguments)
+    lengths, offset = arguments["key_lengths"], arguments["query_offset"]
+    if lengths is not None:
+        lengths = lengths.long().reshape((*lengths.shape, *[1] * min(query.dim(), 3)))
+    if offset is None:
+        offset = (key.shape[-2] if lengths is None else lengths) - query.shape[-2]
+    return _Places(queries + offset, keys, None if lengths is None else keys >= lengths)
+
+
+def _ragged_places(queries: Tensor, keys: Tensor, arguments: Arguments) -> _Places:
+    """From the tokens' indices in the whole tensors."""
+    query_starts, key_starts = arguments["query_starts"], arguments["key_starts"]
+    # Each token's sequence. ONNX has nothing like `bucketize`.
+    of_query = (queries.unsqueeze(-1) >= query_starts[1:]).sum(-1)
+    of_key = (keys.unsqueeze(-1) >= key_starts[1:]).sum(-1)
+    lengths = key_starts[1:] - key_starts[:-1]
+    if arguments["key_lengths"] is not None:
+        lengths = arguments["key_lengths"].long().expand_as(lengths)
+    if (offset := arguments["query_offset"]) is None:
+        offset = (lengths - (query_starts[1:] - query_starts[:-1]))[of_query]
+    queries = queries - query_starts[of_query] + offset
+    keys = keys - key_starts[of_key]
+    return _Places(queries, keys, keys >= lengths[of_key], of_query != of_key)
+
+
+def _for_scores(name: str, arguments: Arguments, places: _Places) -> Tensor:
+    """The key or the value, with zeros for the unused tokens, which may hold anything."""
+    query = arguments["query"]
+    tensor = _for_each_head(arguments[name].to(arithmetic_type(query)), query)
+    if places.is_unused is None:
+        return tensor
+    return torch.where(places.is_unused.transpose(-2, -1), 0, tensor)
+
+
 def _for_each_head(tensor: Tensor, query: Tensor) -> Tensor:
     if query.dim() < 3 or tensor.shape[-3] == query.shape[-3]:
         return tensor
@@ -58,19 +111,22 @@ def _for_each_head(tensor: Tensor, query: Tensor) -> Tensor:
     return tensor.index_select(-3, heads // (query.shape[-3] // tensor.shape[-3]))
 
 
-def _out_of_reach(query: Tensor, keys: Tensor, lengths: Any, arguments: Arguments) -> list[Tensor]:
+def _out_of_reach(places: _Places, arguments: Arguments) -> list[Tensor]:
     """What each position rule hides."""
-    queries, offset = query.shape[-2], arguments["query_offset"]
-    positions = torch.arange(queries, device=query.device).unsqueeze(1)
-    ahead = keys - (positions + (lengths - queries if offset is None else offset))
+    ahead = places.keys - places.queries
     left, right = arguments["left"], 0 if arguments["causal"] else arguments["right"]
     return ([] if left is None else [ahead < -left]) + ([] if right is None else [ahead > right])
 
 
+def _with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    if sinks is None:
+        return scores
+    per_head = sinks.to(scores.dtype).reshape((-1, 1, 1) if scores.dim() > 2 else (1, 1))
+    return torch.cat([scores, per_head.expand(*scores.shape[:-1], 1)], -1)
+
+
 def _probabilities(scores: Tensor, sinks: Tensor | None) -> Tensor:
-    if sinks is not None:
-        per_head = sinks.to(scores.dtype).reshape((-1, 1, 1) if scores.dim() > 2 else (1, 1))
-        scores = torch.cat([scores, per_head.expand(*scores.shape[:-1], 1)], -1)
+    scores = _with_sinks(scores, sinks)
     is_empty = is_empty_row(scores, [-1])
     probabilities = scores.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0)
     return probabilities if sinks is None else probabilities[..., :-1]

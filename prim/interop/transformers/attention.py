@@ -10,6 +10,8 @@ from torch.nn.functional import pad
 from prim.desc.errors import InvalidArguments, Unimplemented
 from prim.desc.ops.attention.options import Window
 from prim.interop.torch import scaled_dot_product_attention
+from prim.interop.torch.attention_operators import Starts
+from prim.interop.transformers import packed
 from prim.interop.transformers.internals import records_attentions, supports_sdpa
 from prim.interop.transformers.keywords import check_ignorable
 from prim.interop.transformers.mask import LazyMask
@@ -22,6 +24,8 @@ class _Pattern(NamedTuple):
     mask: Tensor | None = None
     is_causal: bool = False
     window: Window | None = None
+    starts: Tensor | None = None
+    """Those of the sequences that `position_ids` has packed."""
 
 
 def attention(
@@ -55,43 +59,98 @@ def attention(
         )
     queries, keys = query.shape[-2], key.shape[-2]
     if attention_mask is not None:
-        pattern = _pattern_of_mask(attention_mask, queries, keys)
+        has_bias = position_bias is not None or sinks is not None
+        pattern = _pattern_of_mask(attention_mask, queries, keys, has_bias)
     else:
         is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         if (is_causal or sliding_window) and not supports_sdpa(module):
             # "eager" reads neither, so in a model that has only "eager" they may well be wrong.
             is_causal, sliding_window = False, None
         pattern = _pattern_without_mask(bool(is_causal), sliding_window, queries, keys)
+    if cu_seq_lens_k is not None:  # they count every key
+        pattern = pattern._replace(used_keys=keys)
     mask = pattern.mask
-    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-        mask = _combined(mask, _same_sequence(cu_seq_lens_q, cu_seq_lens_k, query, key))
     if position_bias is not None:
         mask = _combined(mask, _cropped(position_bias, keys))
     if pattern.used_keys < keys:
         key = key[..., : pattern.used_keys, :]
         value = value[..., : pattern.used_keys, :]
         mask = None if mask is None else _cropped(mask, pattern.used_keys)
-    query_offset = None
+    options = {
+        "dropout_p": dropout if dropout and getattr(module, "training", True) else 0.0,
+        "scale": scaling,
+        "window": pattern.window,
+        "softcap": softcap,
+        "sinks": s_aux,
+    }
+    starts = packed.starts_of(cu_seq_lens_q, cu_seq_lens_k, pattern.starts)
+    if starts is None:
+        result = _attend(query, key, value, mask, sinks, pattern.is_causal, options)
+    elif mask is None and sinks is None:
+        result = packed.attend_ragged(
+            query, key, value, starts, causal=pattern.is_causal, **options
+        )
+    else:
+        result = _attend_to_each(starts, query, key, value, mask, sinks, pattern.is_causal, options)
+    return result.contiguous(), None
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    sinks: Tensor | None,
+    is_causal: bool,
+    options: dict[str, Any],
+    query_offset: int | None = None,
+) -> Tensor:
+    """It gives [B, L, H, Dv]."""
     if sinks is not None:
-        if pattern.window:
+        if options["window"]:
             raise Unimplemented("sinks: with a sliding_window, they need an attention_mask")
         key, value, mask = _with_sink_key(query, key, value, mask, sinks)
-        query_offset = 1
+        query_offset = (query_offset or 0) + 1
     result = scaled_dot_product_attention(
         query,
         key,
         value,
         mask,
-        dropout if dropout and getattr(module, "training", True) else 0.0,
-        pattern.is_causal,
-        scale=scaling,
+        is_causal=is_causal,
         enable_gqa=True,
-        window=pattern.window,
         query_offset=query_offset,
-        softcap=softcap,
-        sinks=s_aux,
+        **options,
     )
-    return result.transpose(1, 2).contiguous(), None
+    return result.transpose(1, 2)
+
+
+@torch.compiler.disable  # a graph would be good for these starts only
+def _attend_to_each(
+    starts: Starts,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    sinks: Tensor | None,
+    is_causal: bool,
+    options: dict[str, Any],
+) -> Tensor:
+    """A ragged call takes no mask, so each sequence gets a call, with its own part of the mask."""
+    batch, _, queries, _ = query.shape
+    keys = key.shape[-2]
+    if mask is not None:
+        mask = mask[(None,) * (4 - mask.dim())].expand(batch, -1, queries, keys)
+    results = []
+    for span in packed.spans(starts, batch, queries, keys):
+        of_queries = span.row, slice(None), span.queries
+        of_keys = span.row, slice(None), span.keys
+        tensors = query[of_queries], key[of_keys], value[of_keys]
+        own_mask = None if mask is None else mask[of_queries][..., span.keys]
+        own_sinks = None if sinks is None else sinks[of_queries]
+        results.append(
+            _attend(*tensors, own_mask, own_sinks, is_causal, options, span.query_offset)
+        )
+    return torch.cat(results, 1).view(batch, queries, *results[0].shape[2:])
 
 
 def _pattern_without_mask(is_causal: bool, width: int | None, queries: int, keys: int) -> _Pattern:
@@ -102,9 +161,14 @@ def _pattern_without_mask(is_causal: bool, width: int | None, queries: int, keys
     return _Pattern(keys, window=window)
 
 
-def _pattern_of_mask(mask: Tensor, queries: int, keys: int) -> _Pattern:
+def _pattern_of_mask(mask: Tensor, queries: int, keys: int, has_bias: bool) -> _Pattern:
     if isinstance(mask, LazyMask):
         if mask.floats is None:
+            if mask.rule is not None and mask.shape[-2:] == (queries, keys) and not has_bias:
+                width, starts = mask.rule
+                window = None if width is None else (width - 1, 0)
+                return _Pattern(keys, is_causal=True, window=window, starts=starts)
+            mask.spell_out_rule()
             if mask.visible is None and not mask.is_causal:
                 return _Pattern(keys)
             if mask.shape[-2:] == (queries, keys):
@@ -145,23 +209,6 @@ def _combined(first: Tensor | None, second: Tensor) -> Tensor:
     if first.is_floating_point():
         return first + second if second.is_floating_point() else first.where(second, -math.inf)
     return second.where(first, -math.inf) if second.is_floating_point() else first & second
-
-
-def _same_sequence(
-    query_bounds: Tensor | None, key_bounds: Tensor | None, query: Tensor, key: Tensor
-) -> Tensor:
-    """The bool mask of packed sequences, whose bounds count the tokens of the flattened batch."""
-    batch, length = query.shape[0], query.shape[-2]
-    if query_bounds is None or key_bounds is None or not torch.equal(query_bounds, key_bounds):
-        raise Unimplemented("cu_seq_lens_q, cu_seq_lens_k: expected both, and equal")
-    if key.shape[-2] != length or query_bounds[-1] != batch * length:
-        raise Unimplemented(
-            f"cu_seq_lens_q, cu_seq_lens_k: they cover {int(query_bounds[-1])} tokens, but there "
-            f"are {batch * length} queries and {batch * key.shape[-2]} keys"
-        )
-    tokens = torch.arange(batch * length).view(batch, 1, length)
-    sequences = torch.bucketize(tokens, query_bounds, right=True)
-    return sequences[..., :, None] == sequences[..., None, :]
 
 
 def _with_sink_key(

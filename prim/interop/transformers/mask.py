@@ -5,6 +5,7 @@ interface. Such code expects the float mask of "eager", and would silently misre
 None. So the mask acts as that float tensor, but is only filled in if something reads it.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from prim.interop.torch.eager import is_eager
+from prim.interop.transformers.mask_rule import CausalRule, causal_rule
 
 # The placeholder answers these. `torch.compile` asks most of them of each tensor that it is given,
 # and guards on the answers, so they must be true of the placeholder and must not fill the mask.
@@ -36,7 +38,11 @@ class LazyMask(Tensor):
     """A float mask [B, 1, L, S], with a cheaper description of itself for prim's attention."""
 
     visible: Tensor | None
-    """The mask as bools, unless `is_causal` says all."""
+    """The mask as bools, unless `is_causal` or `rule` says all."""
+    rule: CausalRule | None
+    """The whole of a mask that has a sliding window or packed sequences, and no padding."""
+    make_visible: Callable[[], Tensor]
+    """Gives the bools that the rule stands for."""
     is_causal: bool
     """Whether query i sees only the keys up to i."""
     used_keys: int
@@ -44,8 +50,13 @@ class LazyMask(Tensor):
     floats: Tensor | None
     """The values, once something has read them. It may have changed them too."""
 
+    def spell_out_rule(self) -> None:
+        if self.rule is not None and self.visible is None:
+            self.visible = self.make_visible()
+
     def filled(self) -> Tensor:
         if self.floats is None:
+            self.spell_out_rule()
             self.floats = _as_floats(self.visible, self.is_causal, self.shape, self.dtype)
         return self.floats
 
@@ -96,8 +107,10 @@ def make_mask(
     if torch.compiler.is_compiling() or not is_eager([arguments.get("attention_mask")]):
         return _plain_mask(batch_size, q_length, kv_length, mask_function, dtype, arguments)
     is_known_pattern = mask_function is causal_mask_function or bool(arguments.get("local_size"))
-    may_be_causal = allow_is_causal_skip and is_known_pattern
-    visible = sdpa_mask(
+    rule = _rule(mask_function, q_length, kv_length, arguments)
+    may_be_causal = allow_is_causal_skip and is_known_pattern and rule is None
+    make_visible = functools.partial(
+        sdpa_mask,
         batch_size=batch_size,
         q_length=q_length,
         kv_length=kv_length,
@@ -105,16 +118,38 @@ def make_mask(
         allow_is_causal_skip=may_be_causal,
         **arguments,
     )
+    visible = make_visible() if rule is None else None
     is_causal = visible is None and may_be_causal and q_length > 1
     shape = (batch_size, 1, q_length, kv_length) if visible is None else visible.shape
     # NaN, so that any code which gets past `__torch_function__` cannot go unnoticed.
     placeholder = torch.full((), math.nan, dtype=dtype, device=arguments.get("device"))
     mask = placeholder.expand(shape).as_subclass(LazyMask)
     mask.visible = visible
+    mask.rule = rule
+    if rule is not None:
+        # A static cache goes on to change its offset in place.
+        mask.make_visible = functools.partial(make_visible, q_offset=0)
     mask.is_causal = is_causal
     mask.used_keys = min(q_length, kv_length) if is_causal else _used_keys(visible, kv_length)
     mask.floats = None
     return mask
+
+
+def _rule(
+    mask_function: Callable[..., Any], q_length: int, kv_length: int, arguments: dict[str, Any]
+) -> CausalRule | None:
+    """Only for tokens that attend to themselves, with no padding and nothing cached before them."""
+    if mask_function is causal_mask_function or q_length != kv_length:
+        return None
+    if arguments.get("q_offset", 0) or arguments.get("kv_offset", 0):
+        return None
+    padding = arguments.get("attention_mask")
+    if padding is not None and not (padding.shape[-1] == kv_length and padding.all()):
+        return None
+    rule = causal_rule(mask_function)
+    if rule is None or rule.starts is not None:
+        return rule
+    return rule if rule.width and rule.width <= kv_length else None  # a wider one hides nothing
 
 
 def _plain_mask(

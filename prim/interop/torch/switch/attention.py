@@ -7,7 +7,7 @@ from torch import Tensor
 
 from prim.interop.torch import attention, eager
 from prim.interop.torch.switch import thresholds
-from prim.interop.torch.switch.reasons import FLOATS, Reason, are_finite
+from prim.interop.torch.switch.reasons import FLOATS, Reason, are_finite, is_backend_chosen
 
 
 def scaled_dot_product_attention(
@@ -33,8 +33,8 @@ def scaled_dot_product_attention(
         return Reason.ARGUMENTS
     if mask is not None and (is_causal or not _is_usual_mask(mask, query)):
         return Reason.ARGUMENTS
-    if not (torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.math_sdp_enabled()):
-        return Reason.BACKEND  # despite their module, these two hold for the CPU too
+    if is_backend_chosen():
+        return Reason.BACKEND
     if hides_keys and not are_finite(query, key, value):  # PyTorch lets a hidden NaN through
         return Reason.SPECIAL_VALUES
 

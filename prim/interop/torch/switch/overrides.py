@@ -1,6 +1,7 @@
 """Puts prim's kernels into PyTorch's dispatcher, where every spelling of an op arrives."""
 
 import collections
+import contextlib
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import torch
 from prim.desc.errors import PrimError
 from prim.engine import environment
 from prim.interop.torch import eager
-from prim.interop.torch.switch import attention, multi_head, rows
+from prim.interop.torch.switch import attention, flash, jagged, multi_head, rows
 from prim.interop.torch.switch.reasons import Reason
 
 Count = Callable[[str, Reason | None], None]
@@ -39,7 +40,13 @@ OVERRIDES = {
         "cross_entropy_loss", rows.cross_entropy, if_small=rows.small_cross_entropy
     ),
 }
+_ATTENTION = "scaled_dot_product_attention"
 _MULTI_HEAD = "_native_multi_head_attention"
+_JAGGED = "jagged_scaled_dot_product_attention"
+_FLASH_FORWARD: dict[str, Callable[..., Any]] = {
+    "_flash_attention_forward": flash.forward,
+    "_flash_attention_forward_no_dropout_inplace": flash.forward_into,
+}
 
 _retired: collections.deque[list[Any]] = collections.deque(maxlen=1024)
 """Kernels outlive their removal: another thread may be inside one, waiting for the GIL."""
@@ -95,10 +102,37 @@ def _multi_head_kernel(count: Count) -> Callable[..., Any]:
     return kernel
 
 
+def _flash_kernel(serve: Callable[..., Any], count: Count) -> Callable[..., Any]:
+    def kernel(*arguments: Any, **named: Any) -> Any:
+        outcome = serve(*arguments, **named)
+        count(_ATTENTION, None)
+        return outcome
+
+    return kernel
+
+
+def _serve_jagged(count: Count) -> Callable[[], None]:
+    """Jagged attention is Python, and never reaches the dispatcher. This gives the undoing."""
+    from torch.nested._internal import ops
+
+    theirs = getattr(ops, _JAGGED)
+    override = _Override(_JAGGED, jagged.scaled_dot_product_attention)
+    ours = _kernel(_ATTENTION, override, theirs, count)
+
+    def kernel(*arguments: Any, **named: Any) -> Any:
+        run = ours if jagged.is_for_prim(*arguments, **named) else theirs
+        return run(*arguments, **named)
+
+    eager.hide_from_compiler(kernel)
+    setattr(ops, _JAGGED, kernel)
+    return lambda: setattr(ops, _JAGGED, theirs)
+
+
 def install(count: Count) -> Callable[[], None]:
     """Gives the function that removes them again."""
     library = torch.library.Library("aten", "IMPL")
     in_use = []
+    patches = contextlib.ExitStack()
 
     def register(op: str, kernel: Callable[..., Any], key: str, **options: Any) -> None:
         eager.hide_from_compiler(kernel)
@@ -107,6 +141,7 @@ def install(count: Count) -> Callable[[], None]:
             in_use.append(torch.library.get_kernel(f"aten::{op}", key))
 
     def remove() -> None:
+        patches.close()
         _retired.append(in_use)
         eager.destroy(library)
 
@@ -116,6 +151,11 @@ def install(count: Count) -> Callable[[], None]:
             for key in ("CPU", "AutogradCPU") if override.is_composite else ("CPU",):
                 register(override.op, _kernel(name, override, theirs, count), key)
         register(_MULTI_HEAD, _multi_head_kernel(count), "BackendSelect", with_keyset=True)
+        for op, serve in _FLASH_FORWARD.items():
+            if hasattr(torch.ops.aten, op):
+                register(op, _flash_kernel(serve, count), "CPU")
+        register("_flash_attention_backward", flash.backward, "CPU")
+        patches.callback(_serve_jagged(count))
     except BaseException:
         remove()
         raise

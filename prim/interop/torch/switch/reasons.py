@@ -19,6 +19,11 @@ class Reason(enum.StrEnum):
     NO_KERNELS = "NUMBA_DISABLE_JIT is set"
 
 
+def is_backend_chosen() -> bool:
+    """Despite their module, these two hold for the CPU too."""
+    return not (torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.math_sdp_enabled())
+
+
 def are_finite(*tensors: Tensor) -> bool:
     """A sum is PyTorch's quickest pass. If it overflows, the call only goes to PyTorch."""
     for tensor in tensors:
