@@ -18,6 +18,7 @@ from prim.testing.problems.base import CAUSAL, MASK, Option, Problems, Request, 
 from prim.testing.problems.draws import Draws
 
 _MOST_SCORES_FOR_SEVERAL_HEADS = 20_000
+_INDICES = DataType.s32, DataType.s64
 
 
 def _shared_fields(draws: Draws) -> dict[str, Any]:
@@ -25,6 +26,12 @@ def _shared_fields(draws: Draws) -> dict[str, Any]:
     queries = math.prod(draws.row_dims)
     leading = draws.pick("leading dims", [(2,), (), (2, 1), (3,)])
     kv_heads, group = draws.pick("heads", [(2, 1), (1, 1), (1, 4), (2, 3)])
+    is_ragged = draws.uses("query_starts") and draws.pick("ragged", (False, True))
+    has_key_starts = is_ragged and draws.uses("key_starts")
+    if is_ragged:
+        leading = ()
+        queries = queries if has_key_starts else min(queries, keys)
+        keys = keys if has_key_starts else queries
     if keys * queries > _MOST_SCORES_FOR_SEVERAL_HEADS:
         leading = (1,) * len(leading)
     head_size, value_size = draws.pick("sizes", [(32, 32), (64, 16), (7, 19), (80, 80)])
@@ -45,17 +52,31 @@ def _shared_fields(draws: Draws) -> dict[str, Any]:
     fields["query"] = query
     fields["key"] = draws.tensor("key", kv_types, (*kv_dims, head_size))
     fields["value"] = draws.tensor("value", kv_types, (*kv_dims, value_size))
-    if draws.uses("mask"):
+    sequences = leading
+    if is_ragged:
+        count = draws.pick("sequences", (3, 1, 9))
+        sequences = (count,)
+        for name in ("query_starts", "key_starts") if has_key_starts else ("query_starts",):
+            fields[name] = draws.tensor(name, _INDICES, (count + 1,))
+    elif draws.uses("mask"):
         rng = draws.rng("mask dims")
         dims = tuple(extent if rng.random() < 0.7 else 1 for extent in (*rows, keys))
         fields["mask"] = draws.tensor("mask", [DataType.bool, query.data_type], dims)
     if draws.uses("key_lengths"):
-        fields["key_lengths"] = draws.tensor("key_lengths", [DataType.s32, DataType.s64], leading)
+        fields["key_lengths"] = draws.tensor("key_lengths", _INDICES, sequences)
     if draws.uses("sinks"):
         fields["sinks"] = draws.tensor("sinks", FLOATS, (kv_heads * group,))
     if draws.uses("dropout") and "seed" in draws.supports:
         fields |= {"dropout": 0.25, "seed": draws.seed}
     return fields
+
+
+def _starts(tokens: int, sequences: int) -> np.ndarray:
+    """They follow from the sizes alone, so that `key_lengths` can be drawn to fit them."""
+    cuts = np.random.default_rng([tokens, sequences]).integers(0, tokens + 1, sequences - 1)
+    if sequences > 3:
+        cuts[0] = cuts[1]  # an empty sequence
+    return np.array([0, *np.sort(cuts), tokens])
 
 
 def _result_dims(fields: Mapping[str, Any]) -> Dims:
@@ -95,8 +116,11 @@ class _AttentionProblems(Problems):
         self, pd: Any, name: str, rng: Generator, earlier: Mapping[str, np.ndarray]
     ) -> np.ndarray | None:
         md = pd.arg_md(name)
+        if name in ("query_starts", "key_starts"):
+            return _starts(pd.queries if name == "query_starts" else pd.keys, pd.sequences)
         if name == "key_lengths":
-            return rng.integers(pd.keys // 3, pd.keys + 1, md.dims)
+            keys = np.diff(_starts(pd.keys, pd.sequences)) if pd.op_desc.query_starts else pd.keys
+            return rng.integers(keys // 3, keys + 1, md.dims)
         if name == "mask":
             # Runs of hidden keys, so that whole blocks are hidden, beside scattered ones.
             in_runs = np.arange(md.dims[-1]) // 150 % 2 == 0
