@@ -37,6 +37,7 @@ TABLES = {
     "torch_bridge": Table(on_one_thread=False, needs=("PyTorch",)),
     "row_functions": Table(on_one_thread=False, needs=("PyTorch",)),
     "attention_tasks": Table(on_one_thread=False, needs=("PyTorch",)),
+    "ragged": Table(on_one_thread=False, needs=("PyTorch",)),
     "whole_programs": Table(on_one_thread=False, needs=("PyTorch",)),
     "tasks": Table(on_one_thread=False, needs=("PyTorch",)),
     "scale": Table(on_one_thread=False),

@@ -18,7 +18,7 @@ FEATURES = 768
 CLASSES = 50257
 
 
-def _extra_peak_megabytes(run: Callable[[], Any]) -> float:
+def extra_peak_megabytes(run: Callable[[], Any]) -> float:
     def kilobytes(field: str) -> int:
         return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
@@ -33,7 +33,7 @@ def _gradients(loss: Callable[..., Any], *tensors: Any) -> Callable[[], Any]:
     return lambda: torch.autograd.grad(loss(*tensors), [t for t in tensors if t.requires_grad])
 
 
-def _compared(figures: dict[str, float], unit: str, scale: float = 1) -> str:
+def compared(figures: dict[str, float], unit: str, scale: float = 1) -> str:
     ours = figures["prim"]
     others = [
         f"{who}: {theirs * scale:.0f} {unit}, {theirs / ours:.2f}x"
@@ -65,7 +65,7 @@ def _loss_lines(target: Any) -> Iterator[tuple[str, str]]:
         losses = {"prim": prim_torch.cross_entropy, "PyTorch": F.cross_entropy}
         runs = {who: _gradients(loss, logits, target) for who, loss in losses.items()}
         case = f"`cross_entropy` and backward, {ROWS}x{CLASSES} {name}"
-        yield case, _compared(_checked(runs, rtol=0.1, atol=1e-6), "ms", 1e3)
+        yield case, compared(_checked(runs, rtol=0.1, atol=1e-6), "ms", 1e3)
 
 
 def _linear_lines(target: Any) -> Iterator[tuple[str, str]]:
@@ -79,10 +79,10 @@ def _linear_lines(target: Any) -> Iterator[tuple[str, str]]:
     }
     runs = {who: _gradients(loss, x, weight, target) for who, loss in losses.items()}
     case = f"`linear_cross_entropy` and backward, {FEATURES} features"
-    yield f"{case}: time", _compared(_checked(runs, rtol=1e-3, atol=1e-6), "ms", 1e3)
+    yield f"{case}: time", compared(_checked(runs, rtol=1e-3, atol=1e-6), "ms", 1e3)
     if Path("/proc/self/clear_refs").exists():
-        peaks = {who: _extra_peak_megabytes(run) for who, run in runs.items()}
-        yield f"{case}: extra peak memory", _compared(peaks, "MB")
+        peaks = {who: extra_peak_megabytes(run) for who, run in runs.items()}
+        yield f"{case}: extra peak memory", compared(peaks, "MB")
 
     def by_hand(x: Any, weight: Any, labels: Any) -> Any:
         return losses["prim"](x[labels >= 0], weight, labels[labels >= 0])
@@ -90,7 +90,7 @@ def _linear_lines(target: Any) -> Iterator[tuple[str, str]]:
     labels = target.masked_fill(torch.arange(ROWS) % 4 > 0, -100)
     ways = {"prim": losses["prim"], "filtered by hand": by_hand}
     runs = {who: _gradients(loss, x, weight, labels) for who, loss in ways.items()}
-    yield f"{case}: 75% ignored", _compared(_checked(runs, rtol=1e-3, atol=1e-6), "ms", 1e3)
+    yield f"{case}: 75% ignored", compared(_checked(runs, rtol=1e-3, atol=1e-6), "ms", 1e3)
 
 
 def _attention_lines() -> Iterator[tuple[str, str]]:
@@ -105,10 +105,10 @@ def _attention_lines() -> Iterator[tuple[str, str]]:
         return _gradients(lambda *given: attend(*given).square().sum(), *tensors)
 
     step(prim_torch)()  # or the compiler's memory would count
-    peaks = {"prim": _extra_peak_megabytes(step(prim_torch))}
-    peaks["PyTorch"] = _extra_peak_megabytes(step(F))
+    peaks = {"prim": extra_peak_megabytes(step(prim_torch))}
+    peaks["PyTorch"] = extra_peak_megabytes(step(F))
     case = "causal attention with dropout, and backward, 1x4x8192x64: extra peak memory"
-    yield case, _compared(peaks, "MB")
+    yield case, compared(peaks, "MB")
 
 
 def _thread_lines() -> Iterator[tuple[str, str]]:
