@@ -45,7 +45,7 @@ def exact(query, key, value, window=(-1, -1), used=None, scale=None, top_left=Fa
     key, value = (each.double().repeat_interleave(group, 1) for each in (key, value))
     left, right = (math.inf if side < 0 else side for side in window)
     results, logsumexps = [], []
-    for n, (start, stop) in enumerate(itertools.pairwise(QUERIES.tolist())):
+    for n, (start, stop) in enumerate(itertools.pairwise(map(int, QUERIES))):
         keys = slice(KEYS[n], KEYS[n + 1] if used is None else KEYS[n] + used[n])
         scores = torch.einsum("ihd,jhd->hij", query[start:stop].double(), key[keys])
         rows, columns = scores.shape[1:]

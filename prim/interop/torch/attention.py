@@ -10,7 +10,7 @@ from prim.desc.errors import InvalidArguments
 from prim.desc.ops.attention import options
 from prim.desc.ops.attention.descriptors import heads_of
 from prim.engine.torch_data import is_causal_bias
-from prim.interop.torch import jagged
+from prim.interop.torch import eager, jagged
 from prim.interop.torch.attention_operators import arguments_of, attend
 from prim.interop.torch.bridge import check_tensor
 
@@ -79,7 +79,7 @@ def scaled_dot_product_attention(
         dropout_p=dropout_p,
     )
     result, _ = attend(arguments)
-    return result if starts is None else jagged.like(jagged_query, result)
+    return result if starts is None else eager.jagged_like(jagged_query, result)
 
 
 def _offset_of_bias(bias: Any, query: Tensor, key: Tensor, given: int | None) -> int | None:

@@ -134,6 +134,20 @@ def is_plain(tensors: Sequence[Any]) -> bool:
     return True
 
 
+def ragged_dim(jagged: Any) -> int:
+    return int(jagged._ragged_idx)
+
+
+def jagged_like(jagged: Any, values: Tensor) -> Tensor:
+    """A view of the values with that tensor's own ragged size, so that the two can be added."""
+    from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
+
+    bounds = jagged._maybe_min_seqlen, jagged._maybe_max_seqlen
+    return nested_view_from_values_offsets_lengths(
+        values, jagged.offsets(), None, ragged_dim(jagged), *bounds
+    )
+
+
 def has_fused_attention(*arguments: Any, **named: Any) -> bool:
     """Whether PyTorch would run this attention in its fused kernel, and not op by op."""
     choice = torch._fused_sdp_choice(*arguments, **named)

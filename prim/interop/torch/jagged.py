@@ -1,17 +1,12 @@
-"""Takes jagged nested tensors apart for attention, and puts its result together."""
+"""Checks the jagged nested tensors of an attention call, and finds their sequences."""
 
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from prim.desc.errors import InvalidArguments, Unimplemented
+from prim.interop.torch import eager
 from prim.interop.torch.attention_operators import Starts
-
-
-def is_ragged_in_tokens(tensor: Any) -> bool:
-    """Whether a jagged tensor is [B, H, j, D] or [B, j, D]."""
-    return tensor.dim() in (3, 4) and tensor._ragged_idx == tensor.dim() - 2
 
 
 def starts_of(query: Any, key: Any, value: Any) -> Starts:
@@ -35,7 +30,7 @@ def _check(name: str, tensor: Any) -> None:
         raise InvalidArguments(
             f"{name}: expected query, key and value all dense or all jagged, got a {kind}"
         )
-    if not is_ragged_in_tokens(tensor):
+    if tensor.dim() not in (3, 4) or eager.ragged_dim(tensor) != tensor.dim() - 2:
         raise InvalidArguments(
             f"{name}: expected [batch, heads, ragged tokens, size] or [batch, ragged tokens, size],"
             f" got {tuple(tensor.shape)}"
@@ -45,18 +40,3 @@ def _check(name: str, tensor: Any) -> None:
             f"{name}: this jagged tensor has lengths, and so holes between its sequences; "
             "call contiguous() on it before the heads are transposed"
         )
-
-
-def like(query: Any, values: Tensor) -> Tensor:
-    """A jagged view of the values that has the query's own ragged size, so that the two add."""
-    # Importing it takes a while, but whoever has a jagged tensor has done so.
-    from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
-
-    return nested_view_from_values_offsets_lengths(
-        values,
-        query.offsets(),
-        None,
-        ragged_idx=query._ragged_idx,
-        min_seqlen=query._maybe_min_seqlen,
-        max_seqlen=query._maybe_max_seqlen,
-    )

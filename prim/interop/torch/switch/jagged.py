@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prim.interop.torch import attention, eager, jagged
+from prim.interop.torch import attention, eager
 from prim.interop.torch.switch.reasons import Reason, are_finite, is_backend_chosen
 
 
@@ -42,7 +42,7 @@ def scaled_dot_product_attention(
     by_token = result.transpose(0, -2)
     if needs_copies or not by_token.is_contiguous():
         result = by_token.clone(memory_format=torch.contiguous_format).transpose(0, -2)
-    return jagged.like(query, result)
+    return eager.jagged_like(query, result)
 
 
 def is_for_prim(query: Tensor, *_others: Any, **_named: Any) -> bool:
