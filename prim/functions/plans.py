@@ -45,13 +45,26 @@ class _PerThread(threading.local):
 _per_thread = _PerThread()
 
 
+class Scalar(NamedTuple):
+    name: str
+    as_floats: AsFloats
+    usual: Any
+    """The value that it had when the plan was made. Most calls pass that very object."""
+    usual_floats: tuple[float, ...]
+
+    @classmethod
+    def of(cls, name: str, as_floats: AsFloats, value: Any) -> "Scalar":
+        is_immutable = value is None or type(value) in (bool, int, float)
+        return cls(name, as_floats, value if is_immutable else object(), as_floats(value))
+
+
 @attrs.define(eq=False)
 class Plan:
     """The machine code for the calls that have one key."""
 
     tensors_of: Callable[[Arguments], tuple[Any, ...]]
     """Picks a launch's tensors, in its order."""
-    scalars: list[tuple[str, AsFloats]]
+    scalars: list[Scalar]
     engine: EngineKey
     runners: list[NativeRunner]
     """One for each class of size so far, the latest first. The list is never changed in place."""
@@ -61,8 +74,9 @@ class Plan:
         tensors_of = self.tensors_of  # slower called as a method
         launch = tensors_of(tensors)
         scalars: tuple[Any, ...] = ()
-        for name, as_floats in self.scalars:
-            scalars += as_floats(arguments[name])
+        for name, as_floats, usual, usual_floats in self.scalars:
+            value = arguments[name]
+            scalars += usual_floats if value is usual else as_floats(value)
         runners = self.runners
         for runner in runners:
             if not (engine or runner.is_small or self.engine == engines.current()):
@@ -76,6 +90,9 @@ class Plan:
                 cache.counts.hits += 1
                 return True
         return False
+
+    def scalar_names(self) -> list[str]:
+        return [each.name for each in self.scalars]
 
     def put_first(self, runner: NativeRunner) -> None:
         others = [each for each in self.runners if each is not runner]
@@ -106,7 +123,7 @@ def run(
         built_in = None if log.events else _built_in(signature, Dispatch(engine.engine, *problem))
         new = built_in and _try_plan(signature, arguments, engine, built_in, folded is not None)
         # Runners of one plan get the same launch, though they may be of different implementations.
-        fits = new and (plan is None or plan.scalars == new.scalars)
+        fits = new and (plan is None or plan.scalar_names() == new.scalar_names())
         if new and fits and new.run(arguments, arguments, engine):
             if plan is not None:
                 plan.put_first(*new.runners)
@@ -184,7 +201,7 @@ def _plan(
     ranges = _unlike_defaults(signature, arguments, built_in, impl.scalar_slots)
     if ranges is None:
         return None
-    scalars = [(name, signature.scalars[name]) for name in impl.scalar_slots]
+    scalars = [Scalar.of(n, signature.scalars[n], arguments[n]) for n in impl.scalar_slots]
     return Plan(operator.itemgetter(*order), scalars, engine, [impl.build(trace, ranges)])
 
 

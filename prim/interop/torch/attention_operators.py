@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from prim.desc import checks
@@ -11,7 +10,7 @@ from prim.desc.ops.attention import options
 from prim.desc.ops.labels import checked_softcap
 from prim.functions.attention import ATTENTION, ATTENTION_BACKWARD
 from prim.functions.signature import Signature
-from prim.interop.torch import attention_formula, bridge, derived, eager, seeds
+from prim.interop.torch import attention_formula, bridge, derived, seeds
 from prim.interop.torch.batching import Batch
 from prim.interop.torch.bridge import Run
 from prim.interop.torch.operator import Arguments, operator
@@ -33,14 +32,9 @@ class Starts(NamedTuple):
 
 def attend(arguments: Arguments, *, needs_logsumexp: bool = False) -> tuple[Tensor, Any]:
     """The result of a call that `arguments_of` has described, and its logsumexp if needed."""
-    tensors = [arguments[name] for name in ("query", "key", "value", "mask", "sinks")]
-    # Under a transform or a tracer, a tensor may get a gradient without saying so.
-    is_inference = not (
-        torch.compiler.is_compiling() or eager.is_recorded(tensors) or not eager.is_eager(tensors)
-    )
     op = _attention if arguments["query_starts"] is None else _ragged_attention
-    skips_logsumexp = is_inference and not needs_logsumexp
-    result, logsumexp = op(arguments | {"return_logsumexp": not skips_logsumexp})
+    arguments["return_logsumexp"] = needs_logsumexp
+    result, logsumexp = op(arguments.copy() if needs_logsumexp else arguments)
     if needs_logsumexp and logsumexp is None:  # the op's formula ran, which gives only the result
         logsumexp = derived.evaluate(attention_formula.logsumexp, arguments).detach()
     return result * 0 if arguments["drops_all"] else result, logsumexp
@@ -108,6 +102,7 @@ def _vmap(batch: Batch, arguments: Arguments) -> Arguments | None:
     returns="(Tensor, Tensor)",
     formula=attention_formula.attention,
     vmap=_vmap,
+    if_recorded={"return_logsumexp": True},
     seed="seed_tensor",
 )
 def _attention(run: Run, arguments: Arguments) -> tuple[Tensor, Tensor | None]:
@@ -119,6 +114,7 @@ def _attention(run: Run, arguments: Arguments) -> tuple[Tensor, Tensor | None]:
     f"Tensor query, Tensor key, Tensor value, Tensor query_starts, Tensor key_starts, {_OPTIONS}",
     returns="(Tensor, Tensor)",
     formula=attention_formula.attention,
+    if_recorded={"return_logsumexp": True},
     **_attention.renames,
 )
 def _ragged_attention(run: Run, arguments: Arguments) -> tuple[Tensor, Tensor | None]:
@@ -126,9 +122,8 @@ def _ragged_attention(run: Run, arguments: Arguments) -> tuple[Tensor, Tensor | 
 
 
 def _forward(run: Run, arguments: Arguments) -> tuple[Tensor, Tensor | None]:
-    if arguments.setdefault("return_logsumexp", True):  # a custom op always gives it
-        return _run(run, ATTENTION, arguments)
-    return _run(run, ATTENTION, arguments), None
+    results = _run(run, ATTENTION, arguments)
+    return results if arguments["return_logsumexp"] else (results, None)
 
 
 def _with_gradients(arguments: Arguments) -> list[str]:

@@ -13,7 +13,7 @@ An op that has no kernels for its gradients, such as a backward op, gets them fr
 import ast
 import functools
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,16 +39,18 @@ def operator(
     formula: Formula,
     vmap: batching.Rule = batching.each_sample,
     for_schema: Callable[[Arguments], Arguments] = lambda arguments: arguments,
+    if_recorded: Mapping[str, Any] = {},
     **renames: str,
 ) -> Callable[[Compute], "Operator"]:
     """Makes a function the custom op `prim_dnn::<its name>(<parameters>) -> <returns>`.
 
     Of a returned tuple only the first is differentiable, and `formula` gives only that one.
     `for_schema` adds the arguments that only the custom op needs, if they are slow to make.
+    `if_recorded` overrides some arguments in a call that may get a backward pass.
     `renames` has prim's name for each parameter that the schema calls something else.
     """
     return lambda compute: Operator(
-        compute, parameters, returns, formula, vmap, for_schema, renames
+        compute, parameters, returns, formula, vmap, for_schema, if_recorded, renames
     )
 
 
@@ -66,6 +68,7 @@ class Operator:
         formula: Formula,
         vmap: batching.Rule,
         for_schema: Callable[[Arguments], Arguments],
+        if_recorded: Mapping[str, Any],
         renames: dict[str, str],
     ) -> None:
         self.parameters = parameters
@@ -74,6 +77,7 @@ class Operator:
         self._formula = formula
         self._vmap = vmap
         self._for_schema = for_schema
+        self._if_recorded = if_recorded
         self._name = compute.__name__.lstrip("_")
         self._returns_list = returns == "Tensor[]"
         self._further_outputs = returns.count(",")
@@ -107,10 +111,12 @@ class Operator:
             return self._through_op(arguments)
         tensors = self._tensors_of(arguments)
         if not eager.is_eager(tensors):
+            arguments.update(self._if_recorded)
             return self._watched(arguments, tensors)
         if torch.is_grad_enabled():
             for tensor in tensors:
                 if tensor is not None and tensor.requires_grad:
+                    arguments.update(self._if_recorded)
                     return self._apply_eagerly(arguments, *tensors)
         return self._compute(bridge.run, arguments)
 
@@ -175,6 +181,7 @@ class Operator:
     ) -> Arguments:
         """PyTorch drops trailing values that have their defaults. `unpack` splits `numbers`."""
         arguments = self._defaults | dict(zip(self._names, values, strict=False))
+        arguments.update(self._if_recorded)
         if unpack and len(values) > len(self._names) and values[-1] is not None:
             floats = [name for name in self._floats if arguments[name] is not None]
             arguments.update(zip(floats, unpack(values[-1]), strict=True))
