@@ -10,6 +10,7 @@ except ImportError as error:
 from prim.interop.torch.activations import log_softmax, softmax
 from prim.interop.torch.attention import scaled_dot_product_attention
 from prim.interop.torch.distributions import divergence, entropy, logsumexp
+from prim.interop.torch.flex.attention import flex_attention
 from prim.interop.torch.for_new_ops import function
 from prim.interop.torch.linear import linear_cross_entropy
 from prim.interop.torch.losses import causal_lm_loss, cross_entropy
@@ -23,6 +24,7 @@ __all__ = [
     "cross_entropy",
     "divergence",
     "entropy",
+    "flex_attention",
     "function",
     "linear_cross_entropy",
     "log_softmax",

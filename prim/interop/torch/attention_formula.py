@@ -28,7 +28,10 @@ class _Places(NamedTuple):
 def attention(arguments: Arguments) -> Tensor:
     places = _places(arguments)
     scores = _scores(arguments, places)
-    value = _for_scores("value", arguments, places)
+    return weighted_values(scores, _for_scores("value", arguments, places), arguments)
+
+
+def weighted_values(scores: Tensor, value: Tensor, arguments: Arguments) -> Tensor:
     probabilities = _probabilities(scores, arguments["sinks"])
     if (seed := arguments["seed_tensor"]) is not None:
         if eager.is_onnx_export():

@@ -1,0 +1,1 @@
+"""flex_attention: score and mask functions that are written in PyTorch."""
