@@ -20,17 +20,20 @@ _ENDLESS_BLOCK = 1 << 30
 def mask_function(block_mask: Any, query: Tensor, key: Tensor) -> Callable[..., Any]:
     _check(block_mask, query.shape[2], key.shape[2])
     height, width = block_mask.BLOCK_SIZE
-    own_kinds = _kinds_of_blocks(block_mask, columns=(key.shape[2] + width - 1) // width)
-    kinds = _for_each_head(own_kinds, query)
+    kinds = _kinds_of_blocks(block_mask, columns=(key.shape[2] + width - 1) // width)
+    _check_batch_and_heads(kinds, query)
     has_full_blocks = block_mask.full_kv_indices is not None
 
     def is_visible(batch: Any, head: Any, i: Any, j: Any) -> Any:
         is_kept = block_mask.mask_mod(batch, head, i, j)
+        outer = [batch, head]
         for axis, index in enumerate((batch, head)):
-            is_shared = own_kinds.shape[axis] < query.shape[axis]
-            if has_full_blocks and is_shared and index.graph.has_used(index):
+            if kinds.shape[axis] > 1:
+                continue
+            if has_full_blocks and query.shape[axis] > 1 and index.graph.has_used(index):
                 return is_kept  # the blocks were found for index 0, and say nothing of the others
-        kind = kinds[batch, head, i // height, j // width]
+            outer[axis] = 0  # unlike a broadcast, it is one value for a tile of several heads
+        kind = kinds[outer[0], outer[1], i // height, j // width]
         return (kind == _FULL) | ((kind == _PARTIAL) & is_kept)
 
     return is_visible
@@ -69,11 +72,10 @@ def _kinds_of_blocks(block_mask: Any, columns: int) -> Tensor:
     return kinds[(None,) * (4 - kinds.dim())]
 
 
-def _for_each_head(kinds: Tensor, query: Tensor) -> Tensor:
+def _check_batch_and_heads(kinds: Tensor, query: Tensor) -> None:
     batch, heads = query.shape[:2]
     if kinds.dim() > 4 or 1 < kinds.shape[0] < batch or 1 < kinds.shape[1] < heads:
         raise InvalidArguments(
             f"block_mask: expected one for a batch of 1 or {batch} and 1 or {heads} heads, "
             f"got one for {tuple(kinds.shape[:-2])}"
         )
-    return kinds[:batch, :heads].expand(batch, heads, -1, -1)
