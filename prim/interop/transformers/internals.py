@@ -59,6 +59,21 @@ def _owners(module_class: type, config_class: type) -> list[Any]:
     return [model for model in models if model.config_class is config_class] or models
 
 
+def attention_name(model: Any) -> str | None:
+    """What the model's config has for `attn_implementation`."""
+    return model.config._attn_implementation
+
+
+def calls_attention_interface(model: torch.nn.Module) -> bool:
+    """Whether a method of one of its layers looks its attention function up by that name."""
+    # Every model's base class names the interface, to check a name against it.
+    layers = [module for module in model.modules() if not isinstance(module, PreTrainedModel)]
+    classes = {base for layer in layers for base in type(layer).__mro__}
+    methods = [each for cls in classes for each in vars(cls).values() if inspect.isfunction(each)]
+    codes = [getattr(inspect.unwrap(method), "__code__", None) for method in methods]
+    return any(code and "ALL_ATTENTION_FUNCTIONS" in code.co_names for code in codes)
+
+
 def _subclasses(cls: Any) -> Iterator[Any]:
     for subclass in cls.__subclasses__():
         yield subclass
