@@ -38,6 +38,7 @@ TABLES = {
     "row_functions": Table(on_one_thread=False, needs=("PyTorch",)),
     "attention_tasks": Table(on_one_thread=False, needs=("PyTorch",)),
     "ragged": Table(on_one_thread=False, needs=("PyTorch",)),
+    "score_functions": Table(on_one_thread=False, needs=("PyTorch",)),
     "whole_programs": Table(on_one_thread=False, needs=("PyTorch",)),
     "tasks": Table(on_one_thread=False, needs=("PyTorch",)),
     "scale": Table(on_one_thread=False),

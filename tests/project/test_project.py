@@ -37,6 +37,13 @@ def test_the_examples_that_compare_with_numpy(example):
     assert differences and max(differences) < 1e-5
 
 
+@pytest.mark.thorough
+def test_the_example_learns_its_bias():
+    pytest.importorskip("torch")
+    output = run(ROOT / "examples/learn_bias.py").stdout
+    assert "learnt distances [1, 3, 7, 12]" in output
+
+
 @pytest.mark.slow
 def test_the_example_of_the_switch():
     pytest.importorskip("torch")
