@@ -138,6 +138,16 @@ def test_mask_functions(best, name):
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("queries", [2, 21, 133])
+def test_a_mask_of_distances_with_grouped_heads(simd, queries):
+    """The table has just the distances that occur, so a lane past the last query would miss it."""
+    is_kept = np.arange(queries + 149) % 7 < 5
+    assert_right(
+        *qkv(queries, 150), mask_mod=lambda b, h, i, j: is_kept[i - j + 149] & (i - j < 40)
+    )
+
+
+@pytest.mark.thorough
 def test_every_other_option_still_applies(best):
     options = {"window": (90, 30), "key_lengths": [140, 70], "softcap": 2.0, "sinks": normal(4)}
     query, key, value = qkv(100, 150)

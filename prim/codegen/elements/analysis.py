@@ -80,7 +80,7 @@ def analyse(
         moving = [facts[place] for place in node.arguments if facts[place].varies]
         is_diagonal = bool(moving) and all(each.is_diagonal for each in moving)
         if (slope := slopes[-1]) and slope[0] == -slope[1] != 0:
-            is_diagonal = True
+            is_diagonal = not mixes_heads  # the queries of several heads do not follow one another
         low, high = _interval(node, intervals, program, tables, largest_index)
         may_wrap = low < S64[0] or high > S64[1]
         intervals.append(S64 if may_wrap else (low, high))

@@ -19,6 +19,7 @@ class MaskFunction:
 
     def __init__(self, call: Call, function: Function, indices: QueryIndices) -> None:
         self._call = call
+        self._count = indices.count
         (self._result,) = function.program.results
         sites = self._sites = FunctionSites(call, function, indices, [self._result])
         lanes = call.vector.lanes
@@ -45,6 +46,10 @@ class MaskFunction:
         zeros = self.faults.value = self.faults.value.zeros()
         for key, query, site in self._sites.cells(origin + start, stop - start):
             keeps, fault = site[self._result]
+            if self._sites.diagonals:  # along those, the padding lanes do not repeat the last query
+                is_real = self._call.vector.first(self._count - query)
+                keeps &= is_real
+                fault = None if fault is None else where(is_real, fault, 0)
             verdict = where(keeps, zeros, HIDDEN)
             if fault is not None:
                 verdict = where(fault != 0, fault, verdict)

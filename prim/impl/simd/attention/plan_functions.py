@@ -35,9 +35,9 @@ class FunctionPlanner:
             launch.failures.setdefault(fault, pd.op_desc.describe_bad_index(number))
 
     def with_functions(self, options: Options, *, decodes: bool = False) -> Options:
-        """For a forward pass. Unless it decodes, a score function gets one head to a tile."""
+        """For a forward pass. Unless it decodes, most functions get one head to a tile."""
         op = self._pd.op_desc
-        mixes_heads = decodes or not op.score_mod
+        mixes_heads = decodes or not (op.score_mod or self._mask_has_diagonals(options))
         return options._replace(
             mixes_heads=mixes_heads,
             score_mod=op.score_mod
@@ -45,6 +45,13 @@ class FunctionPlanner:
             mask_mod=op.mask_mod
             and self._analyse("mask_mod", op.mask_mod.program, options, mixes_heads),
         )
+
+    def _mask_has_diagonals(self, options: Options) -> bool:
+        """Whether it would gain from tiles of one head, by computing once for each diagonal."""
+        if not (mask_mod := self._pd.op_desc.mask_mod):
+            return False
+        function = self._analyse("mask_mod", mask_mod.program, options, mixes_heads=False)
+        return any(facts.is_diagonal for facts in function.facts)
 
     def with_derivatives(self, options: Options, workers: int) -> tuple[Options, dict[str, Region]]:
         """For the backward pass, with the scratch that the tables' gradients need."""
