@@ -208,7 +208,9 @@ def with_functions(
     arguments = arguments | {f"tables[{place}]": table for place, table in enumerate(tables)}
     bare = tuple([(name, each.bare()) for name, each in modifiers.items()])
     real = arithmetic_type(data_type_of(arguments["query"].dtype)) if diff_tables else None
-    return _signature_with(signature, bare, diff_tables, real), arguments
+    # A bad index shows only midway, which matters if the result is the caller's own array.
+    protects_out = bool(tables) and arguments.get("out") is not None
+    return _signature_with(signature, bare, diff_tables, real, protects_out), arguments
 
 
 @functools.lru_cache(256)
@@ -217,6 +219,7 @@ def _signature_with(
     modifiers: tuple[tuple[str, Modifier], ...],
     diff_tables: tuple[int, ...],
     real: Any,
+    protects_out: bool,
 ) -> Signature:
     names = [f"tables[{place}]" for place in range(sum(each.table_count for _, each in modifiers))]
     gradient = Result(data_type=lambda _: real, per_row=True)  # which makes it row-major
@@ -230,5 +233,5 @@ def _signature_with(
         inputs={**signature.inputs, **dict.fromkeys(names, _REQUIRED._replace(convert=as_reals))},
         results={**signature.results, **gradients},
         fields=fields,
-        may_fail_midway=bool(names),
+        may_fail_midway=protects_out,
     )

@@ -117,11 +117,15 @@ def test_the_usual_variants(only, kind, name):
         assert_right(score_mod, mask_mod, blocks(mask_mod))
 
 
-def test_the_forward_pass_on_the_kernels(simd):
+def test_the_forward_pass_on_the_kernels(simd, monkeypatch):
     tensors = qkv()
     with torch.no_grad():
         found = flex_attention(*tensors, learnt(TABLE), blocks(documents), return_lse=True)
     assert_near(found, oracle(*tensors, learnt(TABLE), documents))
+    # A call like an earlier one goes straight to the kernels, with no arrays and no copy.
+    monkeypatch.delattr("prim.interop.torch.bridge.from_torch")
+    again = flex_attention(*tensors, learnt(TABLE.clone()), blocks(documents))
+    assert torch.equal(again, found[0])
 
 
 @pytest.mark.thorough

@@ -102,11 +102,11 @@ class _Evaluation:
             return scores.new_full((), int(node.label), dtype=torch.int64)
         if node.op == "int_index":
             axis = INDICES.index(node.label)
-            return torch.arange(scores.shape[axis], device=scores.device).view(
-                -1, *[1] * (3 - axis)
-            )
+            indices = torch.arange(scores.shape[axis], device=scores.device)
+            return indices.view(-1, *[1] * (3 - axis))
         if node.op == "int_where":
-            return torch.where(operands[0].bool(), *operands[1:])
+            test, if_true, if_false = operands
+            return torch.where(test.bool(), if_true, if_false)
         if node.op.startswith("int_"):
             return _ON_INTEGERS[node.op.removeprefix("int_")](*operands)
         if node.op in ("real_of", "spread"):
