@@ -174,10 +174,12 @@ class Signature:
         dims: Any = self.results[result].shape(marked[self.like(result)].shape, checked | marked)
         constants = tuple([dim for dim in dims if type(dim) is int])
         sources = list(dict.fromkeys(dim.tensor for dim in dims if type(dim) is _Dim))
+        if not sources:
+            return lambda _arguments: constants
         candidates = [*constants, *(dim for name in sources for dim in marked[name].shape)]
         places = [candidates.index(dim) for dim in dims]
         pick = operator.itemgetter(*places) if len(places) > 1 else None
-        only = slice(places[0], places[0] + 1) if places else slice(0)
+        only = slice(places[0], places[0] + 1)
 
         def shape(arguments: Arguments) -> Dims:
             found = constants

@@ -31,9 +31,9 @@ _TORCH_TYPES = {each: getattr(torch, each.numpy_name) for each in DataType}
 
 
 def check_tensor(name: str, value: Any, *, floating: bool = True) -> None:
-    if not isinstance(value, Tensor):
-        raise InvalidArguments(f"{name}: expected a torch.Tensor, got {type(value).__name__}")
     if type(value) is not Tensor:
+        if not isinstance(value, Tensor):
+            raise InvalidArguments(f"{name}: expected a torch.Tensor, got {type(value).__name__}")
         check_holds_values(name, value)
     if not (value.is_cpu or value.is_meta):
         raise not_on_cpu(name, value.device)
@@ -88,6 +88,8 @@ def _allocator(
     if signature.results[name].shape is same_shape and arguments[like].dtype is dtype:
         return as_input
     shape_of = signature.shape_getter(name, arguments)
+    if not keeps_order:
+        return lambda arguments: arguments[like].new_empty(size=shape_of(arguments), dtype=dtype)
     return lambda arguments: _new_result(arguments[like], shape_of(arguments), dtype, keeps_order)
 
 
@@ -97,8 +99,8 @@ def run(signature: Signature, arguments: Arguments, keeps_order: bool = False) -
     described: Arguments = {}
     for name in signature.inputs:
         if (tensor := arguments.get(name)) is not None:
-            if (plain := resolved(tensor)) is not tensor:
-                tensor, arguments = plain, arguments | {name: plain}
+            if tensor.is_neg():
+                return run(signature, arguments | {name: resolved(tensor)}, keeps_order)
             described[name] = (
                 tensor.data_ptr(),
                 tensor.shape,
@@ -121,6 +123,9 @@ def run(signature: Signature, arguments: Arguments, keeps_order: bool = False) -
             results_of = cached.results_of  # slower called as a method
             return results_of(results)
     generation = cache.generation
+    arguments = arguments | {
+        name: resolved(arguments[name]) for name in signature.inputs.keys() & described
+    }
     results = _new_results(signature, arguments, keeps_order)
     tensors = signature.present(arguments) | {n: with_huge_pages(t) for n, t in results.items()}
     views = arguments | {name: from_torch(name, tensor) for name, tensor in tensors.items()}
