@@ -46,6 +46,8 @@ class Passes(NamedTuple):
     """A hint: the work per element. Below a softmax's 1, memory sets the pace."""
     strip: int = UNROLL
     """A hint: the vectors of rows to take at once across rows, up to WIDE."""
+    widens: bool = False
+    """A hint: beyond the cache, take WIDE strips, which read memory in order but compile slowly."""
 
     @property
     def number(self) -> int:

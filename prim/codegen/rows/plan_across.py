@@ -4,8 +4,8 @@ from prim.codegen.compiler.work import count_workers, work_of
 from prim.codegen.planning.geometry import Box, Loop, Planes, first_or_longest
 from prim.codegen.planning.launch_plan import LaunchPlan, Stage
 from prim.codegen.planning.scratch import Region, lay_out
-from prim.codegen.planning.tensors import Access, TensorSpec
-from prim.codegen.rows.layout import SPAN, Keep, RowLayout, Walk
+from prim.codegen.planning.tensors import STREAMING_BYTES, Access, TensorSpec
+from prim.codegen.rows.layout import SPAN, WIDE, Keep, RowLayout, Walk
 from prim.codegen.rows.problem import KEPT_BYTES, RowProblem, add_stages, count_slices
 from prim.codegen.vector.widths import UNROLL, vector_lanes
 
@@ -75,7 +75,8 @@ def _strip_width(
 ) -> int:
     """The vectors of rows to take at once."""
     rows = planes.rows.size
-    preferred = problem.passes.strip
+    is_tall = rows * planes.axis.size * tensors[0].data_type.itemsize >= STREAMING_BYTES // 2
+    preferred = WIDE if is_tall and problem.passes.widens else problem.passes.strip
     accesses = {each.access for each in tensors if each.role.has_elements}
     if Access.UNIT not in accesses:
         return min(preferred, UNROLL) if planes.axis.size <= _SHORT and rows > lanes else 1

@@ -14,6 +14,8 @@ from prim.engine.tiers import LINE_BYTES
 
 _SECOND_LEVEL = 2
 _MOST_RUNS = 128
+_LONG_ROW_BYTES = 1024
+"""The CPU follows such rows by itself, and fetching them early evicts the tiles in use."""
 
 
 class Prefetcher:
@@ -67,7 +69,8 @@ class PrefetchQueue(Prefetcher):
 
     def add(self, matrix: Matrix, rows: ValueLike, columns: Value) -> None:
         start = matrix.first.as_integer()
-        end = where(as_value(rows) > 0, start + columns * matrix.first.data_type.itemsize, 0)
+        row_bytes = columns * matrix.first.data_type.itemsize
+        end = where((as_value(rows) > 0) & (row_bytes < _LONG_ROW_BYTES), start + row_bytes, 0)
         for address in loop(start & -LINE_BYTES, end, LINE_BYTES):
             run = minimum(self._runs.value, _MOST_RUNS - 1)
             self._addresses[run] = address

@@ -133,6 +133,14 @@ def test_common_layouts(best, types):
         assert np.count_nonzero(dst.raw()) == x.size
 
 
+@pytest.mark.parametrize("shape", [(256, 197), (272, 64), (512, 65)])
+def test_a_transpose_into_rows_that_collide_in_the_cache(simd, shape):
+    x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    room = np.zeros((shape[1], 512), np.float32)
+    prim.convert(x.T, "f32", out=room[:, : shape[0]])
+    assert np.array_equal(room[:, : shape[0]], x.T) and not room[:, shape[0] :].any()
+
+
 def test_blocks_that_do_not_nest_go_to_the_reference():
     x, engine = logits((5, 25)), prim.Engine()
     desc = prim.Reorder(MemoryDesc(x.shape, "f32", "aB3b"), MemoryDesc(x.shape, "f32", "aB4b"))

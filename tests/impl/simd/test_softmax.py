@@ -4,7 +4,7 @@ import numpy as np
 import oracle
 import pytest
 import scipy.special
-from helpers import DTYPES, INF, NAN, assert_close, execute, logits, wide
+from helpers import DTYPES, INF, NAN, assert_close, execute, logits, stages_of, wide
 from numpy.testing import assert_array_equal
 
 import prim
@@ -80,6 +80,17 @@ def test_special_rows(backend, data_type, shape, axis):
             assert_close(got[6:], getattr(oracle, function.__name__)(rows[6:]))
     assert np.moveaxis(prim.softmax(x, axis), axis, -1)[5, 1] == 0
     assert_close(prim.logsumexp(x, axis), scipy.special.logsumexp(wide(x), axis), cancelling=1)
+
+
+@pytest.mark.thorough
+def test_tall_columns_take_wide_strips(simd):
+    x = logits((12_301, 256))
+    pd = simd.primitive_desc(prim.SoftmaxForward(MemoryDesc.of(x), axis=0))
+    assert stages_of(pd)[0].options[0].width > 4
+    found = prim.softmax(x, 0)
+    assert_close(found, oracle.softmax(x, 0))
+    assert_array_equal(found[:, :64], prim.softmax(x[:, :64], 0))
+    assert_array_equal(prim.softmax(x, 0, out=x), found)
 
 
 def test_a_nan_payload_survives_rounding_to_bf16(backend):

@@ -58,9 +58,10 @@ def transpose(frame: Frame, data_type: DataType, real: DataType, inward: bool) -
             block = _block(frame, number)
             following = _block(frame, number + 1)
             corner = across.at(block.left, block.top)
-            # A streamed line must be written at once, so its elements are gathered in the tile.
-            address = where(streams, tile.as_integer(), corner.as_integer())
-            pitch = where(streams, SIDE, across.stride)
+            # The tile gathers a line that is streamed, or that would not stay in the cache.
+            gathers = streams | (frame.integer("collides") != 0)
+            address = where(gathers, tile.as_integer(), corner.as_integer())
+            pitch = where(gathers, SIDE, across.stride)
             for done in loop(0, block.rows, vector.lanes):
                 # The next block lies in more runs than the CPU's own prefetcher can follow.
                 with when(frame.integer("prefetches") != 0):
@@ -77,8 +78,9 @@ def transpose(frame: Frame, data_type: DataType, real: DataType, inward: bool) -
                     pitch,
                     inward,
                 ).move(as_value(vector.lanes), block.length)
-            with when(streams):
-                _stream(_Matrix(tile, pitch), _Matrix(corner, across.stride), block)
+            for streaming, is_chosen in ((True, streams), (False, gathers & ~streams)):
+                with when(is_chosen):
+                    _copy(_Matrix(tile, pitch), _Matrix(corner, across.stride), block, streaming)
     with when(frame.integer("streams") != 0):
         fence()
 
@@ -94,8 +96,8 @@ def _block(frame: Frame, number: Value) -> _Block:
     return _Block(top, left, minimum(block_rows, rows - top), length)
 
 
-def _stream(tile: _Matrix, target: _Matrix, block: _Block) -> None:
+def _copy(tile: _Matrix, target: _Matrix, block: _Block, streaming: bool) -> None:
     line = LINE_BYTES // tile.first.data_type.itemsize
     for run in loop(0, block.length):
         for index in loop(0, block.rows, line):
-            target.at(run, index).write(0, tile.at(run, index).read(0, line), streaming=True)
+            target.at(run, index).write(0, tile.at(run, index).read(0, line), streaming=streaming)

@@ -27,6 +27,7 @@ from prim.impl.simd.shared.stream_plan import plan_stream
 _TILE_LENGTH = 64
 _TRANSPOSE_COST = 0.5
 _PREFETCHED_BYTES = 4 << 20
+_COLLIDING_STRIDE = 1024  # its multiples put a block's lines into too few cache sets
 
 
 @register
@@ -112,9 +113,10 @@ class SimdReorder(Simd[ReorderPrimitiveDesc]):
         prefetches = elements * size >= _PREFETCHED_BYTES and block_rows == side
         line = LINE_BYTES // size
         is_large = 2 * elements * size >= STREAMING_BYTES
-        streams = is_large and inward and block_rows == side
-        streams = streams and planes.rows.size % line == 0 and planes.axis.strides[0] % line == 0
-        tile = Region(1 if streams else 0, side * side * size)
+        has_whole_lines = inward and block_rows == side and planes.rows.size % line == 0
+        streams = has_whole_lines and is_large and planes.axis.strides[0] % line == 0
+        collides = has_whole_lines and planes.axis.strides[0] * size % _COLLIDING_STRIDE == 0
+        tile = Region(1 if streams or collides else 0, side * side * size)
         values = planes.values(operands) | lay_out(self.launch, {"tile": tile}, workers)
         values.update(
             blocks=blocks,
@@ -122,6 +124,7 @@ class SimdReorder(Simd[ReorderPrimitiveDesc]):
             block_length=block_length,
             prefetches=prefetches,
             streams=streams,
+            collides=collides,
         )
         options = data_type, real, inward
         self.launch.stages.append(Stage(direct.transpose, options, values, tasks, workers, work))

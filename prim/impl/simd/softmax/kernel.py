@@ -29,7 +29,7 @@ def _forward_passes(options: ForwardOptions) -> Passes:
         return Passes(reductions=(1, 2), limits=limits)
     # A post-op's operand may be dst itself, which must then survive until the last pass.
     keep_in = "" if options.post_steps else "dst"
-    return Passes(reductions=(1, 1), kept=1, keep_in=keep_in, limits=limits)
+    return Passes(reductions=(1, 1), kept=1, keep_in=keep_in, limits=limits, widens=bool(keep_in))
 
 
 @row_kernel(_forward_passes)
