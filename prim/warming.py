@@ -85,7 +85,8 @@ def _as_autograd_asks(forward: Any) -> SoftmaxLossBackward:
 
 
 def _attention_requests(command: str, data_type: DataType, training: bool) -> Iterator[Request]:
-    masks = {}, {"mask": MemoryDesc((), DataType.bool)}  # a float one takes the same kernels
+    # A float mask takes the same kernels as a bool one.
+    masks: list[dict[str, Any]] = [{}, {"mask": MemoryDesc((), DataType.bool)}]
     dropouts = [{}, {"dropout": 0.5}] if training else [{}]
     for queries, size, mask, dropout in itertools.product(_QUERIES, _HEAD_SIZES, masks, dropouts):
         query = MemoryDesc((1, 2, queries, size), data_type)

@@ -18,7 +18,7 @@ from prim.codegen.vector.control import Var, loop, when
 from prim.codegen.vector.lanes import across, lane_bits
 from prim.codegen.vector.pointer import Pointer, copy_elements
 from prim.codegen.vector.sweep import sweep
-from prim.codegen.vector.value import Value, ValueLike, maximum, minimum, where
+from prim.codegen.vector.value import Value, ValueLike, as_value, maximum, minimum, where
 from prim.desc.data_type import DataType
 from prim.impl.simd.attention.call import BLOCK, HEADS, Call
 
@@ -117,7 +117,7 @@ def _typed_rows(
     def contiguous(data_type: DataType, row: Value) -> Pointer:
         start = row_at(row) + first_key
         address = Var(start.as_integer())
-        with when(start.stride != data_type.itemsize, likely=False):
+        with when(as_value(start.stride) != data_type.itemsize, likely=False):
             copy = Pointer.stack(call.vector, BLOCK, data_type)
             copy_elements(
                 start.cast(data_type).every(start.stride // data_type.itemsize), copy, keys
