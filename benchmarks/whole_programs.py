@@ -1,6 +1,6 @@
 """Unmodified PyTorch programs, without `accelerate()` and with it, taking turns.
 
-`python -m benchmarks.whole_programs NAME...` runs some of them, and `--tiny` only tries them out.
+`python -m benchmarks.whole_programs NAME...` runs some of them.
 """
 
 import argparse
@@ -21,21 +21,21 @@ _TYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 _WORDS = "the", "a", "river", "bank", "quick", "slow", "model", "reads", "long", "text", "of", "and"
 
 
-def _embedding(dtype: torch.dtype, is_tiny: bool) -> Task:
+def _embedding(dtype: torch.dtype, count: int) -> Task:
     library = importlib.import_module("sentence_transformers")
     model = library.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
     model.to(dtype)
     rng = random.Random(0)
-    lengths = [rng.choice((8, 20, 60, 120, 250)) for _ in range(4 if is_tiny else 128)]
+    lengths = [rng.choice((8, 20, 60, 120, 250)) for _ in range(count)]
     texts = [" ".join(rng.choices(_WORDS, k=length)) for length in lengths]
     return lambda: model.encode(texts, convert_to_tensor=True)
 
 
-def _vision(dtype: torch.dtype, is_tiny: bool) -> Task:
+def _vision(dtype: torch.dtype, count: int) -> Task:
     """Its weights are random, which costs the same."""
     model = importlib.import_module("timm").create_model("vit_small_patch16_224")
     model.eval().to(dtype)
-    images = torch.randn(1 if is_tiny else 8, 3, 224, 224, dtype=dtype)
+    images = torch.randn(count, 3, 224, 224, dtype=dtype)
     return torch.inference_mode()(lambda: model(images))
 
 
@@ -54,21 +54,21 @@ def _training(model: nn.Module, loss: Task, steps: int) -> Task:
     return train
 
 
-def _encoder(dtype: torch.dtype, is_tiny: bool) -> Task:
+def _encoder(dtype: torch.dtype, count: int) -> Task:
     layer = nn.TransformerEncoderLayer(256, 8, 1024, dropout=0.1, batch_first=True, dtype=dtype)
-    model = nn.TransformerEncoder(layer, 4)
-    x = torch.randn((1, 64, 256) if is_tiny else (4, 512, 256), dtype=dtype)
+    model = nn.TransformerEncoder(layer, 2)
+    x = torch.randn(count, 512, 256, dtype=dtype)
     return _training(model, lambda: (model(x) - x).square().mean(), steps=1)
 
 
-def _generation(dtype: torch.dtype, is_tiny: bool) -> Task:
+def _generation(dtype: torch.dtype, count: int) -> Task:
     transformers = importlib.import_module("transformers")
     model = transformers.AutoModelForCausalLM.from_pretrained(
         "HuggingFaceTB/SmolLM2-135M-Instruct", dtype=dtype
     )
-    lengths = (8, 40) if is_tiny else (30, 60, 100, 150, 200, 250, 300, 400)
+    lengths = (30, 200, 100, 300)[:count]
     prompts = [torch.randint(1000, 20000, (length,)).tolist() for length in lengths]
-    config = transformers.GenerationConfig(max_new_tokens=2 if is_tiny else 16, eos_token_id=-1)
+    config = transformers.GenerationConfig(max_new_tokens=8, eos_token_id=-1)
     # By default its cache would take most of the free memory.
     batching = transformers.ContinuousBatchingConfig(num_blocks=32, max_batch_tokens=512)
 
@@ -83,34 +83,39 @@ def _generation(dtype: torch.dtype, is_tiny: bool) -> Task:
     return generate
 
 
-def _classifier(dtype: torch.dtype, is_tiny: bool) -> Task:
+def _classifier(dtype: torch.dtype, count: int) -> Task:
     model = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10)).to(dtype)
     x, labels = torch.randn(64, 784, dtype=dtype), torch.randint(10, (64,))
-    steps = 2 if is_tiny else 200
-    return _training(model, lambda: nn.functional.cross_entropy(model(x), labels), steps)
+    return _training(model, lambda: nn.functional.cross_entropy(model(x), labels), steps=count)
 
 
 class Program(NamedTuple):
     title: str
-    build: Callable[[torch.dtype, bool], Task]
+    build: Callable[[torch.dtype, int], Task]
+    size: int
+    """Of texts, images, sequences or steps. The title has a place for it."""
     needs: str = "torch"
     has_dropout: bool = False
 
 
 PROGRAMS = {
     "embedding": Program(
-        "sentence-transformers embedding 128 mixed texts with all-MiniLM-L6-v2",
+        "sentence-transformers embedding {} mixed texts with all-MiniLM-L6-v2",
         _embedding,
+        64,
         needs="sentence_transformers",
     ),
-    "vision": Program("timm's ViT-S/16 on 8 images", _vision, needs="timm"),
+    "vision": Program("timm's ViT-S/16 on {} images", _vision, 4, needs="timm"),
     "encoder": Program(
-        "a training step of `nn.TransformerEncoder` with dropout, 4x512", _encoder, has_dropout=True
+        "a training step of `nn.TransformerEncoder` with dropout, {}x512",
+        _encoder,
+        4,
+        has_dropout=True,
     ),
     "generation": Program(
-        "`generate_batch` with SmolLM2-135M, 8 prompts", _generation, needs="transformers"
+        "`generate_batch` with SmolLM2-135M, {} prompts", _generation, 4, needs="transformers"
     ),
-    "classifier": Program("200 training steps of a small classifier", _classifier),
+    "classifier": Program("{} training steps of a small classifier", _classifier, 100),
 }
 
 
@@ -130,28 +135,32 @@ def _measured(task: Task, tolerance: float) -> str:
     return f"{times}; {sum(served.counts.values())} calls served"
 
 
-def lines(names: Sequence[str] = (), is_tiny: bool = False) -> Iterator[tuple[str, str]]:
+def lines(names: Sequence[str] = ()) -> Iterator[tuple[str, str]]:
     for name in names or PROGRAMS:
         program = PROGRAMS[name]
         try:
             importlib.import_module(program.needs)
         except (ImportError, RuntimeError):  # a torchvision for another PyTorch raises the second
-            yield program.title, f"not measured: {program.needs} cannot be imported"
+            yield (
+                program.title.format(program.size),
+                f"not measured: {program.needs} cannot be imported",
+            )
             continue
         for type_name, dtype in _TYPES.items():
             torch.manual_seed(0)
             is_exact = dtype == torch.float32 and not program.has_dropout
+            # Without hardware for them, PyTorch's bf16 products are many times slower.
+            count = program.size if dtype == torch.float32 else program.size // 4
             with contextlib.redirect_stdout(None):  # the driver reads results from it
-                measured = _measured(program.build(dtype, is_tiny), 1e-3 if is_exact else 0.1)
-            yield f"{program.title}, {type_name}", measured
+                measured = _measured(program.build(dtype, count), 1e-3 if is_exact else 0.1)
+            yield f"{program.title.format(count)}, {type_name}", measured
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"among {', '.join(PROGRAMS)} (default: all)")
-    parser.add_argument("--tiny", action="store_true")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(PROGRAMS):
         parser.error(f"unknown programs: {', '.join(unknown)}")
-    for line in lines(arguments.names, arguments.tiny):
+    for line in lines(arguments.names):
         print(*line, sep=": ", flush=True)
