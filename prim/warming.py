@@ -90,7 +90,10 @@ def _attention_requests(command: str, data_type: DataType, training: bool) -> It
     dropouts = [{}, {"dropout": 0.5}] if training else [{}]
     for queries, size, mask, dropout in itertools.product(_QUERIES, _HEAD_SIZES, masks, dropouts):
         query = MemoryDesc((1, 2, queries, size), data_type)
-        yield Request(command, query, 3, None, "any", {"keys": 100, **mask, **dropout})
+        options = {"keys": 100, **mask, **dropout}
+        yield Request(command, query, 3, None, "any", options)
+        if command == "attention":  # on AMX, the logsumexp takes a more exact exponential
+            yield Request(command, query, 3, None, "any", options | {"return_logsumexp": True})
 
 
 def _row_requests(command: str, data_type: DataType, options: dict[str, Any]) -> Iterator[Request]:

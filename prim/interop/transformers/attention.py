@@ -182,11 +182,11 @@ def _pattern_of_mask(mask: Tensor, queries: int, keys: int, has_bias: bool) -> _
     mask = _cropped(mask, keys)
     is_shared_by_heads = mask.dim() == 4 and mask.shape[1] == 1
     if is_shared_by_heads and mask.is_floating_point() and not mask.requires_grad:
-        mask = _with_infinities(mask, in_every_row=is_traced)
+        mask = with_infinities(mask, in_every_row=is_traced)
     return _Pattern(keys, mask)
 
 
-def _with_infinities(mask: Tensor, in_every_row: bool) -> Tensor:
+def with_infinities(mask: Tensor, in_every_row: bool) -> Tensor:
     """Transformers hides a key by the type's minimum, but the kernels skip only -inf.
 
     A row that is all at the minimum gives the mean of the values, and one that is all -inf gives 0.

@@ -8,7 +8,7 @@ from transformers.models.mpnet import modeling_mpnet as stock
 
 from prim.interop.torch.flex.attention import attend
 from prim.interop.transformers.adapting import distances, replace_classes
-from prim.interop.transformers.attention import _with_infinities
+from prim.interop.transformers.attention import with_infinities
 
 
 def adapt(model: Any) -> None:
@@ -70,7 +70,7 @@ class FusedSelfAttention(stock.MPNetSelfAttention):
             key,
             value,
             lambda score, batch, head, i, j: score + bias[head, j - i],
-            mask=None if mask is None else _with_infinities(mask, in_every_row=False),
+            mask=None if mask is None else with_infinities(mask, in_every_row=False),
             dropout=self.dropout.p if self.dropout.training else 0.0,
         ).result
         return (self.o(result.transpose(1, 2).flatten(2)),)
