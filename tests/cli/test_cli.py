@@ -30,7 +30,7 @@ def test_explain(capsys):
 def test_each_function_names_an_op():
     functions = {name for name in prim.__all__ if inspect.isfunction(getattr(prim, name))}
     others = {"cache_info", "clear_caches", "implementations", "register", "unregister", "using"}
-    assert functions - COMMANDS.keys() <= others | {"rowwise"}
+    assert functions - COMMANDS.keys() <= others | {"rowwise", "function", "warm_up"}
 
 
 OPTION_VALUES = {

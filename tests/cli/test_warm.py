@@ -68,7 +68,7 @@ def test_bad_arguments_are_named(capsys):
     with pytest.raises(prim.InvalidArguments, match=r"op: .*attention.*'sdpa'"):
         prim.warm_up("sdpa")
     with pytest.raises(prim.InvalidArguments, match="s8"):
-        prim.warm_up("softmax", dtype="s8")
+        prim.warm_up("attention", dtype="s8")
     with pytest.raises(SystemExit):
         main(["warm", "attention", "--type", "bf17"])
     assert "--type" in capsys.readouterr().err

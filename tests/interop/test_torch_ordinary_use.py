@@ -1,7 +1,6 @@
 """Every op takes what PyTorch's own take in ordinary training."""
 
 import pytest
-from helpers import ROOT
 
 import prim
 
@@ -154,15 +153,6 @@ def test_a_repeated_call_refuses_a_storage_that_has_shrunk(simd, bytes_left):
     x.untyped_storage().resize_(bytes_left)
     with pytest.raises(prim.InvalidArguments, match="storage does not hold"):
         P.softmax(x, -1)
-
-
-@pytest.mark.parametrize(
-    "released", (ROOT / "tests/stored/0.2.0-schemas.txt").read_text().splitlines()
-)
-def test_a_released_schema_has_gained_only_the_optional_numbers(released):
-    name = released.partition("(")[0].removeprefix("prim_dnn::")
-    schema = str(getattr(torch.ops.prim_dnn, name).default._schema)
-    assert schema.replace(", Tensor? numbers=None)", ")") == released
 
 
 def test_a_gradient_that_is_a_slice_of_a_zero_tensor(simd):

@@ -17,10 +17,14 @@ pytestmark = pytest.mark.usefixtures("simd")
 
 @pytest.mark.parametrize(
     "released",
-    (ROOT / "tests/stored/0.3.0-schemas.txt").read_text().splitlines(),
+    [
+        line
+        for release in ("0.2.0", "0.3.0")
+        for line in (ROOT / f"tests/stored/{release}-schemas.txt").read_text().splitlines()
+    ],
     ids=lambda schema: schema.partition("(")[0],
 )
-def test_the_schemas_of_0_3(released):
+def test_released_schemas_have_gained_only_optional_arguments(released):
     name = released.partition("(")[0].removeprefix("prim_dnn::")
     schema = getattr(torch.ops.prim_dnn, name).default._schema
     assert schema.is_backward_compatible_with(torch._C.parse_schema(released))

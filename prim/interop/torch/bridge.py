@@ -99,8 +99,8 @@ def run(signature: Signature, arguments: Arguments, keeps_order: bool = False) -
     described: Arguments = {}
     for name in signature.inputs:
         if (tensor := arguments.get(name)) is not None:
-            if tensor.is_neg():
-                return run(signature, arguments | {name: resolved(tensor)}, keeps_order)
+            if (plain := resolved(tensor)) is not tensor:
+                tensor, arguments = plain, arguments | {name: plain}
             described[name] = (
                 tensor.data_ptr(),
                 tensor.shape,
@@ -123,9 +123,6 @@ def run(signature: Signature, arguments: Arguments, keeps_order: bool = False) -
             results_of = cached.results_of  # slower called as a method
             return results_of(results)
     generation = cache.generation
-    arguments = arguments | {
-        name: resolved(arguments[name]) for name in signature.inputs.keys() & described
-    }
     results = _new_results(signature, arguments, keeps_order)
     tensors = signature.present(arguments) | {n: with_huge_pages(t) for n, t in results.items()}
     views = arguments | {name: from_torch(name, tensor) for name, tensor in tensors.items()}

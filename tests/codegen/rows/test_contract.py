@@ -32,7 +32,7 @@ def run_kernel(passes, x, axis=1):
     pd = prim.Engine(threads=3).primitive_desc(prim.SoftmaxForward(md, axis=axis), impl="ref")
     launch = LaunchPlan(pd)
     operands = [operand("src", md, 0, md.dims), operand("dst", md, 1, md.dims, Role.OUT)]
-    problem = RowProblem(row_kernel(lambda _: passes)(six_sums), None, operands, md.data_type)
+    problem = RowProblem(row_kernel(lambda own: own)(six_sums), passes, operands, md.data_type)
     plan_rows(launch, problem, md.dims, axis)
     stages = launch.compiled_stages()
     result = np.zeros_like(x)
