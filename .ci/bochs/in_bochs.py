@@ -10,7 +10,9 @@ import numpy as np
 from machine import Machine, exit_without_teardown
 
 from prim.codegen.compiler import parallel, python_launcher, target
+from prim.codegen.elements import sites
 from prim.codegen.vector import x86
+from prim.codegen.vector.pointer import Pointer
 from prim.codegen.vector.value import Value
 from prim.engine import isa
 from prim.engine.tiers import TIERS
@@ -54,8 +56,19 @@ def _to_bfloat16_singly(x: Value) -> Value:
     return Value.join(map(_to_bfloat16, x.split()))
 
 
+def _gather_singly(first: Pointer, byte_offsets: Value) -> Value:
+    """Bochs takes a gather whose indices are in zmm16 or above for an undefined instruction."""
+    lanes = byte_offsets.lanes
+    found = Pointer.stack(first.vector, lanes, first.data_type)
+    for lane in range(lanes):
+        element = (first.cast("u8") + byte_offsets.lane(lane)).cast(first.data_type)
+        found.write(lane, element.read(0, 0))
+    return found.read(0, lanes)
+
+
 target.interpreter = lambda: (*_interpreter, "in Bochs")  # keeps its kernels apart in the cache
 x86.to_bfloat16 = _to_bfloat16_singly
+sites.gather = _gather_singly
 # With AMD's mark, the bf16 tier multiplies pairs. Without it, its attention is avx512_core's.
 isa.host = lambda: (_MODEL, frozenset({*TIERS[_TIER].features, "sse4a"}))
 isa.request_tiles = lambda: None

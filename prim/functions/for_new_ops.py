@@ -81,7 +81,7 @@ class OpFunction:
 
     def bind(self, tensors: Sequence[Any], named: Arguments) -> Arguments:
         """Every argument by its name. `inspect` would take longer than a small call."""
-        arguments = self._defaults | named
+        arguments = {**self._defaults, **named}  # PyTorch 2.7 cannot trace a union
         for name, tensor in zip(self._inputs, tensors, strict=False):
             if name in named:
                 raise TypeError(f"{self.__name__}() got {name} twice")

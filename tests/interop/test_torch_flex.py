@@ -252,7 +252,7 @@ def test_a_mask_from_lists_of_blocks(only, kind):
 def test_a_sliced_mask(reference):
     query, key, value = qkv()
     offset = torch.tensor(64)
-    part = blocks(causal)[:, :, 2]
+    part = blocks(causal)[:, :, 2:3]
     part.seq_lengths = 32, TOKENS
     if part.mask_mod is not flex.noop_mask:  # as older releases leave it
         with pytest.raises(prim.InvalidArguments, match="sliced BlockMask"):
@@ -331,7 +331,7 @@ def trained(module, x):
 
 
 def exported(layer, x):
-    torch.export.save(torch.export.export(layer, (x.detach(),)), file := io.BytesIO())
+    torch.export.save(torch.export.export(layer, (x.detach(),), strict=False), file := io.BytesIO())
     return trained(torch.export.load(file).module(), x)
 
 

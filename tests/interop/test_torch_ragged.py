@@ -68,7 +68,7 @@ def outcome(function, tensors):
 
 
 def varlen(query, key, value, attend=P.varlen_attn, starts=(QUERIES, KEYS), **options):
-    options = {"enable_gqa": True, "return_aux": WITH_LSE} | options
+    options = {"enable_gqa": True, "return_aux": WITH_LSE, **options}
     return attend(query, key, value, *starts, 5, 5, **options)
 
 

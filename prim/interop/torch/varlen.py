@@ -106,8 +106,8 @@ def check_counts(name: str, counts: Tensor) -> None:
 
 
 def _window(size: Any) -> Window:
-    is_pair = isinstance(size, tuple | list) and len(size) == 2
-    if not (is_pair and all([isinstance(side, int | torch.SymInt) for side in size])):
+    is_pair = isinstance(size, (tuple, list)) and len(size) == 2  # PyTorch 2.7 traces no union
+    if not (is_pair and all([isinstance(side, (int, torch.SymInt)) for side in size])):
         raise InvalidArguments(f"window_size: expected two integers, got {size!r}")
     left, right = size
     return None if left < 0 else left, None if right < 0 else right
