@@ -33,7 +33,9 @@ hypothesis_settings.load_profile("seeded")
 def _with_marks(tier):
     if tier == available_tiers()[-1]:
         return tier
-    return pytest.param(tier, marks=pytest.mark.thorough)
+    # `.ci/avx512` runs what sets each of those apart.
+    is_slow = tier.startswith("avx512")
+    return pytest.param(tier, marks=pytest.mark.slow if is_slow else pytest.mark.thorough)
 
 
 _BEST_TIER_FIRST = [_with_marks(tier) for tier in TIERS]
@@ -43,6 +45,12 @@ def pytest_configure(config):
     """Kernels outlive the run, as they do for users. `pytest --cache-clear` starts cold."""
     folder = config.rootpath / ".pytest_cache" / "d" / "kernels"
     os.environ.setdefault("PRIM_CACHE_DIR", str(folder))
+
+
+def pytest_itemcollected(item):
+    """Below AVX-512, every tier multiplies bf16 alike, so one of them is enough for CI."""
+    if item.path.name == "test_attention_bf16.py" and "portable" in item.name:
+        item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

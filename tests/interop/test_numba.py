@@ -187,7 +187,7 @@ def test_bad_data_in_prange_spoils_only_its_own_item():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("layer", ["default", "workqueue"])
+@pytest.mark.parametrize("layer", ["default", pytest.param("workqueue", marks=pytest.mark.slow)])
 def test_bad_shapes_on_a_prange_worker_give_nan(layer):
     code = """
     import numba, prim.interop.numba

@@ -13,6 +13,6 @@ SHAPES = [((5, 531), 1), ((2, 19, 21), 1)]
 @pytest.mark.parametrize("cls", SIMD, ids=lambda cls: cls.op.__name__)
 def test_along_and_across_rows(cls):
     checker = Checker(cls, prim.Engine(threads=2))
-    for variant, (dims, axis) in [(0, SHAPES[0]), *enumerate(SHAPES, 1)]:
+    for variant, (dims, axis) in enumerate(SHAPES):
         checker.check_generated(variant, dims, axis)
-    assert checker.accepted >= 2
+    assert checker.accepted == len(SHAPES)
