@@ -105,7 +105,7 @@ PROGRAMS = {
         64,
         needs="sentence_transformers",
     ),
-    "vision": Program("timm's ViT-S/16 on {} images", _vision, 4, needs="timm"),
+    "vision": Program("timm's ViT-S/16 on a batch of {}", _vision, 4, needs="timm"),
     "encoder": Program(
         "a training step of `nn.TransformerEncoder` with dropout, {}x512",
         _encoder,
@@ -113,7 +113,7 @@ PROGRAMS = {
         has_dropout=True,
     ),
     "generation": Program(
-        "`generate_batch` with SmolLM2-135M, {} prompts", _generation, 4, needs="transformers"
+        "`generate_batch` with SmolLM2-135M, a batch of {}", _generation, 4, needs="transformers"
     ),
     "classifier": Program("{} training steps of a small classifier", _classifier, 100),
 }
@@ -149,8 +149,9 @@ def lines(names: Sequence[str] = ()) -> Iterator[tuple[str, str]]:
         for type_name, dtype in _TYPES.items():
             torch.manual_seed(0)
             is_exact = dtype == torch.float32 and not program.has_dropout
-            # Without hardware for them, PyTorch's bf16 products are many times slower.
-            count = program.size if dtype == torch.float32 else program.size // 4
+            # Below AVX-512, PyTorch's bf16 products are many times slower.
+            is_quick = dtype == torch.float32 or torch.backends.cpu.get_cpu_capability() == "AVX512"
+            count = program.size if is_quick else max(program.size // 16, 1)
             with contextlib.redirect_stdout(None):  # the driver reads results from it
                 measured = _measured(program.build(dtype, count), 1e-3 if is_exact else 0.1)
             yield f"{program.title.format(count)}, {type_name}", measured

@@ -77,7 +77,9 @@ class FusedSelfAttention(stock.DisentangledSelfAttention):
 
         def with_each_bucket(content: Tensor, projection: Any) -> Tensor:
             positions = self._by_head(projection(embeddings[: 2 * span])) * scale
-            return content @ positions.transpose(-2, -1)
+            # In 16 bits, PyTorch's product is quick only with both factors dense along the depth.
+            dense = positions.expand(len(content), *positions.shape).contiguous()
+            return content.contiguous() @ dense.transpose(-2, -1)
 
         by_query = by_key = None
         shares = self.share_att_key
