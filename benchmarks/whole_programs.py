@@ -115,7 +115,7 @@ PROGRAMS = {
     "generation": Program(
         "`generate_batch` with SmolLM2-135M, a batch of {}", _generation, 4, needs="transformers"
     ),
-    "classifier": Program("{} training steps of a small classifier", _classifier, 100),
+    "classifier": Program("{} training steps of a small classifier", _classifier, 400),
 }
 
 
@@ -151,6 +151,7 @@ def lines(names: Sequence[str] = ()) -> Iterator[tuple[str, str]]:
             is_exact = dtype == torch.float32 and not program.has_dropout
             # Below AVX-512, PyTorch's bf16 products are many times slower.
             is_quick = dtype == torch.float32 or torch.backends.cpu.get_cpu_capability() == "AVX512"
+            is_quick = is_quick or name == "classifier"
             count = program.size if is_quick else max(program.size // 16, 1)
             with contextlib.redirect_stdout(None):  # the driver reads results from it
                 measured = _measured(program.build(dtype, count), 1e-3 if is_exact else 0.1)
