@@ -90,7 +90,8 @@ class Machine:
         self._bochs = _import_bochs(model)
         self._lock = threading.Lock()
         self._areas: list[mmap.mmap] = []
-        self._gigabytes: list[int | None] = [None]
+        # The first four hold the page tables, and the interrupt controller, which hides a page.
+        self._gigabytes: list[int | None] = [None] * 4
         self._table_count = 0
         self._directories: dict[int, Any] = {}
         self._root = self._new_table()
