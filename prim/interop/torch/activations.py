@@ -10,7 +10,7 @@ from prim.desc import checks
 from prim.desc.ops.softmax import checked_causal, checked_masked_rows, checked_temperature
 from prim.functions.softmax import LOG_SOFTMAX, SOFTMAX, SOFTMAX_BACKWARD
 from prim.interop.torch import batching, formulas
-from prim.interop.torch.bridge import Run, check_tensor, checked_dtype, loss_type
+from prim.interop.torch.bridge import Run, check_tensor, checked_dtype
 from prim.interop.torch.operator import Arguments, operator
 
 
@@ -116,7 +116,9 @@ def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Argum
     saved["diff_dst"] = grad
     if "mask" not in needed:
         return {"x": _softmax_backward(saved)}
-    of_z = _softmax_backward(saved | {"dtype": loss_type(saved["dst"]), "temperature": 1.0})
+    of_z = _softmax_backward(
+        saved | {"dtype": formulas.arithmetic_type(saved["dst"]), "temperature": 1.0}
+    )
     return {
         "x": (of_z / saved["temperature"]).to(saved["dtype"]),
         "mask": of_z.sum_to_size(saved["mask"].shape).to(saved["mask"].dtype),

@@ -47,14 +47,19 @@ def logsumexp(arguments: Arguments) -> Tensor:
     return _with_sinks(scores, arguments["sinks"]).logsumexp(-1)
 
 
+def scaled_products(key: Tensor, arguments: Arguments) -> Tensor:
+    """`key` has the arithmetic type, and a head for each of the query's."""
+    query, scale = arguments["query"], arguments["scale"]
+    if scale is None:
+        scale = query.shape[-1] ** -0.5 if query.shape[-1] else 1.0
+    return query.to(key.dtype) @ key.transpose(-2, -1) * scale
+
+
 def _scores(arguments: Arguments, places: _Places) -> Tensor:
     """With -inf for each key that is hidden."""
     real = arithmetic_type(arguments["query"])
-    query, key = arguments["query"].to(real), _for_scores("key", arguments, places)
-    scale, softcap, mask = arguments["scale"], arguments["softcap"], arguments.get("mask")
-    if scale is None:
-        scale = query.shape[-1] ** -0.5 if query.shape[-1] else 1.0
-    scores = query @ key.transpose(-2, -1) * scale
+    scores = scaled_products(_for_scores("key", arguments, places), arguments)
+    softcap, mask = arguments["softcap"], arguments.get("mask")
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
     hidden = [places.is_unused, places.is_apart, *_out_of_reach(places, arguments)]
@@ -101,13 +106,13 @@ def _ragged_places(queries: Tensor, keys: Tensor, arguments: Arguments) -> _Plac
 def _for_scores(name: str, arguments: Arguments, places: _Places) -> Tensor:
     """The key or the value, with zeros for the unused tokens, which may hold anything."""
     query = arguments["query"]
-    tensor = _for_each_head(arguments[name].to(arithmetic_type(query)), query)
+    tensor = for_each_head(arguments[name].to(arithmetic_type(query)), query)
     if places.is_unused is None:
         return tensor
     return torch.where(places.is_unused.transpose(-2, -1), 0, tensor)
 
 
-def _for_each_head(tensor: Tensor, query: Tensor) -> Tensor:
+def for_each_head(tensor: Tensor, query: Tensor) -> Tensor:
     if query.dim() < 3 or tensor.shape[-3] == query.shape[-3]:
         return tensor
     heads = torch.arange(query.shape[-3], device=query.device)

@@ -156,10 +156,6 @@ def with_huge_pages(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def loss_type(logits: Tensor) -> torch.dtype:
-    return torch.float64 if logits.dtype == torch.float64 else torch.float32
-
-
 def _engine() -> engines.EngineKey:
     return engines.chosen() or _engine_for(torch.get_num_threads(), pool.is_lost())
 

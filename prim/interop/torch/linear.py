@@ -15,7 +15,7 @@ from prim.desc.ops.labels import check_labels
 from prim.functions.calls import call
 from prim.functions.loss import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD, CROSS_ENTROPY_WITH_GRADIENT
 from prim.interop.torch import bridge, derived, eager, formulas
-from prim.interop.torch.bridge import Run, check_tensor, loss_type
+from prim.interop.torch.bridge import Run, check_tensor
 from prim.interop.torch.losses import LOSS_NUMBERS, check_loss_tensors, checked_options
 from prim.interop.torch.operator import Arguments, operator
 
@@ -138,7 +138,7 @@ class _Chunks:
         self._factor = 1 / max(count, 1) if arguments.reduction == "mean" else 1.0
         self._size = arguments.chunk_size or max(_CHUNK_ELEMENTS // max(classes, 1), _FEWEST_ROWS)
         self._buffer = bridge.with_huge_pages(input.new_empty(min(count, self._size), classes))
-        self._losses = input.new_zeros(len(input), dtype=loss_type(input))
+        self._losses = input.new_zeros(len(input), dtype=formulas.arithmetic_type(input))
         gradients = _new_gradients(arguments)
         sum_type = self._losses.dtype if count > _MOST_16_BIT_SUMS * self._size else input.dtype
         self._gradients = _Layer(
@@ -234,7 +234,7 @@ def _loss_and_gradients(run: Run, given: Arguments) -> tuple[Tensor, Tensor, Ten
         return _Chunks(arguments).results()
     input = arguments.input
     shape = input.shape[:1] if arguments.reduction == "none" else ()
-    return input.new_empty(shape, dtype=loss_type(input)), *_new_gradients(arguments)
+    return input.new_empty(shape, dtype=formulas.arithmetic_type(input)), *_new_gradients(arguments)
 
 
 def _wanted_names(arguments: Arguments) -> list[str]:

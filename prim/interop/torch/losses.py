@@ -14,7 +14,7 @@ from prim.desc.ops.softmax import checked_temperature
 from prim.functions.loss import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD
 from prim.interop.torch import formulas
 from prim.interop.torch.activations import _softmax
-from prim.interop.torch.bridge import Run, check_tensor, loss_type
+from prim.interop.torch.bridge import Run, check_tensor
 from prim.interop.torch.operator import Arguments, operator
 
 LOSS_NUMBERS = "float? softcap=None, float temperature=1., float z_loss=0."
@@ -192,7 +192,7 @@ def _target_gradient(saved: Arguments, grad: Tensor) -> Tensor:
     if saved["weight"] is not None:
         grad = grad * saved["weight"].reshape(-1, *[1] * (input.dim() - dim - 1))
     factor = grad * (saved["label_smoothing"] - 1)
-    real = loss_type(input)
+    real = formulas.arithmetic_type(input)
     if saved["softcap"] is not None:
         capped = torch.tanh(input.to(real) / saved["softcap"]) * saved["softcap"]
         input = capped.masked_fill(input.isneginf(), -torch.inf)

@@ -12,7 +12,7 @@ from prim.desc.errors import InvalidArguments
 from prim.desc.ops.rowwise.tracing import Symbol
 from prim.functions.rowwise import RowwiseFunction, pickled_by_name
 from prim.functions.signature import Arguments
-from prim.interop.torch import bridge, eager, row_nodes, row_operators
+from prim.interop.torch import bridge, eager, formulas, row_nodes, row_operators
 from prim.interop.torch.operator import as_tensor
 from prim.interop.torch.row_passes import RowCall
 
@@ -69,7 +69,7 @@ class TorchRowwise:
         for name in others:
             value = given[name]
             if isinstance(value, (int, float)):  # PyTorch 2.7 cannot trace a union
-                real = torch.bool if isinstance(value, bool) else bridge.loss_type(first)
+                real = torch.bool if isinstance(value, bool) else formulas.arithmetic_type(first)
                 value = first.new_full((), value, dtype=real)
             if value is not None:
                 bridge.check_tensor(name, value, floating=False)

@@ -187,7 +187,7 @@ def _pattern_of_mask(mask: Tensor, queries: int, keys: int, has_bias: bool) -> _
 
 
 def with_infinities(mask: Tensor, in_every_row: bool) -> Tensor:
-    """Transformers hides a key by the type's minimum, but the kernels skip only -inf.
+    """Transformers hides a key by the type's minimum, but the kernels skip more with -inf.
 
     A row that is all at the minimum gives the mean of the values, and one that is all -inf gives 0.
     """

@@ -34,7 +34,7 @@ _ON_INTEGERS: dict[str, Callable[..., Tensor]] = ON_ELEMENTS | {
 def attention(arguments: Arguments) -> list[Tensor]:
     """The result and the logsumexp."""
     z = scores(arguments)
-    value = _for_each_head(arguments["value"].to(z.dtype), arguments["query"])
+    value = attention_formula.for_each_head(arguments["value"].to(z.dtype), arguments["query"])
     return [
         attention_formula.weighted_values(z, value, {**arguments, "sinks": None}),
         formulas.logsumexp({"x": z, "mask": None, "dims": [-1], "keepdim": False}),
@@ -43,12 +43,10 @@ def attention(arguments: Arguments) -> list[Tensor]:
 
 def scores(arguments: Arguments) -> Tensor:
     """After the score function, with -inf for a hidden key."""
-    query, scale, mask = arguments["query"], arguments["scale"], arguments["mask"]
+    query, mask = arguments["query"], arguments["mask"]
     real = formulas.arithmetic_type(query)
-    if scale is None:
-        scale = query.shape[-1] ** -0.5 if query.shape[-1] else 1.0
-    key = _for_each_head(arguments["key"].to(real), query)
-    z = query.to(real) @ key.transpose(-2, -1) * scale
+    key = attention_formula.for_each_head(arguments["key"].to(real), query)
+    z = attention_formula.scaled_products(key, arguments)
 
     modifiers, tables = modifiers_of(arguments), arguments["tables"]
     is_visible = z.new_ones((), dtype=torch.bool)
@@ -63,15 +61,6 @@ def scores(arguments: Arguments) -> Tensor:
     if mask is not None and mask.is_floating_point():
         z = z + mask.to(real)
     return torch.where(is_visible, z, -math.inf)
-
-
-def _for_each_head(tensor: Tensor, query: Tensor) -> Tensor:
-    groups = tensor.shape[1]
-    return (
-        tensor
-        if groups == query.shape[1]
-        else tensor.repeat_interleave(query.shape[1] // groups, 1)
-    )
 
 
 class _Evaluation:
