@@ -98,11 +98,11 @@ class PrimitiveDesc(Generic[Op]):
         raise InvalidArguments(f"hint: only a backward op takes one, got it for {self.op_desc!r}")
 
     @staticmethod
-    def follow(md: MemoryDesc | None, leader: MemoryDesc) -> MemoryDesc:
-        """`md` if its layout is concrete, else `leader`'s dense layout (and type, for None)."""
+    def follow(md: MemoryDesc | None, like: MemoryDesc) -> MemoryDesc:
+        """`md` if its layout is concrete, else `like`'s dense layout (and type, for None)."""
         if md is None:
-            return leader.dense()
-        return leader.dense(md.data_type) if md.is_any else md
+            return like.dense()
+        return like.dense(md.data_type) if md.is_any else md
 
     @property
     def op_desc(self) -> Op:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 LINE_BYTES = 64
 """The size of a cache line that kernels of every tier assume."""
+COLLIDING_STRIDE = 1024
+"""Rows that lie a multiple of so many bytes apart share a few sets of any first-level cache."""
 
 
 class Family(enum.Enum):

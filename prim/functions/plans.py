@@ -45,7 +45,8 @@ class _PerThread(threading.local):
 _per_thread = _PerThread()
 
 
-class Scalar(NamedTuple):
+@attrs.frozen
+class Scalar:
     name: str
     as_floats: AsFloats
     usual: Any
@@ -73,17 +74,19 @@ class Plan:
         """Whether some runner took the call. Without an engine, it is the default one."""
         tensors_of = self.tensors_of  # slower called as a method
         launch = tensors_of(tensors)
-        scalars: tuple[Any, ...] = ()
-        for name, as_floats, usual, usual_floats in self.scalars:
-            value = arguments[name]
-            scalars += usual_floats if value is usual else as_floats(value)
+        scratch_slot = len(launch)
+        launch += (_per_thread.scratch,)
+        for scalar in self.scalars:
+            value = arguments[scalar.name]
+            launch += scalar.usual_floats if value is scalar.usual else scalar.as_floats(value)
         runners = self.runners
         for runner in runners:
             if not (engine or runner.is_small or self.engine == engines.current()):
                 continue
-            status = runner.run((*launch, _per_thread.scratch, *scalars))
+            run = runner.run  # likewise
+            status = run(launch)
             if status < 0:
-                status = runner.run((*launch, np.empty(-status, np.uint8), *scalars))
+                status = run(_with_scratch(launch, scratch_slot, -status))
             if not status:
                 if runner is not runners[0]:
                     self.put_first(runner)
@@ -97,6 +100,10 @@ class Plan:
     def put_first(self, runner: NativeRunner) -> None:
         others = [each for each in self.runners if each is not runner]
         self.runners = [runner, *others][:_MOST_CLASSES_OF_SIZE]
+
+
+def _with_scratch(launch: tuple[Any, ...], slot: int, size: int) -> tuple[Any, ...]:
+    return *launch[:slot], np.empty(size, np.uint8), *launch[slot + 1 :]
 
 
 def run(

@@ -184,7 +184,7 @@ class Signature:
         def shape(arguments: Arguments) -> Dims:
             found = constants
             for name in sources:
-                found = (*found, *arguments[name].shape)
+                found += tuple(arguments[name].shape)  # a torch.Size is slow to add
             return pick(found) if pick else found[only]
 
         return shape

@@ -133,8 +133,8 @@ class Rows:
 
     def max(self, term: Term) -> Value:
         """Each row's largest value. A NaN may be lost."""
-        (top,) = self.reduce(lambda at: [term(at)], [MAX])
-        return top
+        (row_max,) = self.reduce(lambda at: [term(at)], [MAX])
+        return row_max
 
     def sum(self, term: Term) -> Value:
         (total,) = self.reduce(lambda at: [term(at)], [SUM])

@@ -8,8 +8,8 @@ from prim.codegen.planning.tensors import STREAMING_BYTES, Access, TensorSpec
 from prim.codegen.rows.layout import SPAN, WIDE, Keep, RowLayout, Walk
 from prim.codegen.rows.problem import KEPT_BYTES, RowProblem, add_stages, count_slices
 from prim.codegen.vector.widths import UNROLL, vector_lanes
+from prim.engine.tiers import COLLIDING_STRIDE
 
-_CONFLICTING_STRIDE = 1024  # its multiples put a whole strip into a few cache sets
 _SHORT = 64  # the staged rows of several vectors fit in L1 up to this length
 
 
@@ -84,7 +84,7 @@ def _strip_width(
     can_be_wide = (
         preferred > UNROLL
         and Access.STAGED not in accesses
-        and step_bytes % _CONFLICTING_STRIDE == 0
+        and step_bytes % COLLIDING_STRIDE == 0
         and rows % (UNROLL * lanes) == 0
     )
     width = preferred if can_be_wide else UNROLL

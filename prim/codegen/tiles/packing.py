@@ -18,9 +18,7 @@ from prim.codegen.vector.pointer import Pointer, VectorType
 from prim.codegen.vector.sweep import sweep
 from prim.codegen.vector.value import Value, ValueLike, as_value, minimum, where
 from prim.desc.data_type import DataType
-
-# Rows that lie a multiple of this apart share a few sets of a first-level cache, on every CPU.
-_COLLIDING_STEP = 1024
+from prim.engine.tiers import COLLIDING_STRIDE
 
 
 class Packing:
@@ -51,7 +49,7 @@ class Packing:
         """As `as_first_factor`, for the block's transpose."""
         block = self.as_first_factor(block, tile, rows, columns)
         step = as_value(block.row_step)
-        collides = (step % _COLLIDING_STEP == 0) & (step != tile.row_step)
+        collides = (step % COLLIDING_STRIDE == 0) & (step != tile.row_step)
         copy = _copied_if(collides, block, tile, lambda: load_rows(block.at, tile, rows, columns))
         return copy.transposed()
 

@@ -104,11 +104,12 @@ class SamplePrimitiveDesc(FilteringPrimitiveDesc["Sample"]):
         mask = np.broadcast_to(arguments.get("mask", True), src.shape)
         for row in np.ndindex(self.row_dims):
             if mask.dtype == bool:
-                top = np.where(mask[row], src[row].astype(real), -np.inf).max()
+                row_max = np.where(mask[row], src[row].astype(real), -np.inf).max()
             else:
-                top = (src[row].astype(real) / 2 + mask[row].astype(real) / 2).max()
-            if not np.isfinite(top):
-                fault = "has nothing left" if top < 0 else f"holds {'+inf' if top > 0 else 'NaN'}"
+                row_max = (src[row].astype(real) / 2 + mask[row].astype(real) / 2).max()
+            if not np.isfinite(row_max):
+                held = "+inf" if row_max > 0 else "NaN"
+                fault = "has nothing left" if row_max < 0 else f"holds {held}"
                 raise InvalidArguments(f"logits: {checks.row_name(row)} {fault}")
 
 

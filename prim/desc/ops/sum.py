@@ -63,8 +63,8 @@ class SumPrimitiveDesc(PrimitiveDesc["Sum"]):
 
     def declare(self) -> tuple[Declared, Declared]:
         op = self._op_desc
-        leader = next((md for md in op.src if md.inner_blocks), op.src[0])
-        dst = self.follow(op.dst, leader) if op.dst else leader.dense(_default_type(op))
+        model = next((md for md in op.src if md.inner_blocks), op.src[0])
+        dst = self.follow(op.dst, model) if op.dst else model.dense(_default_type(op))
         return {"src": op.src}, {"dst": dst}
 
     @property

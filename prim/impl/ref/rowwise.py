@@ -9,6 +9,7 @@ from prim.desc.errors import InvalidArguments
 from prim.desc.ops.rowwise.descriptor import (
     Rowwise,
     RowwisePrimitiveDesc,
+    first_input,
     flags_of,
     present_program,
     summed_results,
@@ -36,7 +37,7 @@ class RefRowwise(Reference[RowwisePrimitiveDesc]):
             )
         outputs = ctx["dst"] if op.program.returns_tuple else [ctx["dst"]]
         totals = {number: np.zeros(outputs[number].md.dims) for number in summed_results(op)}
-        for rows in row_groups(op.leader(), op.axis):
+        for rows in row_groups(first_input(op), op.axis):
             chunk = rows.all_of_it
             for number, result in enumerate(self._results(ctx, chunk)):
                 if number in totals:
@@ -74,7 +75,7 @@ class RefRowwise(Reference[RowwisePrimitiveDesc]):
     def _with_types(self, rows: dict[str, np.ndarray]) -> dict[str, Any]:
         """The rows and the numbers. What a cast gives depends on the precision before it."""
         op = self.pd.op_desc
-        first = op.leader().data_type.numpy
+        first = first_input(op).data_type.numpy
         types = tensor_types({name: md.data_type.numpy for name, md in op.tensors().items()})
         given = {name: TypedValue(float(x), None, first) for name, x in op.numbers().items()}
         for name, (shown, held) in types.items():

@@ -102,6 +102,15 @@ def _offset_of_bias(bias: Any, query: Tensor, key: Tensor, given: int | None) ->
     return 0 if is_upper_left else None
 
 
+def check_heads(query: Tensor, key: Tensor, enable_gqa: Any) -> None:
+    """For tensors whose dim 1 is the heads, and that do not broadcast."""
+    if not checks.flag("enable_gqa", enable_gqa) and key.shape[1] != query.shape[1]:
+        raise InvalidArguments(
+            f"key: expected the query's {query.shape[1]} heads, got {key.shape[1]}; "
+            "grouped heads need enable_gqa=True"
+        )
+
+
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     """In the types that PyTorch's attention would give them."""
     if not torch.is_autocast_enabled("cpu"):

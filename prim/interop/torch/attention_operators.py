@@ -165,26 +165,37 @@ def _run(run: Run, signature: Signature, arguments: Arguments) -> Any:
     if run is bridge.allocate:
         ATTENTION.prepare(arguments)  # it checks the shapes, which a real call does for itself
     else:
-        seed, window = arguments["seed_tensor"], (arguments["left"], arguments["right"])
-        arguments["seed"] = None if seed is None else seed.item()
+        window = arguments["left"], arguments["right"]
         arguments["window"] = None if window == (None, None) else window
-        arguments["dropout"] = arguments["dropout"] or 0.0
+        read_dropout(arguments)
     return run(signature, arguments, keeps_order=True)
 
 
-def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Arguments:
+def read_dropout(arguments: Arguments) -> None:
+    """Turns the schema's seed and dropout into those of `prim.attention`."""
+    seed = arguments["seed_tensor"]
+    arguments["seed"] = None if seed is None else seed.item()
+    arguments["dropout"] = arguments["dropout"] or 0.0
+
+
+def start_backward(saved: Arguments, grad: Tensor) -> None:
+    """Adds the result's gradient to what the forward pass saved."""
     if saved["seed_tensor"] is not None:
         seeds.make_draws_repeatable()
     # The gradient of a sum is broadcast, and would need a kernel of its own.
     saved["diff_dst"] = grad if grad.stride(-1) == 1 else grad.contiguous()
+
+
+def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Arguments:
+    start_backward(saved, grad)
     saved.update(return_diff_mask="mask" in needed, return_diff_sinks="sinks" in needed)
     op = _attention_backward if saved.get("query_starts") is None else _ragged_attention_backward
     return dict(zip(_with_gradients(saved), op(saved), strict=True))
 
 
-def _saved(_arguments: Arguments, dst: Tensor, logsumexp: Tensor) -> Arguments:
+def saved_results(_arguments: Arguments, dst: Tensor, logsumexp: Tensor) -> Arguments:
     return {"dst": dst, "logsumexp": logsumexp}
 
 
-_attention.differentiate(_gradients, _saved)
-_ragged_attention.differentiate(_gradients, _saved)
+_attention.differentiate(_gradients, saved_results)
+_ragged_attention.differentiate(_gradients, saved_results)

@@ -58,11 +58,11 @@ def each_sample(_batch: Batch, _arguments: Arguments) -> None:
     """The rule of an op that mixes its rows, as a mean does."""
 
 
-def along_axis(leader: str, *broadcast: str) -> Rule:
-    """The rule of an op on each row along "axis". The `broadcast` tensors do so to the `leader`."""
+def along_axis(data: str, *broadcast: str) -> Rule:
+    """The rule of an op on each row along "axis". The `broadcast` tensors do so to the `data`."""
 
     def rule(batch: Batch, arguments: Arguments) -> Arguments | None:
-        rank, axis = batch.rank(leader), arguments["axis"]
+        rank, axis = batch.rank(data), arguments["axis"]
         has_rows = rank >= (2 if arguments.get("causal") else 1)
         if not (has_rows and -rank <= axis < rank):
             return None

@@ -87,7 +87,7 @@ class _Evaluation:
 
     def __init__(self, call: RowCall, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> None:
         self._program = call.traced.program
-        self._leader = tensors[0]
+        self._first = tensors[0]
         self._axis = call.options["axis"]
         self._dtype = call.options["dtype"]
         self._tensors = dict(zip(call.names, tensors, strict=True))
@@ -101,18 +101,18 @@ class _Evaluation:
             self._values.append(self._value(node))
 
     def _number(self, value: Any) -> Tensor:
-        return torch.ones((), dtype=torch.float64, device=self._leader.device) * value
+        return torch.ones((), dtype=torch.float64, device=self._first.device) * value
 
     def _value(self, node: Node) -> Tensor:
         if node.op == "tensor":
             tensor = self._tensors[node.label]
-            return tensor.to(torch.bool if node.is_bool else self._real).expand_as(self._leader)
+            return tensor.to(torch.bool if node.is_bool else self._real).expand_as(self._first)
         if node.op == "number":
             return self._number(self._numbers[node.label])
         if node.op == "constant":
             return self._number(float.fromhex(node.label))
         if node.op == "length":
-            return self._number(self._leader.shape[self._axis])
+            return self._number(self._first.shape[self._axis])
         real = torch.float64 if node.extent is Extent.NUMBER else self._real
         conditions = OPERATIONS[node.op].conditions
         operands = [
@@ -120,16 +120,16 @@ class _Evaluation:
             for position, place in enumerate(node.arguments)
         ]
         if node.op == "spread":
-            return operands[0].expand_as(self._leader)
+            return operands[0].expand_as(self._first)
         if node.op in ON_ROWS:
-            return ON_ROWS[node.op](operands[0].expand_as(self._leader), self._axis, keepdim=True)
+            return ON_ROWS[node.op](operands[0].expand_as(self._first), self._axis, keepdim=True)
         return ON_ELEMENTS[node.op](*operands)
 
     def result(self, number: int) -> Tensor:
         value = self._values[self._program.results[number]]
         if self._program.is_per_element(number):
-            return value.to(self._dtype or self._leader.dtype).contiguous()
-        shape = list(self._leader.shape)
+            return value.to(self._dtype or self._first.dtype).contiguous()
+        shape = list(self._first.shape)
         shape[self._axis] = 1
         per_row = value.expand(shape).squeeze(self._axis)
-        return per_row.to(self._dtype or arithmetic_type(self._leader)).contiguous()
+        return per_row.to(self._dtype or arithmetic_type(self._first)).contiguous()

@@ -55,23 +55,23 @@ class RowCall(NamedTuple):
         needs: Sequence[bool],
     ) -> list[Tensor]:
         """The gradient of each tensor that needs one, from those of the results that have one."""
-        leader = tensors[0]
+        first = tensors[0]
         axis = self.options["axis"]
         given = dict(zip(self.names, tensors, strict=True))
         needed = [*itertools.compress(given, needs)]
         results = tuple([number for number, grad in enumerate(grads) if grad is not None])
-        if not (leader.numel() and results):
+        if not (first.numel() and results):
             return [gradient_like(given[name]).zero_() for name in needed]
 
-        inputs = {input_name(name): _with_rank(given[name], leader.dim()) for name in given}
+        inputs = {input_name(name): _with_rank(given[name], first.dim()) for name in given}
         for number in results:
             grad: Any = grads[number]
-            is_per_row = grad.dim() < leader.dim()
+            is_per_row = grad.dim() < first.dim()
             inputs[grad_name(number)] = grad.unsqueeze(axis) if is_per_row else grad
 
         found = {}
         shapes = tuple([(name, inputs[input_name(name)].shape) for name in needed])
-        for wanted in _kernels(leader.shape, axis, shapes):
+        for wanted in _kernels(first.shape, axis, shapes):
             op = _backward_op(self.op, self.traced, results, wanted)
             call = RowCall.of(op, inputs, {"axis": axis, "dtype": None})
             gradients = call.forward(bridge.run, inputs.values(), numbers)
@@ -120,8 +120,8 @@ def _kernels(
             unsummed.append(Wanted(name, per_row=shape != data))
         else:
             by_shape.setdefault(shape, []).append(Wanted(name, per_row=False))
-    first, *others = by_shape.values() or [[]]
-    return [(*unsummed, *first), *map(tuple, others)]
+    summed, *others = by_shape.values() or [[]]
+    return [(*unsummed, *summed), *map(tuple, others)]
 
 
 @functools.lru_cache(256)

@@ -59,13 +59,13 @@ class TorchRowwise:
 
     def _as_tensors(self, given: Arguments) -> Arguments:
         """Those that are present."""
-        leader, *others = self._definition.tensors
-        first = given[leader]
+        first_name, *others = self._definition.tensors
+        first = given[first_name]
         if isinstance(first, Symbol):
             name = self.on_arrays.op.kind
             raise InvalidArguments(f"rowwise: in another row function, call {name}.__wrapped__")
-        bridge.check_tensor(leader, first)
-        tensors = {leader: first}
+        bridge.check_tensor(first_name, first)
+        tensors = {first_name: first}
         for name in others:
             value = given[name]
             if isinstance(value, (int, float)):  # PyTorch 2.7 cannot trace a union

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prim.desc import checks
 from prim.desc.errors import InvalidArguments, Unimplemented
 from prim.desc.ops.attention.options import Window
 from prim.functions.signature import Arguments
+from prim.interop.torch.attention import check_heads
 from prim.interop.torch.attention_operators import Starts, arguments_of, attend
 from prim.interop.torch.bridge import check_tensor
 
@@ -51,11 +51,7 @@ def varlen_attn(
         raise InvalidArguments(f"return_aux: expected an AuxRequest or None, got {return_aux!r}")
     starts = Starts(cu_seq_q, cu_seq_q if cu_seq_k is None else cu_seq_k)
     arguments = varlen_arguments(query, key, value, starts, scale, window_size, seqused_k)
-    if not checks.flag("enable_gqa", enable_gqa) and query.shape[1] != key.shape[1]:
-        raise InvalidArguments(
-            f"key: expected the query's {query.shape[1]} heads, got {key.shape[1]}; "
-            "grouped heads need enable_gqa=True"
-        )
+    check_heads(query, key, enable_gqa)
     needs_logsumexp = return_aux is not None and return_aux.lse
     result, logsumexp = attend(arguments, needs_logsumexp=needs_logsumexp)
     result = result.transpose(0, 1)

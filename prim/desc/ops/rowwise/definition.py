@@ -17,7 +17,7 @@ from prim.desc.ops.rowwise.tracing import trace
 _RESERVED = (
     *("axis", "dtype", "out", "dst", "scratchpad", "self"),
     *("kind", "pd_class", "options", "optional_tensors", "definition", "program"),
-    *("leader", "tensors", "numbers", "results"),
+    *("tensors", "numbers", "results"),
 )
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 

@@ -35,7 +35,7 @@ class RowwisePrimitiveDesc(AxisPrimitiveDesc["Rowwise"]):
 
     @property
     def _data(self) -> MemoryDesc:
-        return self._op_desc.leader()
+        return first_input(self._op_desc)
 
     def _never_in_place(self) -> frozenset[str]:
         """A broadcast tensor is read again for other rows."""
@@ -63,22 +63,18 @@ class Rowwise(OpFamily[RowwisePrimitiveDesc]):
     program: Program
 
     def __attrs_post_init__(self) -> None:
-        leader = tensor(self.definition.tensors[0], self.leader(), FLOATS)
+        first = tensor(self.definition.tensors[0], first_input(self), FLOATS)
         tensors = self.tensors()
         for name, md in tensors.items():
-            check_broadcast(name, tensor(name, md), leader.dims)
-        self._set("axis", checks.axis(self.axis, leader.ndims))
+            check_broadcast(name, tensor(name, md), first.dims)
+        self._set("axis", checks.axis(self.axis, first.ndims))
         self._set("program", present_program(self))
-        has_rows = 0 not in without_axis(leader.dims, self.axis)
-        if self.program.needs_elements and has_rows and leader.dims[self.axis] == 0:
+        has_rows = 0 not in without_axis(first.dims, self.axis)
+        if self.program.needs_elements and has_rows and first.dims[self.axis] == 0:
             raise InvalidArguments(f"{self.kind}: an empty row has no max or min")
         if self.dst is not None:
             results = self.results()
             self._set("dst", tuple(results) if self.program.returns_tuple else results[0])
-
-    def leader(self) -> MemoryDesc:
-        """The first tensor, to which the others broadcast."""
-        return getattr(self, self.definition.tensors[0])
 
     def tensors(self) -> dict[str, MemoryDesc]:
         """Those that are present."""
@@ -91,13 +87,13 @@ class Rowwise(OpFamily[RowwisePrimitiveDesc]):
     def results(self) -> list[MemoryDesc]:
         """The md of each result, with the layout "any" where none was given."""
         found = []
-        leader = self.leader()
+        first = first_input(self)
         for number, md in enumerate(per_result("dst", self.dst, self.program)):
             name = f"dst[{number}]" if self.program.returns_tuple else "dst"
-            like = getattr(self, self.definition.like[number]) if self.definition.like else leader
+            like = getattr(self, self.definition.like[number]) if self.definition.like else first
             dims, data_type = like.dims, like.data_type
             if not self.program.is_per_element(number):
-                dims, data_type = without_axis(leader.dims, self.axis), arithmetic_type(data_type)
+                dims, data_type = without_axis(first.dims, self.axis), arithmetic_type(data_type)
             checked = writable(
                 name, output(name, "any" if md is None else md, FLOATS, dims, data_type)
             )
@@ -111,12 +107,17 @@ class Rowwise(OpFamily[RowwisePrimitiveDesc]):
         return functools.partial(self.definition.owner.descriptor, **fields), ()
 
 
+def first_input(op: Rowwise) -> MemoryDesc:
+    """The tensor to which the others broadcast."""
+    return getattr(op, op.definition.tensors[0])
+
+
 def present_program(op: Rowwise) -> Program:
     """What the function computes now. The descriptor keeps what it did when that was made."""
     mds = [getattr(op, name) for name in op.definition.tensors]
     types = tuple([None if md is None else md.data_type.numpy for md in mds])
     flags = tuple(flags_of(op).values())
-    return op.definition.traced(types, flags, op.leader().dims[op.axis]).program
+    return op.definition.traced(types, flags, first_input(op).dims[op.axis]).program
 
 
 def flags_of(op: Rowwise) -> dict[str, bool]:
@@ -128,7 +129,7 @@ def summed_results(op: Rowwise) -> tuple[int, ...]:
     return tuple(
         number
         for number, md in enumerate(op.results())
-        if op.program.is_per_element(number) and md.dims != op.leader().dims
+        if op.program.is_per_element(number) and md.dims != first_input(op).dims
     )
 
 
@@ -149,8 +150,8 @@ def per_result(name: str, given: Any, program: Program) -> tuple[Any, ...]:
 
 
 def descriptor_class(definition: Definition) -> type[Rowwise]:
-    leader, *others = definition.tensors
-    fields = {leader: attrs.field()} | {name: attrs.field(default=None) for name in others}
+    first, *others = definition.tensors
+    fields = {first: attrs.field()} | {name: attrs.field(default=None) for name in others}
     fields["dst"] = attrs.field(default=None)
     fields["axis"] = attrs.field(default=-1, kw_only=True)
     for name, default in definition.numbers.items():

@@ -18,7 +18,7 @@ from prim.desc.layout.blocking import runs
 from prim.desc.ops.reorder import Reorder, ReorderPrimitiveDesc, has_arithmetic
 from prim.desc.sizes import minimum
 from prim.engine.registry import register
-from prim.engine.tiers import LINE_BYTES
+from prim.engine.tiers import COLLIDING_STRIDE, LINE_BYTES
 from prim.impl.simd.base import BYTE_TYPES, FLOAT_TYPES, LAYOUTS, WIDE_INTEGER_TYPES, Simd
 from prim.impl.simd.reorder import blocks as direct
 from prim.impl.simd.reorder import kernel, quantizing
@@ -27,7 +27,6 @@ from prim.impl.simd.shared.stream_plan import plan_stream
 _TILE_LENGTH = 64
 _TRANSPOSE_COST = 0.5
 _PREFETCHED_BYTES = 4 << 20
-_COLLIDING_STRIDE = 1024  # its multiples put a block's lines into too few cache sets
 
 
 @register
@@ -115,7 +114,7 @@ class SimdReorder(Simd[ReorderPrimitiveDesc]):
         is_large = 2 * elements * size >= STREAMING_BYTES
         has_whole_lines = inward and block_rows == side and planes.rows.size % line == 0
         streams = has_whole_lines and is_large and planes.axis.strides[0] % line == 0
-        collides = has_whole_lines and planes.axis.strides[0] * size % _COLLIDING_STRIDE == 0
+        collides = has_whole_lines and planes.axis.strides[0] * size % COLLIDING_STRIDE == 0
         tile = Region(1 if streams or collides else 0, side * side * size)
         values = planes.values(operands) | lay_out(self.launch, {"tile": tile}, workers)
         values.update(

@@ -6,7 +6,12 @@ from prim.codegen.rows.plan import plan_rows
 from prim.codegen.rows.problem import RowProblem
 from prim.codegen.rows.row_sums import plan_row_sums
 from prim.desc.data_type import DataType, arithmetic_type
-from prim.desc.ops.rowwise.descriptor import Rowwise, RowwisePrimitiveDesc, summed_results
+from prim.desc.ops.rowwise.descriptor import (
+    Rowwise,
+    RowwisePrimitiveDesc,
+    first_input,
+    summed_results,
+)
 from prim.desc.ops.rowwise.program import CASTS
 from prim.desc.pd_state import members
 from prim.desc.primitive_desc import state_of
@@ -23,7 +28,7 @@ class SimdRowwise(Simd[RowwisePrimitiveDesc]):
 
     def plan(self) -> None:
         op = self.pd.op_desc
-        dims = op.leader().dims
+        dims = first_input(op).dims
         for name, number in op.numbers().items():
             self.launch.add_scalars(name, number, name=f"number {name}")
         tables = state_of(self.pd).never_in_place
@@ -49,7 +54,7 @@ class SimdRowwise(Simd[RowwisePrimitiveDesc]):
             slot = self.launch.slots["dst"] + number
             if op.program.is_per_element(number):
                 role = Role.SUM if number in summed else Role.OUT
-                results.append(operand(name, md, slot, op.leader().dims, role))
+                results.append(operand(name, md, slot, first_input(op).dims, role))
             else:
                 results.append(row_operand(name, md, slot, self.pd.ndims, op.axis))
         return results

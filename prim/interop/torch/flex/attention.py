@@ -13,7 +13,7 @@ from prim.desc.ops.attention import options
 from prim.desc.ops.attention.descriptors import check_dims
 from prim.functions.signature import Arguments
 from prim.interop.torch import derived, eager, seeds
-from prim.interop.torch.attention import autocast
+from prim.interop.torch.attention import autocast, check_heads
 from prim.interop.torch.bridge import check_tensor
 from prim.interop.torch.flex import formula, operators, tracing
 from prim.interop.torch.flex.block_mask import mask_function
@@ -86,7 +86,7 @@ def _attend(
     finds_max_scores: bool = False,
 ) -> Attended:
     """`mask` and `dropout` are `prim.attention`'s."""
-    _check_tensors(query, key, value, checks.flag("enable_gqa", enable_gqa))
+    _check_tensors(query, key, value, enable_gqa)
     query, key, value = autocast(query, key, value)
     mask_mod = None if block_mask is None else mask_function(block_mask, query, key)
     arguments = {
@@ -111,18 +111,14 @@ with contextlib.suppress(AttributeError):
     eager.hide_from_compiler(_attend)
 
 
-def _check_tensors(query: Tensor, key: Tensor, value: Tensor, groups: bool) -> None:
+def _check_tensors(query: Tensor, key: Tensor, value: Tensor, enable_gqa: Any) -> None:
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         check_tensor(name, tensor)
         if tensor.dim() != 4:
             raise InvalidArguments(
                 f"{name}: expected [batch, heads, length, size], got dims {tuple(tensor.shape)}"
             )
-    if not groups and key.shape[1] != query.shape[1]:
-        raise InvalidArguments(
-            f"key: expected the query's {query.shape[1]} heads, got {key.shape[1]}; "
-            "grouped heads need enable_gqa=True"
-        )
+    check_heads(query, key, enable_gqa)
     check_dims(tuple(query.shape), tuple(key.shape), tuple(value.shape))
 
 

@@ -12,7 +12,8 @@ from torch.nn.functional import pad
 
 from prim.functions.attention import ATTENTION, ATTENTION_BACKWARD, with_functions
 from prim.functions.signature import Arguments, Signature
-from prim.interop.torch import bridge, derived, seeds
+from prim.interop.torch import bridge, derived
+from prim.interop.torch.attention_operators import read_dropout, saved_results, start_backward
 from prim.interop.torch.bridge import Run
 from prim.interop.torch.flex import formula, programs
 from prim.interop.torch.operator import operator
@@ -44,9 +45,7 @@ def _run(
     tables = {f"tables[{place}]": table for place, table in enumerate(arguments["tables"])}
     given = arguments | _FIXED_OPTIONS | tables
     if run is not bridge.allocate:
-        seed = arguments["seed_tensor"]
-        given["seed"] = None if seed is None else seed.item()
-        given["dropout"] = arguments["dropout"] or 0.0
+        read_dropout(given)
     modifiers = programs.modifiers_of(arguments)
     return run(*with_functions(signature, given, modifiers, diff_tables), keeps_order=True)
 
@@ -95,17 +94,10 @@ def _with_logsumexp_column(arguments: Arguments) -> Arguments:
 
 
 def _gradients(saved: Arguments, needed: Collection[Place], grads: list[Any]) -> dict[Any, Tensor]:
-    if saved["seed_tensor"] is not None:
-        seeds.make_draws_repeatable()
     grad, saved["diff_logsumexp"] = grads
-    if grad is None:
-        grad = torch.zeros_like(saved["dst"])
-    # The gradient of a sum is broadcast, and would need a kernel of its own.
-    saved["diff_dst"] = grad if grad.stride(-1) == 1 else grad.contiguous()
+    start_backward(saved, torch.zeros_like(saved["dst"]) if grad is None else grad)
     saved["diff_tables"] = [place[1] for place in needed if isinstance(place, tuple)]
     return dict(zip(_with_gradients(saved), _flex_attention_backward(saved), strict=True))
 
 
-flex_attention.differentiate(
-    _gradients, lambda _, dst, logsumexp: {"dst": dst, "logsumexp": logsumexp}
-)
+flex_attention.differentiate(_gradients, saved_results)

@@ -3,6 +3,7 @@
 It has its own attention inside, which never calls scaled_dot_product_attention.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from torch.nn.functional import linear
 from prim.interop.torch import eager
 from prim.interop.torch.activations import softmax
 from prim.interop.torch.attention import scaled_dot_product_attention
+from prim.interop.torch.attention_operators import Starts, arguments_of, attend
 from prim.interop.torch.switch import thresholds
 from prim.interop.torch.switch.attention import without_repeats
 from prim.interop.torch.switch.reasons import FLOATS, Reason, are_finite
@@ -67,7 +69,7 @@ def attention(
         return Reason.WATCHED
     if not (x is key is value and x.dim() == 3):
         return Reason.ARGUMENTS
-    if _scores_in_a_call(x, width) * heads < thresholds.MULTI_HEAD:
+    if _scores_of_a_head(x, width) * heads < thresholds.MULTI_HEAD:
         return Reason.SMALL
     layer = _Layer(heads, in_weight, in_bias, out_weight, out_bias)
     sequences = x.unbind() if x.is_nested else [x]
@@ -98,11 +100,10 @@ def attention(
     return (layer.output(attended), weights) if are_finite(attended) else Reason.SPECIAL_VALUES
 
 
-def _scores_in_a_call(x: Tensor, width: int) -> int:
-    """For one head. A nested tensor takes a call for each sequence, so its mean length counts."""
-    if x.is_nested:
-        return (x.numel() // max(width * x.size(0), 1)) ** 2
-    return x.size(0) * x.size(1) ** 2
+def _scores_of_a_head(x: Tensor, width: int) -> int:
+    """Of a nested tensor, as if each sequence had the mean length."""
+    tokens = x.numel() // max(width, 1)
+    return tokens**2 // max(x.size(0), 1)
 
 
 def _kept(mask: Tensor, mask_type: int | None, x: Tensor, heads: int) -> Tensor | None:
@@ -123,8 +124,8 @@ def _ragged(layer: _Layer, sequences: Sequence[Tensor]) -> tuple[Tensor, None] |
     """The encoder turns a padded batch into a nested tensor."""
     lengths = [len(each) for each in sequences]
     projected = linear(torch.cat(list(sequences)), layer.in_weight, layer.in_bias)
-    parts = [layer.split(each) for each in projected.split(lengths) if len(each)]
-    attended = torch.cat([scaled_dot_product_attention(q, k, v) for q, k, v in parts], dim=1)
+    starts = torch.tensor([0, *itertools.accumulate(lengths)])
+    attended, _ = attend(arguments_of(*layer.split(projected), starts=Starts(starts, starts)))
     if not are_finite(attended):
         return Reason.SPECIAL_VALUES
     output = layer.output(attended)

@@ -18,9 +18,7 @@ class Threshold(NamedTuple):
 # In elements of the input.
 SOFTMAX = Threshold(65_536, 131_072)  # PyTorch's backward pass is as quick as prim's
 CROSS_ENTROPY = Threshold(65_536, 131_072)  # training pays for a copy of the logits
-LOGSUMEXP = Threshold(
-    16_384, 16_384
-)  # PyTorch makes several passes; the backward pass stays its own
+LOGSUMEXP = Threshold(16_384, 16_384)  # PyTorch makes several passes
 
 # In scores, for all heads.
 ATTENTION = Threshold(131_072, 131_072)  # PyTorch's fused f32 kernel is nearly as quick
@@ -30,7 +28,7 @@ ATTENTION_WITH_DROPOUT = Threshold(8_192, 8_192)
 without autograd, and both runs must drop the same entries."""
 
 MULTI_HEAD = 65_536
-"""For each call that prim makes in evaluation mode, where PyTorch makes the whole matrix."""
+"""For evaluation mode, where PyTorch makes the whole matrix."""
 
 FEW_QUERIES = 8
 """Reading the keys takes as long as this many queries do. With fewer, a call counts as having so
