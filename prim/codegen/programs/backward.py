@@ -118,6 +118,8 @@ def pass_back(values: Evaluation, place: int, gradient: Any, into: Gradients) ->
     node = nodes[place]
     if node.is_bool or not node.arguments:
         return
+    if node.op == "multiply" and len(set(node.arguments)) == 1:  # one term instead of two
+        node = node._replace(op="square", arguments=node.arguments[:1])
     for argument, rule in zip(node.arguments, OPERATIONS[node.op].gradients, strict=False):
         if rule and nodes[argument].extent is not Extent.NUMBER:
             _add(into, argument, rule(gradient, values.values[place], *values.arguments(node)))

@@ -1,7 +1,7 @@
 """Plans the walk along rows."""
 
 from prim.codegen.compiler.work import count_workers, work_of
-from prim.codegen.planning.geometry import Box, Loop, Planes
+from prim.codegen.planning.geometry import Box, Loop, Operand, Planes
 from prim.codegen.planning.launch_plan import LaunchPlan, Stage
 from prim.codegen.planning.scratch import Region, lay_out
 from prim.codegen.planning.tensors import STREAMING_BYTES, Access, Role, TensorSpec
@@ -32,12 +32,15 @@ def plan_along(
     slices = 1 if problem.sums_rows else count_slices(launch, passes, count, blocks - 1, work)
     layout = _layout(problem, planes, is_long=axis.size > BLOCK * lanes, is_shared=slices > 1)
 
+    pairs = zip(problem.operands, rows.strides, strict=True)
+    varying = [each for each, stride in pairs if stride and each.role.has_elements]
     if layout.streamed:
         fitting = _STREAMED_GROUP_BYTES // row_bytes
     elif passes.cost < 1:
-        fitting = _LIGHT_BYTES_PER_LANE * lanes // (axis.size * _bytes_read(problem, rows))
+        read = [each for each in varying if each.role.is_read]
+        fitting = _LIGHT_BYTES_PER_LANE * lanes // (axis.size * _bytes_per_element(read))
     else:
-        fitting = _GROUP_BYTES // row_bytes
+        fitting = _GROUP_BYTES // (axis.size * _bytes_per_element(varying))
     largest = minimum(layout.width * lanes, fitting, count // (4 * launch.threads))
     group = maximum(largest, 1)
     tasks = planes.planes * (1 if problem.sums_rows else -(-rows.size // group))
@@ -59,12 +62,8 @@ def plan_along(
     add_stages(launch, stage, passes, slices)
 
 
-def _bytes_read(problem: RowProblem, rows: Loop) -> int:
-    """For each element, from the tensors that differ from row to row."""
-    pairs = zip(problem.operands, rows.strides, strict=True)
-    return (
-        sum(each.data_type.itemsize for each, stride in pairs if stride and each.role.is_read) or 1
-    )
+def _bytes_per_element(operands: list[Operand]) -> int:
+    return sum(each.data_type.itemsize for each in operands) or 1
 
 
 def _layout(problem: RowProblem, planes: Planes, is_long: bool, is_shared: bool) -> RowLayout:

@@ -40,8 +40,9 @@ def plan_row_sums(launch: LaunchPlan, problem: RowProblem, dims: Sequence[int], 
     kept = [each for each in box.loops if each.strides[sums[0]]]
     summed = [each for each in box.loops if not each.strides[sums[0]]]
     patterns = {tuple(each.strides[number] == 0 for each in box.loops) for number in sums}
-    if not summed or len(patterns) > 1:
+    if len(patterns) > 1:
         raise Unimplemented("the sums are not all over the same rows")
+    summed = summed or [Loop(1, (0,) * len(operands))]
     rows = summed.pop(first_or_longest(summed, _SHORT))
     length = dims[axis]
     steps = [each.strides[axis] for each in operands]

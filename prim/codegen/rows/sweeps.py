@@ -88,8 +88,10 @@ class Tally(NamedTuple):
 class ReducingSweep(Sweep):
     def __init__(self, row: Row, terms: Terms, tallies: Sequence[Tally]) -> None:
         has_sum = any(tally.reduction is SUM for tally in tallies)
-        # Only a pass with enough arithmetic can hide the fetching of later data.
-        prefetches = has_sum and row.rows.contract.declared.cost >= 1
+        contract = row.rows.contract
+        # One pass fetches later data, behind its arithmetic. The first of several has too little.
+        fetching_pass = min(len(contract.declared.reductions) - 1, 1)
+        prefetches = contract.passes_done == fetching_pass and contract.declared.cost >= 1
         super().__init__(row, BLOCK if has_sum else _UNSUMMED_BLOCK, prefetches)
         self._terms = terms
         self._tallies = tallies

@@ -36,7 +36,11 @@ class RefRowwise(Reference[RowwisePrimitiveDesc]):
                 "was made; make a new one"
             )
         outputs = ctx["dst"] if op.program.returns_tuple else [ctx["dst"]]
-        totals = {number: np.zeros(outputs[number].md.dims) for number in summed_results(op)}
+        rank = first_input(op).ndims
+        totals = {
+            number: np.array(np.zeros(outputs[number].md.dims), ndmin=rank)
+            for number in summed_results(op)
+        }
         for rows in row_groups(first_input(op), op.axis):
             chunk = rows.all_of_it
             for number, result in enumerate(self._results(ctx, chunk)):
@@ -47,7 +51,7 @@ class RefRowwise(Reference[RowwisePrimitiveDesc]):
                 else:
                     rows.write_per_row(outputs[number], result)
         for number, total in totals.items():
-            outputs[number].write(total)
+            outputs[number].write(total.reshape(outputs[number].md.dims))
 
     def _results(self, ctx: ExecContext, chunk: Chunk) -> list[np.ndarray]:
         """The function's results for a chunk, with the rows along the last axis."""

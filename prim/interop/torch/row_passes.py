@@ -11,6 +11,7 @@ from torch import Tensor
 
 from prim.codegen.programs.backward import Wanted, derive, grad_name, input_name
 from prim.desc.errors import InvalidArguments
+from prim.desc.layout.strides import Dims
 from prim.desc.ops.rowwise.definition import Traced
 from prim.desc.ops.rowwise.descriptor import descriptor_class
 from prim.engine.torch_data import numpy_dtype
@@ -63,23 +64,20 @@ class RowCall(NamedTuple):
         if not (first.numel() and results):
             return [gradient_like(given[name]).zero_() for name in needed]
 
-        inputs = {input_name(name): _with_rank(given[name], first.dim()) for name in given}
+        inputs = dict(zip(map(input_name, given), tensors, strict=True))
         for number in results:
             grad: Any = grads[number]
             is_per_row = grad.dim() < first.dim()
             inputs[grad_name(number)] = grad.unsqueeze(axis) if is_per_row else grad
 
         found = {}
-        shapes = tuple([(name, inputs[input_name(name)].shape) for name in needed])
+        shapes = tuple([(name, given[name].shape) for name in needed])
         for wanted in _kernels(first.shape, axis, shapes):
             op = _backward_op(self.op, self.traced, results, wanted)
             call = RowCall.of(op, inputs, {"axis": axis, "dtype": None})
             gradients = call.forward(bridge.run, inputs.values(), numbers)
             for (name, per_row), gradient in zip(wanted, gradients, strict=True):
-                if per_row:
-                    gradient = _summed(gradient.unsqueeze(axis), inputs[input_name(name)])
-                shape = given[name].shape
-                found[name] = gradient if gradient.shape == shape else gradient.view_as(given[name])
+                found[name] = _summed(gradient, axis, given[name]) if per_row else gradient
         return [found[name] for name in needed]
 
 
@@ -102,10 +100,8 @@ def _numpy_type(name: str, dtype: torch.dtype) -> np.dtype:
         raise InvalidArguments(f"{name}: its data type is not supported: {error}") from error
 
 
-def _with_rank(tensor: Tensor, rank: int) -> Tensor:
-    for _ in range(rank - tensor.dim()):
-        tensor = tensor.unsqueeze(0)
-    return tensor
+def _padded(shape: torch.Size, rank: int) -> Dims:
+    return (1,) * (rank - len(shape)) + tuple(shape)
 
 
 @functools.lru_cache(256)
@@ -114,12 +110,13 @@ def _kernels(
 ) -> list[tuple[Wanted, ...]]:
     """The gradients that each run gives. One run's sums over rows must all have the same shape."""
     unsummed = []
-    by_shape: dict[torch.Size, list[Wanted]] = {}
+    by_shape: dict[Dims, list[Wanted]] = {}
     for name, shape in shapes:
-        if shape == data or shape[axis] == 1:
+        padded = _padded(shape, len(data))
+        if shape == data or padded[axis] == 1:
             unsummed.append(Wanted(name, per_row=shape != data))
         else:
-            by_shape.setdefault(shape, []).append(Wanted(name, per_row=False))
+            by_shape.setdefault(padded, []).append(Wanted(name, per_row=False))
     summed, *others = by_shape.values() or [[]]
     return [(*unsummed, *summed), *map(tuple, others)]
 
@@ -131,9 +128,10 @@ def _backward_op(
     return descriptor_class(derive(forward.definition, traced.program, results, wanted))
 
 
-def _summed(per_row: Tensor, like: Tensor) -> Tensor:
+def _summed(per_row: Tensor, axis: int, like: Tensor) -> Tensor:
     """By NumPy, because the bits of PyTorch's sums depend on its thread count."""
-    dims = tuple(dim for dim, size in enumerate(like.shape) if size == 1)
+    terms = np.expand_dims(per_row.numpy(), axis)
+    dims = tuple(dim for dim, size in enumerate(_padded(like.shape, terms.ndim)) if size == 1)
     with np.errstate(all="ignore"):
-        total = per_row.numpy().sum(dims, np.float64, keepdims=True)
-    return gradient_like(like).copy_(torch.from_numpy(total))
+        total = terms.sum(dims, np.float64, keepdims=True)
+    return gradient_like(like).copy_(torch.from_numpy(total.reshape(like.shape)))

@@ -11,7 +11,7 @@ from prim.codegen.vector import maths
 from prim.codegen.vector.emitter import F64
 from prim.codegen.vector.value import Value, as_value, is_nan, where
 from prim.desc.ops.rowwise.program import REDUCTIONS, Extent
-from prim.impl.simd.rowwise.schedule import RowwiseOptions, Schedule, result_name, schedule
+from prim.impl.simd.rowwise.schedule import SQUARE_ROOTS, RowwiseOptions, Schedule, result_name, schedule
 
 _REDUCTIONS = {"sum": [SUM], "mean": [SUM], "max": [MAX, ANY_NAN], "min": [MIN, ANY_NAN]}
 
@@ -21,14 +21,14 @@ def evaluate(rows: Rows, options: RowwiseOptions) -> None:
     _Evaluation(rows, schedule(options)).run()
 
 
-class _Divisor:
-    """Divides by a per-row value with two multiplications, several times faster than a division."""
-
-    def __init__(self, divisor: Value) -> None:
-        # A power of two keeps the reciprocal of a huge or a tiny divisor in the normal range.
-        small = where(abs(divisor) < 2.0**-100, divisor.like(2.0**64), 1.0)
-        self.scale = where(abs(divisor) > 2.0**100, 2.0**-64, small)
-        self.reciprocal = 1.0 / (divisor * self.scale)
+def _inverse_factors(divisor: Value, is_root: bool) -> list[Value]:
+    """Multiplying by each in turn divides by a per-row value, several times faster."""
+    if is_root:  # a square root has half the exponent, so its reciprocal is a normal number
+        return [1.0 / divisor]
+    # A power of two keeps the reciprocal of a huge or a tiny divisor in the normal range.
+    small = where(abs(divisor) < 2.0**-100, divisor.like(2.0**64), 1.0)
+    scale = where(abs(divisor) > 2.0**100, 2.0**-64, small)
+    return [1.0 / (divisor * scale), scale]
 
 
 class _Evaluation:
@@ -41,7 +41,7 @@ class _Evaluation:
         self._nodes = plan.program.nodes
         self._known: dict[int, Value] = {}
         """The numbers and the per-row values so far. A bool is 0 or 1."""
-        self._divisors: dict[int, _Divisor] = {}
+        self._inverses: dict[int, list[Value]] = {}
         self._kept: dict[int, Term] = {}
         self._in_step: dict[Step, dict[int, Value]] = {}
 
@@ -66,8 +66,9 @@ class _Evaluation:
             node = self._nodes[place]
             if place in self._plan.by_reciprocal:
                 divisor = node.arguments[1]
-                if divisor not in self._divisors:
-                    self._divisors[divisor] = _Divisor(self._known[divisor])
+                if divisor not in self._inverses:
+                    is_root = self._nodes[divisor].op in SQUARE_ROOTS
+                    self._inverses[divisor] = _inverse_factors(self._known[divisor], is_root)
             elif node.extent is not Extent.ELEMENT and node.op not in REDUCTIONS:
                 self._known[place] = self._between_passes(place)
 
@@ -147,8 +148,10 @@ class _Evaluation:
         one = at.full(1.0)
         arguments = [self._element(each, at) for each in node.arguments]
         if place in self._plan.by_reciprocal:
-            divisor = self._divisors[node.arguments[1]]
-            return as_number(arguments[0], one) * at[divisor.reciprocal] * at[divisor.scale]
+            quotient = as_number(arguments[0], one)
+            for factor in self._inverses[node.arguments[1]]:
+                quotient = quotient * at[factor]
+            return quotient
         if node.op == "exp" and self._is_below_maximum(*node.arguments):
             return maths.exp_nonpositive(arguments[0], keeps_subnormals=True)
         return self._apply(place, arguments, one)

@@ -8,7 +8,8 @@ from prim.codegen.programs.operations import OPERATIONS
 from prim.codegen.rows.layout import Passes
 from prim.desc.ops.rowwise.program import CASTS, REDUCTIONS, Extent, Program
 
-_ROOTS = ("sqrt", "norm_root", "power", "array_power")
+SQUARE_ROOTS = ("sqrt", "norm_root")
+_ROOTS = (*SQUARE_ROOTS, "power", "array_power")
 _ROUNDINGS = ("rint", *CASTS)
 _COST_BY_RECIPROCAL = 2
 _WORTH_KEEPING = 5
