@@ -27,6 +27,21 @@ from prim.impl.simd.shared.stream_plan import plan_stream
 _TILE_LENGTH = 64
 _TRANSPOSE_COST = 0.5
 _PREFETCHED_BYTES = 4 << 20
+_OPEN_RUNS_BYTES = 16 << 10  # colliding runs that span more than this push each other out of L1
+
+
+def _is_better_outward(planes: Planes, lanes: int, itemsize: int) -> bool:
+    """Inward, colliding runs of dst need a tile. Outward, only a vector's worth of them is open."""
+    of_dst = planes.axis.strides[0] * itemsize
+    of_src = planes.rows.strides[1] * itemsize
+    if of_dst % COLLIDING_STRIDE != 0 or of_src % COLLIDING_STRIDE == 0:
+        return False
+    fits = planes.axis.size >= lanes and lanes * of_dst <= _OPEN_RUNS_BYTES
+    return fits and not _is_large(planes, itemsize)
+
+
+def _is_large(planes: Planes, itemsize: int) -> bool:
+    return 2 * planes.planes * planes.rows.size * planes.axis.size * itemsize >= STREAMING_BYTES
 
 
 @register
@@ -84,6 +99,8 @@ class SimdReorder(Simd[ReorderPrimitiveDesc]):
         keeps_type = self.pd.src_md.data_type is self.pd.dst_md.data_type
         if rows.size >= lanes and keeps_type and not has_arithmetic(self.pd.attr):
             planes = Planes(box.offsets, others, rows, axis)
+            if _is_better_outward(planes, lanes, self.pd.dst_md.data_type.itemsize):
+                planes = planes._replace(rows=axis, axis=rows)
             self._plan_direct_transpose(problem.operands, planes, problem.real)
             return
         tile_strides = tuple(_TILE_LENGTH * step for step in axis.strides)
@@ -111,7 +128,7 @@ class SimdReorder(Simd[ReorderPrimitiveDesc]):
         inward = planes.rows.strides[0] == 1
         prefetches = elements * size >= _PREFETCHED_BYTES and block_rows == side
         line = LINE_BYTES // size
-        is_large = 2 * elements * size >= STREAMING_BYTES
+        is_large = _is_large(planes, size)
         has_whole_lines = inward and block_rows == side and planes.rows.size % line == 0
         streams = has_whole_lines and is_large and planes.axis.strides[0] % line == 0
         collides = has_whole_lines and planes.axis.strides[0] * size % COLLIDING_STRIDE == 0

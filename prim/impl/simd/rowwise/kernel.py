@@ -11,7 +11,13 @@ from prim.codegen.vector import maths
 from prim.codegen.vector.emitter import F64
 from prim.codegen.vector.value import Value, as_value, is_nan, where
 from prim.desc.ops.rowwise.program import REDUCTIONS, Extent
-from prim.impl.simd.rowwise.schedule import SQUARE_ROOTS, RowwiseOptions, Schedule, result_name, schedule
+from prim.impl.simd.rowwise.schedule import (
+    SQUARE_ROOTS,
+    RowwiseOptions,
+    Schedule,
+    result_name,
+    schedule,
+)
 
 _REDUCTIONS = {"sum": [SUM], "mean": [SUM], "max": [MAX, ANY_NAN], "min": [MIN, ANY_NAN]}
 

@@ -34,4 +34,4 @@ FEW_QUERIES = 8
 """Reading the keys takes as long as this many queries do. With fewer, a call counts as having so
 many; but in f32, reading masked keys once more to look for NaN would cost all that prim gains."""
 WIDE_HEAD = 256
-"""From this head size on, PyTorch's f32 matrix products are the quicker."""
+"""From this head size on, the time goes to matrix products, and in f32 PyTorch's are as quick."""
