@@ -1,17 +1,19 @@
 """Divides uneven tasks between threads, through counters in scratch that start at 0."""
 
 import contextlib
+import ctypes
+import functools
+import sys
 from collections.abc import Callable, Iterator
 
 import attrs
 
-from prim.codegen.vector import x86
+from prim.codegen.compiler.frame import Frame
+from prim.codegen.compiler.native import call_on_words
 from prim.codegen.vector.control import Var, loop, loop_while
-from prim.codegen.vector.emitter import I64, builder, current
+from prim.codegen.vector.emitter import I64, builder
 from prim.codegen.vector.pointer import Pointer
 from prim.codegen.vector.value import Value, ValueLike, as_value
-from prim.engine import isa
-from prim.engine.tiers import TIERS, Family
 
 
 @attrs.frozen(eq=False)
@@ -37,9 +39,9 @@ class Counter:
             yield number.value
             number.value = self.take()
 
-    def wait_for(self, least: Value) -> None:
+    def wait_for(self, least: Value, frame: Frame) -> None:
         for _ in loop_while(lambda: self.read() < least):
-            pause()
+            give_way(frame)
 
 
 class Turns:
@@ -52,8 +54,9 @@ class Turns:
     _PLACE_BITS = 30
     _ALL_PLACES = 2**_PLACE_BITS - 1
 
-    def __init__(self, words: Pointer, workers: Value) -> None:
+    def __init__(self, frame: Frame, words: Pointer, workers: Value) -> None:
         """`words` has room for `workers` + 1 counters, which the tasks reuse in a ring."""
+        self._frame = frame
         self._words = words
         self._size = workers + 1
 
@@ -64,7 +67,7 @@ class Turns:
     @contextlib.contextmanager
     def at(self, task: Value, place: ValueLike) -> Iterator[None]:
         """The block runs once every earlier task has passed the place."""
-        self._progress(task).wait_for(task << self._PLACE_BITS | place + 1)
+        self._progress(task).wait_for(task << self._PLACE_BITS | place + 1, self._frame)
         yield
         self._progress(task + 1).set((task + 1) << self._PLACE_BITS | place + 1)
 
@@ -73,16 +76,26 @@ class Turns:
             pass
 
     def wait_for_tasks(self, count: Value) -> None:
-        self._progress(count).wait_for(count << self._PLACE_BITS | self._ALL_PLACES)
+        self._progress(count).wait_for(count << self._PLACE_BITS | self._ALL_PLACES, self._frame)
 
     def _progress(self, count: Value) -> Counter:
         """`count`, and in the low bits how many places the first `count` tasks have all passed."""
         return Counter(self._words + count % self._size)
 
 
-def pause() -> None:
-    if (TIERS[current().tier].family or isa.host_family()) is Family.X86:
-        x86.pause()
+@functools.cache
+def yield_address() -> int | None:
+    """Of the system's function that `give_way` calls. A plan passes it as the value "yield"."""
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+def give_way(frame: Frame) -> None:
+    """In a loop that waits for another thread, which may need this very core to get on."""
+    call_on_words(frame.integer("yield"))
 
 
 def share_tasks(

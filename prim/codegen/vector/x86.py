@@ -96,11 +96,6 @@ def add_pair_products(x: Value, y: Value, total: Value) -> Value:
     return Value(*parts)
 
 
-def pause() -> None:
-    """In a loop that waits, this leaves the core to its other thread."""
-    current().call("llvm.x86.sse2.pause", VOID)
-
-
 def to_bytes(x: Value, signed: bool) -> Value:
     """Four whole vectors of f32, rounded and saturated. NaN and 2^31 or more count as lowest."""
     lanes = x.lanes

@@ -15,7 +15,7 @@ from prim.codegen.tiles.copies import store_rows, transpose
 from prim.codegen.tiles.matrix import Matrix
 from prim.codegen.tiles.multipliers import MULTIPLY_ADD
 from prim.codegen.tiles.product import Add, Size
-from prim.codegen.tiles.sharing import Turns, pause
+from prim.codegen.tiles.sharing import Turns, give_way
 from prim.codegen.vector.control import Var, loop, loop_while, when
 from prim.codegen.vector.value import Value, ValueLike, as_value, maximum, minimum, where
 from prim.desc.data_type import DataType
@@ -45,7 +45,8 @@ class _Slot:
         self.tickets = call.counter(number + FIRST_TICKETS)
         self.diff_keys = call.tile_at(call.scratch("key_sums", number), call.head_size)
         self.diff_values = call.tile_at(call.scratch("value_sums", number), call.value_size)
-        self.turns = Turns(call.scratch("turns", number).cast(DataType.s64, WORD), call.workers)
+        turns = call.scratch("turns", number).cast(DataType.s64, WORD)
+        self.turns = Turns(call.frame, turns, call.workers)
 
 
 class _Heads:
@@ -119,7 +120,7 @@ def _work_alone(call: Call) -> None:
             places = heads.place(head, task), heads.place_after(head, task)
             _differentiate_block(call, *places, slot, task, tables)
         heads.close(slot, head)
-        finished.wait_for(head)
+        finished.wait_for(head, call.frame)
         tables.add_to_outputs(heads.sequence(head), head % call.kv_heads)
         finished.take()
 
@@ -146,7 +147,8 @@ def _work_on_heads(call: Call) -> None:
             slot.turns.wait_for_tasks(heads.tasks(own_head.value))
             heads.close(slot, own_head.value)
             finished.take()
-        pause()
+        with when(~is_owner):
+            give_way(call.frame)
 
 
 def _tasks(heads: _Heads, slot: _Slot) -> Iterator[tuple[Value, Value]]:

@@ -9,6 +9,7 @@ from prim.codegen.planning.launch_plan import LaunchPlan, Stage
 from prim.codegen.planning.scratch import Region, lay_out
 from prim.codegen.tiles.matrix import rounded_up
 from prim.codegen.tiles.multipliers import MULTIPLIERS, MULTIPLY_ADD, Multiplier, fastest_for_bf16
+from prim.codegen.tiles.sharing import yield_address
 from prim.codegen.tiles.tensor import TensorType, table
 from prim.codegen.tiles.tile_cache import MOST_SLOTS
 from prim.codegen.vector.widths import vector_lanes
@@ -274,6 +275,7 @@ class SimdAttentionBackward(Simd[AttentionBackwardPrimitiveDesc]):
         mask_counter = backward.FIRST_TICKETS + slots
         sinks_counter = mask_counter + 1
         options, of_tables = stages.functions.with_derivatives(stages.options, stages.workers)
+        self.launch.values["yield"] = yield_address()
         tiles = backward.TILES + options.function_tiles
         stages.begin(tiles, sinks_counter + 1, **regions, **of_tables)
         stages.add(backward.differentiate, _without(options, "diff_mask", "diff_sinks"))
