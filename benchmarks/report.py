@@ -14,7 +14,7 @@ CASE_HEADER = ("op", "case", "type", "threads", *COLUMNS, "copy", "ratio")
 class Table(NamedTuple):
     """Measurements of another kind than the cases. The module of its name has `lines()`.
 
-    `--publish` writes it where performance.md has the comment `<!-- its name -->`.
+    `--publish` writes it where the docs have the comment `<!-- its name -->`.
     """
 
     on_one_thread: bool

@@ -49,10 +49,11 @@ def _measure(x: np.ndarray) -> str:
         }
     )
     ours = seconds["prim"]
+    caveat = ", whose window is too small" if kept.max() > _WINDOW else ""
     return (
-        f"{ours * 1e6:.0f} us, or {ours / seconds['softmax']:.1f} softmaxes; "
-        f"{seconds['warpers'] / ours:.0f}x the warpers; {seconds['window'] / ours:.1f}x the window"
-        f"{', which is too small' if kept.max() > _WINDOW else ''}"
+        f"{ours * 1e6:.0f} us, {ours / seconds['softmax']:.1f} times a softmax's time "
+        f"(Transformers: {seconds['warpers'] / ours:.0f}x; "
+        f"`torch.topk`{caveat}: {seconds['window'] / ours:.1f}x)"
     )
 
 

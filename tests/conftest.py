@@ -33,9 +33,8 @@ hypothesis_settings.load_profile("seeded")
 def _with_marks(tier):
     if tier == available_tiers()[-1]:
         return tier
-    # `.ci/avx512` runs what sets each of those apart.
-    is_slow = tier.startswith("avx512")
-    return pytest.param(tier, marks=pytest.mark.slow if is_slow else pytest.mark.thorough)
+    is_similar = tier.startswith("avx512")
+    return pytest.param(tier, marks=pytest.mark.similar_tier if is_similar else pytest.mark.slow)
 
 
 _BEST_TIER_FIRST = [_with_marks(tier) for tier in TIERS]
@@ -50,7 +49,7 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     """Below AVX-512, every tier multiplies bf16 alike, so one of them is enough for CI."""
     if item.path.name == "test_attention_bf16.py" and "portable" in item.name:
-        item.add_marker(pytest.mark.slow)
+        item.add_marker(pytest.mark.similar_tier)
 
 
 @pytest.fixture(autouse=True)
@@ -105,7 +104,7 @@ def any_engine(request):
 
 @pytest.fixture(params=_BEST_TIER_FIRST)
 def engine(request):
-    """As `any_engine`, but the tiers other than this CPU's best wait for `-m thorough`."""
+    """As `any_engine`, but the tiers other than this CPU's best wait for `-m slow`."""
     return _engine_for(request.param)
 
 

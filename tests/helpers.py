@@ -124,9 +124,9 @@ def stages_of(pd):
     return state_of(pd).impl.launch.stages
 
 
-def thorough(*values):
-    """A test's parameters that wait for `-m thorough`."""
-    return pytest.param(*values, marks=pytest.mark.thorough)
+def slow(*values):
+    """A test's parameters that wait for `-m slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def against_guard_page(nbytes, at_end):

@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from helpers import run, thorough
+from helpers import run, slow
 
 import prim
 from prim.cli import bench, main
@@ -84,7 +84,7 @@ SAME_AS_ANOTHER = "scaled_sum", "convert", "cross_entropy_with_grad", "divergenc
 
 
 @pytest.mark.parametrize(
-    "op", [op if op in QUICK else thorough(op) for op in COMMANDS if op not in SAME_AS_ANOTHER]
+    "op", [op if op in QUICK else slow(op) for op in COMMANDS if op not in SAME_AS_ANOTHER]
 )
 def test_bench(op, capsys):
     options = "--type", "bf16", "--layout", "ba", "--seconds", "0.001", "--json"

@@ -1,7 +1,7 @@
 """`prim run` behaves as `python` does, and then reports."""
 
 import pytest
-from helpers import run, thorough
+from helpers import run, slow
 
 from prim.cli import main
 
@@ -19,8 +19,8 @@ REPORT = "prim served no calls\nleft to PyTorch:\n  softmax: 1 (too small to gai
     "command",
     [
         "folder/program.py --help -m -- --threads x",
-        thorough("-m program --version"),
-        pytest.param("folder/program.py --fail", marks=pytest.mark.slow),
+        slow("-m program --version"),
+        slow("folder/program.py --fail"),
     ],
 )
 def test_it_keeps_arguments_output_and_status(command, tmp_path):

@@ -1,7 +1,7 @@
 """After a warm-up, calls of any size compile nothing."""
 
 import pytest
-from helpers import run, run_code
+from helpers import run, run_code, slow
 
 import prim
 from prim.cli import main
@@ -49,9 +49,9 @@ for _ in range(300):
     ("op", "calls"),
     [
         ("scaled_sum", SUM),
-        pytest.param("attention", ATTENTION, marks=pytest.mark.slow),
-        pytest.param("softmax", SOFTMAX, marks=pytest.mark.slow),
-        pytest.param("cross_entropy", LOSS, marks=pytest.mark.slow),
+        slow("attention", ATTENTION),
+        slow("softmax", SOFTMAX),
+        slow("cross_entropy", LOSS),
     ],
     ids=lambda each: each if each.isidentifier() else "",
 )

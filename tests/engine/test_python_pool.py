@@ -52,7 +52,7 @@ def test_a_number_out_of_range_runs_no_stage(launches):
     assert launches == [3]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_workers_that_wait_for_one_another_with_many_callers(launches):
     query, key, value, diff_dst = (logits((1, 400, 16), seed=seed) / 3 for seed in range(4))
 

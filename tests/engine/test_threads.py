@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import run, thorough
+from helpers import run, slow
 
 import prim
 from prim.engine import openmp, threads
@@ -38,7 +38,7 @@ def is_installed(layer):
     return run("-c", code, check=False, **settings_for(layer)).returncode == 0
 
 
-@pytest.fixture(params=["default"] + [thorough(name) for name in ("omp", "tbb", "workqueue")])
+@pytest.fixture(params=["default"] + [slow(name) for name in ("omp", "tbb", "workqueue")])
 def layer(request):
     if not is_installed(request.param):
         pytest.skip(f"the {request.param} threading layer is not installed")
@@ -63,14 +63,14 @@ def test_no_fork_can_come_in_the_middle_of_an_llvm_call(tmp_path):
 
 @needs_torch
 @counts_threads
-@pytest.mark.parametrize("parent_uses", ["prim", thorough("torch prim numba")])
+@pytest.mark.parametrize("parent_uses", ["prim", slow("torch prim numba")])
 def test_a_child_can_use_pytorch_numba_and_prim(parent_uses):
     script("child_uses_other_libraries", *parent_uses.split())
 
 
 @needs_torch
 @counts_threads
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_first_import_in_a_child():
     script("first_import_in_a_child")
 
@@ -81,7 +81,7 @@ def test_a_first_import_in_the_child_of_a_numba_user(layer):
 
 
 @counts_threads
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_tbb_survives_a_fork_after_prim_has_started_it():
     if not is_installed("tbb"):
         pytest.skip("the tbb threading layer is not installed")
@@ -89,19 +89,19 @@ def test_tbb_survives_a_fork_after_prim_has_started_it():
 
 
 @counts_threads
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_openmp_is_left_unloaded_where_it_may_clash():
     script("as_on_macos")
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_prim_beside_a_prange_on_workqueue():
     script("beside_workqueue", **settings_for("workqueue"), NUMBA_NUM_THREADS=2)
 
 
 @needs_torch
 @pytest.mark.parametrize("first", ["torch", "prim"])
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_pytorch_keeps_its_thread_count(layer, first):
     script("pytorch_keeps_its_count", first, **layer, OMP_NUM_THREADS=1)
 

@@ -6,7 +6,7 @@ import tracemalloc
 import numpy as np
 import oracle
 import pytest
-from helpers import DTYPES, INF, NAN, stages_of, thorough, wide
+from helpers import DTYPES, INF, NAN, slow, stages_of, wide
 from numpy.testing import assert_allclose, assert_array_equal
 
 import prim
@@ -47,7 +47,7 @@ def means(queries, values, **options):
     return prim.attention(query, np.ones_like(values), values, **options)[..., 0]
 
 
-@pytest.mark.parametrize("data_type", ["f32", "bf16", thorough("f16"), thorough("f64")])
+@pytest.mark.parametrize("data_type", ["f32", "bf16", slow("f16"), slow("f64")])
 def test_lengths_and_position_rules(backend, data_type):
     rng = np.random.default_rng(0)
     for queries, keys in [(1, 1), (1, 1100), (2, 63), (8, 130), (9, 9), (33, 65), (150, 200)]:
@@ -80,7 +80,7 @@ def test_every_restriction_at_once(backend, queries):
 
 
 @both_walks
-@pytest.mark.parametrize("kind", [bool, f32, thorough(np.float16), thorough(np.float64)])
+@pytest.mark.parametrize("kind", [bool, f32, slow(np.float16), slow(np.float64)])
 def test_masks_that_hide_whole_blocks(best, queries, kind):
     tensors = qkv(queries, 300)
     rng = np.random.default_rng(0)
@@ -94,7 +94,7 @@ def test_masks_that_hide_whole_blocks(best, queries, kind):
         assert_right(*tensors, mask=normal(4, queries, 300).astype(kind))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @both_walks
 def test_masks_that_repeat_along_the_keys(best, queries):
     tensors = qkv(queries, 100)
@@ -104,7 +104,7 @@ def test_masks_that_repeat_along_the_keys(best, queries):
 
 
 @both_walks
-@pytest.mark.parametrize("cache_type", [thorough("bf16"), thorough("f16")])
+@pytest.mark.parametrize("cache_type", [slow("bf16"), slow("f16")])
 def test_a_16_bit_cache_beside_an_f32_query(best, queries, cache_type):
     query, *_ = qkv(queries, 200)
     assert_right(query, *qkv(queries, 200, data_type=cache_type)[1:], causal=True)
@@ -134,7 +134,7 @@ def test_views_are_read_in_place(simd, queries):
     assert_right(*(each[:, :, ::-1] for each in tensors))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @both_walks
 def test_strided_rows(best, queries):
     tensors = [np.asfortranarray(each) for each in qkv(queries, 90)]

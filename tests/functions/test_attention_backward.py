@@ -3,7 +3,7 @@
 import numpy as np
 import oracle
 import pytest
-from helpers import DTYPES, INF, NAN, thorough, wide
+from helpers import DTYPES, INF, NAN, slow, wide
 from numpy.testing import assert_allclose, assert_array_equal
 from test_attention import normal, qkv
 
@@ -40,7 +40,7 @@ def assert_right(*tensors, kept=1.0, **options):
         assert_allclose(wide(got), exact, rtol=0, atol=tolerance * max(abs(exact).max(), 3))
 
 
-@pytest.mark.parametrize("data_type", ["f32", *map(thorough, ("bf16", "f16", "f64"))])
+@pytest.mark.parametrize("data_type", ["f32", *map(slow, ("bf16", "f16", "f64"))])
 def test_lengths_and_position_rules(backend, data_type):
     for queries, keys in [(1, 1), (1, 130), (33, 65), (150, 301)]:
         tensors = qkv(queries, keys, data_type=data_type)
@@ -63,21 +63,21 @@ def test_key_and_value_that_broadcast_differently():
     assert_right(query, key[0], value[:, :1])
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_every_option_at_once(backend):
     mask = np.where(np.arange(300) // 100 == 1, -INF, normal(4, 70, 300))
     options = {"key_lengths": [290, 60], "softcap": 2.0, "sinks": normal(4), "window": (250, 9)}
     assert_right(*qkv(70, 300), mask=mask, **options)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_broadcast_masks_gradient_is_summed(best):
     tensors = qkv(130, 100)
     for shape in [(100,), (2, 1, 1, 100), (130, 100), (4, 130, 100), (2, 4, 130, 100), (130, 1)]:
         assert_right(*tensors, mask=normal(*shape), causal=True)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_row_that_its_mask_absorbs(best):
     query, key, value = qkv(70, 90)
     mask = np.zeros((70, 90), f32)
@@ -85,7 +85,7 @@ def test_a_row_that_its_mask_absorbs(best):
     assert_right(query, key, value, mask=mask)
 
 
-@pytest.mark.parametrize("data_type", ["f32", thorough("bf16")])
+@pytest.mark.parametrize("data_type", ["f32", slow("bf16")])
 def test_what_an_earlier_call_left_in_scratch_has_no_effect(simd, data_type):
     query, key, value = qkv(64, 100, data_type=data_type)
     one_row = normal(100)
@@ -94,7 +94,7 @@ def test_what_an_earlier_call_left_in_scratch_has_no_effect(simd, data_type):
         assert_right(query[:, :, :23], key, value, mask=one_row)
 
 
-@pytest.mark.parametrize("data_type", ["f32", thorough("bf16")])
+@pytest.mark.parametrize("data_type", ["f32", slow("bf16")])
 @pytest.mark.parametrize("size", [1e1, 1e2, 1e4])
 def test_probabilities_sum_to_one_at_any_size_of_score(best, data_type, size):
     for queries, keys in [(1, 1), (4, 1), (16, 70), (40, 70)]:
@@ -106,7 +106,7 @@ def test_probabilities_sum_to_one_at_any_size_of_score(best, data_type, size):
         assert_allclose(wide(of_value).sum(-2), wide(diff_dst).sum(-2), atol=tolerance)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_window_over_millions_of_tokens(simd):
     """If each block of queries visited each block of keys, that would be 2^34 steps."""
     zeros = np.broadcast_to(f32(0), (2**23, 1))
@@ -115,7 +115,7 @@ def test_a_window_over_millions_of_tokens(simd):
     assert_allclose(of_value[1:-1], (diff_dst[1:-1] + diff_dst[2:]) / 2, atol=1e-6)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_unused_keys_and_empty_rows(best):
     query, key, value = qkv(70, 200)
     key[0, :, 50:] = value[0, :, 50:] = NAN
@@ -178,7 +178,7 @@ def kept(shape, dropout=0.25, seed=1, data_type="f32", kv_heads=None):
     return dst != 0
 
 
-@pytest.mark.parametrize("data_type", ["f32", thorough("bf16")])
+@pytest.mark.parametrize("data_type", ["f32", slow("bf16")])
 def test_the_mask_depends_on_the_seed_and_the_indices_alone(engine, only, data_type):
     with only("ref"):
         expected = kept((2, 3, 4, 70, 144))

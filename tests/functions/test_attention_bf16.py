@@ -58,7 +58,7 @@ def test_without_a_logsumexp_the_error_is_that_of_rounding(tier, queries):
     assert (abs(wide(prim.attention(*given)) - exact.dst) <= 2**-8 * largest_terms).all()
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @both_walks
 def test_every_option_at_once(tier, queries):
     mask = np.where(np.arange(200) // 70 == 1, -INF, normal(3, queries, 200))
@@ -66,14 +66,14 @@ def test_every_option_at_once(tier, queries):
     assert_both_passes(*tensors(queries, 200), mask=mask, **options)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @both_walks
 def test_dropout(tier, queries):
     kept = backward.kept((3, queries, 80), kv_heads=1) / 0.75
     backward.assert_right(*tensors(queries, 80), dropout=0.25, seed=1, kept=kept)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @both_walks
 def test_masks(tier, queries):
     query, key, value = tensors(queries, 150, heads=(6, 2))
@@ -121,7 +121,7 @@ def test_no_read_passes_a_tensors_end(tier, queries):
         assert_both_passes(*map(at_the_edge, tensors(queries, keys, (size, size))))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @both_walks
 def test_views(tier, queries):
     given = tensors(queries, 80)
@@ -129,7 +129,7 @@ def test_views(tier, queries):
     assert_both_passes(*map(np.asfortranarray, given))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_more_keys_than_the_cache_of_transposes_holds(tier):
     assert_both_passes(*tensors(70, 1100, (96, 512), heads=(1, 1)))
 
@@ -196,7 +196,7 @@ def test_a_lone_decoding_head_does_without_tiles(monkeypatch):
     assert last_stage(monkeypatch, TILES, 1, group=1).options[0].multiplier == "multiply-add"
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("features", "name", "instruction"),
     [((*PAIRS, "sse4a"), "avx512_core_bf16", "vdpbf16ps"), (TILES, AMX, "tdpbf16ps")],

@@ -111,7 +111,7 @@ def test_a_learnt_table_within_documents(backend):
         assert_right(*qkv(queries, keys), score_mod=relative, mask_mod=documents, tables=[RELATIVE])
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("data_type", ["bf16", "f64"])
 def test_other_types(engine, only, data_type):
     with only("simd"), prim.using(engine):
@@ -119,7 +119,7 @@ def test_other_types(engine, only, data_type):
         assert_right(*tensors, score_mod=relative, mask_mod=documents, tables=[RELATIVE])
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "tables"),
     [(alibi, [SLOPES]), (disentangled, [BY_KEY, BY_QUERY]), (gated, [RELATIVE]), (logarithmic, [])],
@@ -129,7 +129,7 @@ def test_score_functions(best, function, tables):
     assert_right(*qkv(133, 150), score_mod=function, tables=tables)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MASKS)
 def test_mask_functions(best, name):
     tensors = qkv(200, 300)
@@ -137,7 +137,7 @@ def test_mask_functions(best, name):
     assert_allclose(prim.attention(*tensors, mask_mod=MASKS[name]), expected, atol=3e-6)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("queries", [2, 21, 133])
 def test_a_mask_of_distances_with_grouped_heads(simd, queries):
     """The table has just the distances that occur, so a lane past the last query would miss it."""
@@ -147,7 +147,7 @@ def test_a_mask_of_distances_with_grouped_heads(simd, queries):
     )
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_every_other_option_still_applies(best):
     options = {"window": (90, 30), "key_lengths": [140, 70], "softcap": 2.0, "sinks": normal(4)}
     query, key, value = qkv(100, 150)
@@ -251,7 +251,7 @@ def test_an_index_out_of_range_raises_only_for_a_visible_key(best, queries):
     )
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_mask_may_guard_its_own_index(best):
     tensors = qkv(70, 400)
     found = prim.attention(*tensors, mask_mod=lambda b, h, i, j: (j < 300) & documents(b, h, i, j))
@@ -274,7 +274,7 @@ def test_the_bits_do_not_depend_on_the_threads(only):
     assert len(results) == 1
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_memory_is_linear_in_the_tokens(simd):
     tensors = qkv(2**15, 2**15, (1, 1), (16, 16), (1,))
     functions = {"score_mod": relative, "mask_mod": lambda b, h, i, j: abs(i - j) < 100}

@@ -8,7 +8,7 @@ import tracemalloc
 import numpy as np
 import oracle
 import pytest
-from helpers import NAN, against_guard_page, thorough, wide
+from helpers import NAN, against_guard_page, slow, wide
 from numpy.testing import assert_allclose, assert_array_equal
 from test_attention import normal
 from test_attention_backward import TOLERANCES, gradients
@@ -56,14 +56,14 @@ def assert_right(tensors, query_starts, key_starts=None, key_lengths=None, **opt
         assert_allclose(wide(got), exact, rtol=0, atol=tolerance * max(abs(exact).max(), 3))
 
 
-@pytest.mark.parametrize("data_type", ["f32", thorough("bf16")])
+@pytest.mark.parametrize("data_type", ["f32", slow("bf16")])
 def test_each_sequence_is_as_if_alone(backend, data_type):
     tensors = packed(QUERIES, KEYS, data_type=data_type)
     for options in ({}, {"causal": True}, {"window": (40, 2), "query_offset": 3}):
         assert_right(tensors, starts(QUERIES), starts(KEYS), **options)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_every_option_at_once(best):
     query, key, value = packed(QUERIES, KEYS)
     lengths = np.array(KEYS) * 3 // 4
@@ -74,7 +74,7 @@ def test_every_option_at_once(best):
     assert_right((query, key, value), *given, **options)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_dropout_goes_by_the_indices_in_the_whole_tensors(best):
     tensors = packed(QUERIES, QUERIES)
     sequence = np.repeat(np.arange(len(QUERIES)), QUERIES)
@@ -186,7 +186,7 @@ def test_a_bound_context_reads_the_starts_anew(best):
         )
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_memory_is_linear_in_the_tokens(simd):
     tensors = packed([30] * 10_000, [30] * 10_000, heads=(1, 1))
     tracemalloc.start()

@@ -3,16 +3,16 @@
 import numpy as np
 import oracle
 import pytest
-from helpers import DTYPES, INF, NAN, assert_close, logits, thorough, wide
+from helpers import DTYPES, INF, NAN, assert_close, logits, slow, wide
 from numpy.testing import assert_allclose, assert_array_equal
 
 import prim
 
 KINDS = pytest.mark.parametrize("kind", ["kl", "reverse_kl", "js"])
-SHAPES = [((7, 333), -1), ((2, 19, 37), 1), thorough((2, 40001), 1)]
+SHAPES = [((7, 333), -1), ((2, 19, 37), 1), slow((2, 40001), 1)]
 TYPES = [
     "f32",
-    *(thorough(each) for each in ("bf16", "f16", "f64")),
+    *(slow(each) for each in ("bf16", "f16", "f64")),
 ]
 
 
@@ -103,7 +103,7 @@ def test_a_class_that_only_one_side_has(best):
     assert_close(prim.divergence(masked, full), expected)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @KINDS
 def test_row_mask_and_reductions(best, kind):
     x, target = logits((2, 5, 61)), logits((2, 5, 61), seed=1)

@@ -42,7 +42,7 @@ ODD_ARRAYS = {
 }
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ODD_ARRAYS)
 def test_odd_arrays(simd, kind, tmp_path):
     x = ODD_ARRAYS[kind](tmp_path)

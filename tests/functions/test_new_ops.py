@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import oracle
 import pytest
-from helpers import ROOT, assert_close, logits, thorough, wide
+from helpers import ROOT, assert_close, logits, slow, wide
 
 import prim
 from prim.testing import check_implementation
@@ -97,7 +97,7 @@ def test_outputs_that_differ_from_the_pds_on_the_row_engine(example):
 
 @pytest.mark.parametrize(
     ("heads", "data_type", "index_type"),
-    [((4,), "f32", np.int64), thorough((), "f32", np.int32), thorough((3, 8), "f64", np.int64)],
+    [((4,), "f32", np.int64), slow((), "f32", np.int32), slow((3, 8), "f64", np.int64)],
 )
 def test_the_segment_softmax(segments, engine, heads, data_type, index_type):
     counts = [0, 30000, *np.random.default_rng(0).integers(0, 9, 300), 0]
@@ -112,7 +112,7 @@ def test_the_segment_softmax(segments, engine, heads, data_type, index_type):
     assert_close(found, exact, cancelling=1.0)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_the_segment_softmax_passes_the_kit(segments):
     def offsets(pd, rng):
         inner = np.sort(rng.integers(0, pd.src_md.dims[0] + 1, 5))

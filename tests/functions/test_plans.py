@@ -12,7 +12,7 @@ import weakref
 import numpy as np
 import oracle
 import pytest
-from helpers import assert_close, execute, logits, thorough, wide
+from helpers import assert_close, execute, logits, slow, wide
 from numpy.testing import assert_array_equal
 
 import prim
@@ -246,7 +246,7 @@ def call_on_near_shapes(rng):
     )
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("draw, count", [(random_call, 1500), (call_on_near_shapes, 8000)])
 def test_any_sequence_of_calls_gives_what_each_gives_alone(draw, count):
     rng = random.Random(0)
@@ -399,7 +399,7 @@ def test_the_log_sees_every_problem(settings, caplog):
     assert options_and_dims == [["axis:1", "2x1001"], ["axis:1 temperature:0.5", "2x1002"]]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_sum_of_many_arrays(simd):
     rows = np.arange(32000 * 4, dtype=np.float64).reshape(32000, 4)
     for _ in range(2):
@@ -477,7 +477,7 @@ ON_ANY_SHAPE = {
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in ("softmax", "loss") else thorough(name) for name in ON_ANY_SHAPE]
+    "name", [name if name in ("softmax", "loss") else slow(name) for name in ON_ANY_SHAPE]
 )
 def test_new_shapes_are_planned_only_by_class_of_size(simd, monkeypatch, name):
     """And a shape that another's plan serves gets the bits of its own."""

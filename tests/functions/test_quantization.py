@@ -5,7 +5,7 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import DTYPES, FP8, INF, NAN, logits, thorough, wide
+from helpers import DTYPES, FP8, INF, NAN, logits, slow, wide
 from numpy.testing import assert_array_equal
 
 import prim
@@ -52,7 +52,7 @@ def test_a_tie_is_rounded_before_the_zero_point_is_added(best):
 
 
 @pytest.mark.parametrize("axis", [0, 1, -1])
-@pytest.mark.parametrize("source", ["f32", thorough("bf16")])
+@pytest.mark.parametrize("source", ["f32", slow("bf16")])
 def test_per_channel(backend, source, axis):
     for x in (logits((5, 37, 67), source), logits((67, 37, 3), source).transpose(1, 2, 0)):
         channels = x.shape[axis]

@@ -6,7 +6,7 @@ import numpy as np
 import oracle
 import pytest
 import scipy.special
-from helpers import INF, NAN, assert_close, execute, logits, thorough, wide
+from helpers import INF, NAN, assert_close, execute, logits, slow, wide
 from numpy.testing import assert_array_equal
 
 import prim
@@ -28,13 +28,13 @@ def assert_loss(x, labels, **options):
     assert_close(found, gradient, cancelling=2 * np.abs(gradient).max())
 
 
-@pytest.mark.parametrize("data_type", ["f32", thorough("bf16")])
+@pytest.mark.parametrize("data_type", ["f32", slow("bf16")])
 @pytest.mark.parametrize(("shape", "axis"), [((7, 333), 1), ((2, 19, 37), 1), ((2, 300001), 1)])
 def test_the_whole_recipe_in_place(backend, shape, axis, data_type):
     assert_loss(*labelled(shape, axis, data_type), axis=axis, **RECIPE)
 
 
-@pytest.mark.parametrize("reduction", ["mean", thorough("none")])
+@pytest.mark.parametrize("reduction", ["mean", slow("none")])
 @pytest.mark.parametrize("option", RECIPE)
 def test_each_option_with_weights_and_smoothing(best, option, reduction):
     weight = np.linspace(0.2, 3, 77, dtype=np.float32)

@@ -5,7 +5,7 @@ import types
 
 import numpy as np
 import pytest
-from helpers import DTYPES, INF, NAN, assert_close, logits, run, stages_of, thorough, wide
+from helpers import DTYPES, INF, NAN, assert_close, logits, run, slow, stages_of, wide
 from numpy.testing import assert_allclose, assert_array_equal
 
 import prim
@@ -73,7 +73,7 @@ def everything(x, y, keep, *, power=1.5):
     )
 
 
-@pytest.mark.parametrize("data_type", ["f32", thorough("f64")])
+@pytest.mark.parametrize("data_type", ["f32", slow("f64")])
 @np.errstate(all="ignore")
 def test_every_operation_follows_numpy(simd, data_type):
     sizes = np.array([0, 1, 2, 3, 0.5, 1e-3, INF])
@@ -99,7 +99,7 @@ def elementwise_vocabulary(x, y):
     )
 
 
-@pytest.mark.parametrize("data_type", ["f32", thorough("f64")])
+@pytest.mark.parametrize("data_type", ["f32", slow("f64")])
 @np.errstate(all="ignore")
 def test_the_wider_vocabulary_follows_numpy_and_scipy(engine, only, data_type):
     pytest.importorskip("scipy")
@@ -190,7 +190,7 @@ def test_optional_tensors_and_flags(best):
     assert list(best.primitive_desc(desc).inputs) == ["x", "bias"]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_the_kit_checks_optional_tensors_and_flags():
     assert check_implementation(optional, variants=1).accepted > 30
 
@@ -269,7 +269,7 @@ def centred(x):
     return x - x.mean(), (x * x).mean() - x.mean() ** 2, x.mean()
 
 
-@pytest.mark.parametrize("data_type", ["f32", thorough("f64")])
+@pytest.mark.parametrize("data_type", ["f32", slow("f64")])
 def test_the_mean_of_a_constant_row_is_that_constant(simd, data_type):
     fused = prim.rowwise(centred)
     constants = np.array([3000.7, -0.1, 1e-30, 1e18, *logits(16)], DTYPES[data_type])
@@ -509,13 +509,13 @@ def test_the_kit_checks_a_function():
     assert check_implementation(softmax_and_entropy, variants=1).accepted > 30
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_the_kit_finds_which_tensors_are_masks():
     masked_sum = prim.rowwise(lambda x, weight, keep: np.where(~keep, 0, x * weight).sum())
     assert check_implementation(masked_sum, variants=1).accepted > 30
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_closures_come_from_the_disk_cache(tmp_path):
     code = """
 import sys, numpy, prim

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import DTYPES, FP8, INF, NAN, assert_close, logits, thorough, wide
+from helpers import DTYPES, FP8, INF, NAN, assert_close, logits, slow, wide
 from numpy.testing import assert_allclose, assert_array_equal
 from test_rowwise import elementwise_vocabulary, everything, statistics
 
@@ -34,8 +34,8 @@ def variance(x):
     "body",
     [
         variance,
-        thorough(lambda x: variance(np.astype(x, float))),
-        thorough(lambda x: np.square(y := x + np.zeros_like(x, F64)).mean() - y.mean() ** 2),
+        slow(lambda x: variance(np.astype(x, float))),
+        slow(lambda x: np.square(y := x + np.zeros_like(x, F64)).mean() - y.mean() ** 2),
     ],
 )
 def test_a_wider_cast_widens_the_arithmetic(best, body):
@@ -45,7 +45,7 @@ def test_a_wider_cast_widens_the_arithmetic(best, body):
     assert_close(got, wide(x).var(1))
 
 
-@pytest.mark.parametrize("data_type", ["f32", thorough("f64")])
+@pytest.mark.parametrize("data_type", ["f32", slow("f64")])
 def test_a_narrower_cast_rounds(backend, data_type):
     def round_trips(x, *, number=0.1):
         types = F32, F16, BF16, *FP8.values()
@@ -76,7 +76,7 @@ def narrow_arithmetic(x, y, *, gain=0.1):
     )
 
 
-@pytest.mark.parametrize("data_type", ["f32", thorough("f64")])
+@pytest.mark.parametrize("data_type", ["f32", slow("f64")])
 def test_arithmetic_after_a_cast_has_numpys_types(best, data_type):
     assert_is_numpys(narrow_arithmetic, *logits((2, 3, 37), data_type))
 
@@ -123,7 +123,7 @@ def test_an_integer_tensor_has_its_own_type(best):
 @pytest.mark.parametrize(
     "body", [elementwise_vocabulary, statistics, lambda x, y: everything(x, y, y > 0)]
 )
-@pytest.mark.parametrize("implementation", ["ref", thorough("simd")])
+@pytest.mark.parametrize("implementation", ["ref", slow("simd")])
 def test_the_whole_vocabulary_after_a_cast(only, implementation, body):
     pytest.importorskip("scipy")
 

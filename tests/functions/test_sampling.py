@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scipy.special
 import scipy.stats
-from helpers import INF, NAN, assert_close, logits, thorough, wide
+from helpers import INF, NAN, assert_close, logits, slow, wide
 from numpy.testing import assert_allclose, assert_array_equal
 
 import prim
@@ -62,7 +62,7 @@ def assert_rows(x, **options):
 
 @pytest.mark.parametrize(
     "data_type",
-    ["f32", "bf16", *(thorough(each) for each in ("f16", "f64"))],
+    ["f32", "bf16", *(slow(each) for each in ("f16", "f64"))],
 )
 def test_against_a_sort(backend, data_type):
     for length in (1, 2, 7, 33, 1000, 20011):
@@ -248,7 +248,7 @@ def test_a_filter_is_off_as_generation_configs_say_it(best, off):
     np.testing.assert_array_equal(prim.sample(x, rng=1, **off), prim.sample(x, rng=1))
 
 
-@pytest.mark.parametrize("dtype", [np.float32, thorough(np.float64)])
+@pytest.mark.parametrize("dtype", [np.float32, slow(np.float64)])
 def test_a_threshold_beside_zero(backend, dtype):
     tiny = np.finfo(dtype).tiny * 1000
     rows = np.array(

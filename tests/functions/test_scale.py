@@ -6,7 +6,7 @@ from helpers import DTYPES, assert_close, logits
 import prim
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_row_of_2_to_the_26_sums_to_one(simd):
     x = np.random.default_rng(0).standard_normal(2**26, np.float32)
     x *= 3
@@ -29,7 +29,7 @@ def test_scratch_grows_no_faster_than_the_problem(simd, shape, axis):
         assert (scratch(larger) <= 11 * scratch(shape)).all()
 
 
-@pytest.mark.slow
+@pytest.mark.huge
 def test_a_tensor_past_2_to_the_31_elements(simd):
     """Needs 9 GB of memory."""
     block = logits((1024, 1000), "bf16")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from helpers import DTYPES, INF, assert_close, execute, thorough, wide
+from helpers import DTYPES, INF, assert_close, execute, slow, wide
 from numpy.testing import assert_allclose, assert_array_equal
 
 import prim
@@ -41,7 +41,7 @@ def test_a_mask_and_a_temperature_do_not_overflow(best, data_type, length):
 
 
 @each_type
-@pytest.mark.parametrize("length", [thorough(2), 77])
+@pytest.mark.parametrize("length", [slow(2), 77])
 def test_logits_further_apart_than_the_largest_float(best, data_type, length):
     huge = HUGE[data_type]
     x = padded([huge, -huge], data_type, length)

@@ -114,7 +114,7 @@ def test_nothing_is_computed_early_and_bad_options_fail_at_once():
             call()
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_worker_processes():
     distributed = pytest.importorskip("dask.distributed")
     x, labels = logits((40, 300)), np.arange(40)

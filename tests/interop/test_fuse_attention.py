@@ -85,14 +85,14 @@ class Watch(TorchDispatchMode):
         return result
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONFIGS)
 def test_results_and_gradients_on_the_kernels(simd, name):
     fused, stock = pair(name)
     assert_same(step(fused), step(stock))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @BOTH
 def test_other_masks(reference, name):
     fused, stock = pair(name)
@@ -128,7 +128,7 @@ def test_output_attentions_gives_the_models_own(name):
     assert_same(*[(each.start_logits, each.attentions) for each in outputs], 1e-6)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @BOTH
 def test_dropout(reference, name):
     fused, stock = pair(name, attention_probs_dropout_prob=0.3)
@@ -145,7 +145,7 @@ def test_dropout(reference, name):
     assert_same(step(fused.eval()), step(stock.eval()))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @BOTH
 def test_compiled_exported_and_in_bf16(simd, name):
     fused, stock = pair(name, initializer_range=0.1)

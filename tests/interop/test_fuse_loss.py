@@ -151,7 +151,7 @@ def test_a_checkpoint_and_a_new_model_of_the_class_are_unfused(tmp_path):
     assert_trains_as(model, loaded)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_accelerates_mixed_precision(simd):
     accelerate = pytest.importorskip("accelerate")
     try:
@@ -263,14 +263,14 @@ def with_lora(model, **options):
     return peft.get_peft_model(model, config)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_lora_beside_the_head(simd):
     model = with_lora(fuse_loss(make()))
     assert_trains_as(model, with_lora(make()))
     assert_trains_as(copy.deepcopy(model), with_lora(make()))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["target_modules", "modules_to_save"])
 def test_lora_on_the_head(option):
     model, plain = (with_lora(m, **{option: ["lm_head"]}) for m in (fuse_loss(make()), make()))
@@ -397,7 +397,7 @@ def test_several_losses_in_one_call(simd):
     assert_trains_as(fuse_loss(copy.deepcopy(plain)), plain)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_learnt_scale_under_the_compiler_and_export(simd):
     plain, fused = scaling_pair(2.5)
     assert_trains_as(torch.compile(fused, backend="aot_eager", fullgraph=True), plain)
@@ -416,14 +416,14 @@ def test_the_modes_that_fuse_loss_is_called_in_do_not_matter():
     assert_close(outcome(model), outcome(make("gemma2")), atol=2e-5, rtol=1e-4)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_compiled_model(simd):
     model = fuse_loss(make("gemma2"))
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     assert_trains_as(compiled, make("gemma2"))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_compiled_model_whose_head_was_replaced():
     model = fuse_loss(make())
     LATER_CHANGES["Sequential"](model)
@@ -431,7 +431,7 @@ def test_a_compiled_model_whose_head_was_replaced():
     assert_warns_once_and_is_unfused(compiled, make(), "Sequential")
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [False, True])
 def test_an_exported_model(simd, training):
     options = {"labels": LABELS, "use_cache": False}
@@ -444,7 +444,7 @@ def test_an_exported_model(simd, training):
     assert ((*TOKENS.shape, SIZES["vocab_size"]) in shapes) != training
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("bf16", [False, True])
 def test_trainer_with_gradient_accumulation(tmp_path, bf16):
     pytest.importorskip("accelerate")

@@ -8,7 +8,7 @@ import numpy as np
 import oracle
 import pytest
 import scipy.special
-from helpers import INF, NAN, assert_close, logits, run, run_code, thorough, wide
+from helpers import INF, NAN, assert_close, logits, run, run_code, slow, wide
 from numba.core.errors import TypingError
 from numpy.testing import assert_array_equal
 
@@ -33,7 +33,7 @@ def test_softmax_on_any_axis_and_strides():
             assert_close(got, oracle.softmax(wide(x) * 2, axis))
 
 
-@pytest.mark.parametrize("shape", [(3, 7, 2), (2, 17, 32), (19, 1, 33), thorough((0, 3, 2))])
+@pytest.mark.parametrize("shape", [(3, 7, 2), (2, 17, 32), (19, 1, 33), slow((0, 3, 2))])
 def test_short_and_adjacent_rows_write_nothing_else(shape):
     x = logits(tuple(size + 1 for size in shape))[1:, 1:, 1:]
     for axis in range(3):
@@ -45,7 +45,7 @@ def test_short_and_adjacent_rows_write_nothing_else(shape):
         assert (padded == 7).all()
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_logsumexp_into_an_out():
     @numba.njit
     def totals(x, axis, out):
@@ -61,7 +61,7 @@ def test_logsumexp_into_an_out():
     assert_close(totals(x, 2, x[::-1, :, 1]), expected, cancelling=1)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_keepdims_and_all_axes():
     @numba.njit
     def totals(x, out):
@@ -168,7 +168,7 @@ def test_a_bad_temperature_gives_nan(temperature):
         assert np.isnan(softmax_into(x, -1, temperature, strided((*shape, 2))[..., 0])).all()
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_bad_data_in_prange_spoils_only_its_own_item():
     @numba.njit(parallel=True)
     def each(x, labels, temperatures, losses, log_p):
@@ -186,8 +186,8 @@ def test_bad_data_in_prange_spoils_only_its_own_item():
     assert_close(log_p, expected, cancelling=1)
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("layer", ["default", pytest.param("workqueue", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("layer", ["default", "workqueue"])
 def test_bad_shapes_on_a_prange_worker_give_nan(layer):
     code = """
     import numba, prim.interop.numba
@@ -252,7 +252,7 @@ print([sum(f.stats.cache_hits.values()) for f in (in_parallel, repeat)])
 """
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_found_without_an_import_cached_and_free_of_allocations(tmp_path):
     (tmp_path / "user.py").write_text(USERS_SCRIPT)
     outputs = [run(tmp_path / "user.py", NUMBA_NRT_STATS=1).stdout for _ in range(2)]

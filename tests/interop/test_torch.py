@@ -2,6 +2,7 @@ import inspect
 import itertools
 
 import pytest
+from helpers import slow
 
 import prim
 
@@ -79,7 +80,7 @@ def test_gradcheck_of_the_losses(simd):
     )
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_opcheck():
     ops, x, target = torch.ops.prim_dnn, leaf(9, 77), torch.arange(9)
     options = None, 1, "mean", -100, 0.0
@@ -96,7 +97,7 @@ def test_opcheck():
         assert set(torch.library.opcheck(op.default, tuple(arguments)).values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["aot_eager", slow("inductor")])
 def test_compile(backend):
     def model(x, weight, target):
         scores = P.log_softmax(P.softmax(x, 1) @ weight.T, -1)
@@ -185,7 +186,7 @@ def test_bad_arguments():
             call()
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_distilgpt2_matches_pytorch(simd):
     transformers = pytest.importorskip("transformers")
     try:

@@ -3,7 +3,7 @@
 import functools
 
 import pytest
-from helpers import thorough
+from helpers import slow
 
 import prim
 
@@ -52,8 +52,8 @@ USUAL = (2, 4, 70, 32), (2, 4, 90, 32), (2, 4, 90, 16)
         (((2, 4, 70, 32), (2, 2, 90, 32), (2, 2, 90, 16)), {"enable_gqa": True}),
         (((2, 4, 70, 32), (2, 2, 90, 32), (2, 1, 90, 16)), {"enable_gqa": True}),
         (((1, 4, 70, 32), (2, 1, 90, 32), (4, 90, 16)), {}),
-        thorough(USUAL, {"attn_mask": torch.arange(90) % 3 > torch.arange(70)[:, None] % 4}),
-        thorough((*USUAL, (4, 70, 90)), {}),
+        slow(USUAL, {"attn_mask": torch.arange(90) % 3 > torch.arange(70)[:, None] % 4}),
+        slow((*USUAL, (4, 70, 90)), {}),
     ],
 )
 def test_it_means_what_pytorchs_does(shapes, options):
@@ -112,7 +112,7 @@ def with_everything(query, key, value, mask, sinks):
 EVERYTHING = (2, 2, 9, 4), (2, 1, 6, 4), (2, 1, 6, 3), (2, 9, 6), (2,)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_gradcheck():
     def seeded(*inputs):
         torch.manual_seed(0)
@@ -138,7 +138,7 @@ def test_dropout_follows_pytorchs_generator_and_checkpoints():
 @pytest.mark.parametrize("way", ["plain", "checkpointed", "exported"])
 @pytest.mark.parametrize(
     "compiler",
-    [thorough("aot_eager_decomp_partition"), pytest.param("inductor", marks=pytest.mark.slow)],
+    [slow("aot_eager_decomp_partition"), slow("inductor")],
 )
 def test_compiled_dropout_has_one_seed_for_both_passes(compiler, way, budget):
     class Model(torch.nn.Module):
@@ -168,7 +168,7 @@ def test_compiled_dropout_has_one_seed_for_both_passes(compiler, way, budget):
     torch.testing.assert_close(found[1], tuple(each.float() for each in exact))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_autocast():
     def cast(*inputs):
         with torch.autocast("cpu"):
@@ -179,7 +179,7 @@ def test_autocast():
     assert_alike(cast, functools.partial(theirs, is_causal=True), inputs, 2e-2)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_opcheck():
     query, key, value, mask, sinks = leaves(*EVERYTHING, dtype=torch.float64)
     tensors = query, key, value, mask, torch.tensor([6, 3]), sinks, torch.tensor(5)
@@ -188,8 +188,8 @@ def test_opcheck():
     )
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", slow("inductor")])
 def test_one_compiled_graph_serves_all_lengths(backend):
     def layer(function, *inputs):
         views = (each.transpose(1, 2) for each in inputs)
@@ -206,7 +206,7 @@ def test_one_compiled_graph_serves_all_lengths(backend):
             )
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_compiled_with_every_option():
     inputs = leaves(*EVERYTHING, dtype=torch.float64)
     results = []
@@ -219,7 +219,7 @@ def test_compiled_with_every_option():
     assert all(map(torch.equal, *results))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_export_and_meta_tensors():
     class Layer(torch.nn.Module):
         def forward(self, x):

@@ -4,7 +4,7 @@ import io
 import math
 
 import pytest
-from helpers import thorough
+from helpers import slow
 
 import prim
 
@@ -110,7 +110,7 @@ def reference(only):
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-@pytest.mark.parametrize("kind", ["ref", thorough("simd")])
+@pytest.mark.parametrize("kind", ["ref", slow("simd")])
 def test_the_usual_variants(only, kind, name):
     score_mod, mask_mod = VARIANTS[name]
     with only(kind):
@@ -128,7 +128,7 @@ def test_the_forward_pass_on_the_kernels(simd, monkeypatch):
     assert torch.equal(again, found[0])
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VARIANTS)
 def test_against_eager_flex_attention(simd, name):
     """On a CPU it has no backward pass and no logsumexp."""
@@ -152,7 +152,7 @@ def test_return_aux(reference):
 
 
 @pytest.mark.parametrize("used", [slice(2), slice(1, 2)])
-@pytest.mark.parametrize("kind", ["ref", thorough("simd")])
+@pytest.mark.parametrize("kind", ["ref", slow("simd")])
 def test_the_gradient_of_the_logsumexp_with_shared_keys(only, kind, used):
     tensors = qkv(kv_heads=2, kv_batch=1)
     with only(kind):
@@ -205,7 +205,7 @@ BODIES = {
 
 
 @pytest.mark.parametrize("name", BODIES)
-@pytest.mark.parametrize("kind", ["ref", thorough("simd")])
+@pytest.mark.parametrize("kind", ["ref", slow("simd")])
 def test_what_a_body_may_use(only, kind, name):
     """Forward mode runs the formula, so that is checked too."""
     body = BODIES[name]
@@ -235,7 +235,7 @@ def test_a_mask_built_for_other_batches_and_heads(reference, batch):
     assert_right(None, causal, blocks(causal, batch))
 
 
-@pytest.mark.parametrize("kind", ["ref", thorough("simd")])
+@pytest.mark.parametrize("kind", ["ref", slow("simd")])
 def test_a_mask_from_lists_of_blocks(only, kind):
     """Each row of blocks lists its own. The first block is listed as full for all but the first."""
     ones, own = torch.ones(5, dtype=torch.int32), torch.arange(5, dtype=torch.int32)
@@ -374,13 +374,13 @@ TOOLS = {
 }
 
 
-@pytest.mark.parametrize("tool", [*list(TOOLS)[:5], *map(thorough, list(TOOLS)[5:])])
+@pytest.mark.parametrize("tool", [*list(TOOLS)[:5], *map(slow, list(TOOLS)[5:])])
 def test_pytorchs_tools(reference, tool):
     x = qkv(20)[0]
     assert_near(TOOLS[tool](Layer(), x), TOOLS[tool](Layer(oracle), x), 1e-4)
 
 
-@pytest.mark.parametrize("kind", ["ref", thorough("simd")])
+@pytest.mark.parametrize("kind", ["ref", slow("simd")])
 def test_autocast_and_inference_mode(only, kind):
     x, layer = qkv(20)[0], Layer()
     with only(kind), torch.autocast("cpu"):

@@ -1,7 +1,7 @@
 """Tensors whose memory does not hold their values: pending negations, and zeros without storage."""
 
 import pytest
-from helpers import thorough
+from helpers import slow
 
 torch = pytest.importorskip("torch")
 
@@ -48,7 +48,7 @@ OPS = {
         lambda x, y: (x @ y.T / 2 + x).softmax(1) @ y,
     ),
 }
-NAMES = [name if "function" in name else thorough(name) for name in OPS]
+NAMES = [name if "function" in name else slow(name) for name in OPS]
 
 
 def negated(tensor):
@@ -89,7 +89,7 @@ def test_every_input_and_gradient(name, lazy):
             assert_close(result_and_gradients(ours, inputs, make_grad, create_graph), expected)
 
 
-@pytest.mark.parametrize("compiler", [None, thorough("aot_eager")])
+@pytest.mark.parametrize("compiler", [None, slow("aot_eager")])
 def test_the_gradients_that_conj_and_sgn_give(compiler):
     x, y = leaves()
     x.requires_grad_()

@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 import pytest
+from helpers import slow
 
 import prim
 
@@ -44,7 +45,7 @@ def assert_same_with_gradient(ours, theirs, x):
         torch.vmap,
         pytest.param(
             lambda softmax: torch.compile(lambda x: softmax(x[0]), backend="aot_eager"),
-            marks=pytest.mark.thorough,
+            marks=pytest.mark.slow,
         ),
     ],
 )
@@ -141,7 +142,7 @@ def test_formulas_give_what_the_backward_op_does_not(functions):
     assert torch.autograd.gradgradcheck(lambda a, b: with_options(a, b)[0], inputs)
 
 
-@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("compiles", [False, slow(True)])
 def test_an_output_that_nothing_differentiates(functions, compiles):
     forward, backward, _ = functions
     op = function(forward, backward=function(backward))

@@ -84,7 +84,7 @@ def test_meta_beside_cpu_is_refused():
         P.softmax(data(0), -1, mask=data(1).to("meta"))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @every_op
 def test_changing_numbers_share_a_graph(ours, theirs):
     from torch._dynamo.testing import CompileCounterWithBackend
@@ -104,7 +104,7 @@ def exported(function, *arguments, **options):
     return torch.export.export(module, arguments, strict=False, **options).module()
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_an_export_without_a_gradient_gives_one_later():
     weight = data(1).requires_grad_()
     program = exported(lambda x, w: P.linear_cross_entropy(x, w, LABELS % 3), data(0), weight)
@@ -114,7 +114,7 @@ def test_an_export_without_a_gradient_gives_one_later():
     )
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_an_export_with_a_dynamic_batch():
     batch = {0: torch.export.Dim("batch")}
     logits = torch.randn(6, 3, 5)
@@ -174,7 +174,7 @@ def test_an_eager_backward_pass_after_a_compiled_forward_one_finds_its_plan(simd
     assert_close(torch.autograd.grad(loss(x), x), expected)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_numbers_that_were_saved_as_tensors():
     """A forward pass under a mode saves them so, and the backward pass may run outside it."""
     x = data(0).requires_grad_()

@@ -5,7 +5,7 @@ import math
 from types import SimpleNamespace
 
 import pytest
-from helpers import thorough
+from helpers import slow
 
 import prim
 
@@ -80,7 +80,7 @@ def test_varlen_attn_and_its_gradients(ref, window, used):
     assert found[0].is_contiguous()
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 4e-2)])
 def test_varlen_attn_on_the_kernels(simd, dtype, tolerance):
     tensors = inputs(dtype=dtype)
@@ -162,7 +162,7 @@ def vectorized_jacobian(attend):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
-    "tool", [per_sample_gradients, thorough(forward_mode), second_derivatives, vectorized_jacobian]
+    "tool", [per_sample_gradients, slow(forward_mode), second_derivatives, vectorized_jacobian]
 )
 def test_the_toolbox(ref, tool):
     assert_close(tool(ours), tool(theirs))
@@ -193,7 +193,7 @@ def other_example():
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
-@pytest.mark.parametrize("capture", [traced, thorough(compiled), thorough(exported)])
+@pytest.mark.parametrize("capture", [traced, slow(compiled), slow(exported)])
 def test_a_graph_is_right_for_other_starts(ref, capture, tmp_path):
     model = capture(other_example(), tmp_path)
     found = outcome(lambda *x: model(*x, QUERIES, KEYS), inputs())
@@ -262,7 +262,7 @@ def test_jagged_tensors_without_heads(ref):
     assert_close(P.scaled_dot_product_attention(*jagged).values(), exact(*tensors)[0][:, 0])
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_compiled_jagged_attention(ref):
     model = torch.compile(P.scaled_dot_product_attention, fullgraph=True, backend="aot_eager")
 
@@ -335,7 +335,7 @@ def test_the_switch_leaves_a_wrong_jagged_call_to_pytorch(ref):
     assert served.counts[ATTENTION] == 0
 
 
-@pytest.mark.parametrize("backend", [None, thorough("aot_eager")])
+@pytest.mark.parametrize("backend", [None, slow("aot_eager")])
 @pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (1, 2)])
 def test_the_switch_serves_pytorchs_varlen_attn(ref, window, backend):
     attend = pytest.importorskip("torch.nn.attention.varlen").varlen_attn

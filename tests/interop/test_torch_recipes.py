@@ -3,7 +3,7 @@
 import functools
 
 import pytest
-from helpers import thorough
+from helpers import slow
 
 import prim
 
@@ -122,7 +122,7 @@ def test_compile(simd, case):
 
 
 @each_case
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_autocast(simd, case):
     ours, theirs = CASES[case]
     tensors = inputs(torch.bfloat16)
@@ -143,7 +143,7 @@ def test_a_second_derivative(only, case):
         assert_close(*map(second_derivative, CASES[case]))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_opcheck():
     ops = torch.ops.prim_dnn
     x, y = inputs(torch.float32)
@@ -206,7 +206,7 @@ def test_a_repeated_call_goes_straight_to_its_plan(simd, monkeypatch, case):
     assert_close(outcome(ours, swapped), outcome(theirs, swapped), atol=1e-12, rtol=1e-10)
 
 
-@pytest.mark.parametrize("dims", [1, thorough(0), thorough((0, 1))])
+@pytest.mark.parametrize("dims", [1, slow(0), slow((0, 1))])
 def test_logsumexp_with_a_mask(simd, dims):
     x, bias = (torch.randn(size).double().requires_grad_() for size in ((5, 40), 40))
     expected = outcome(lambda x, bias: (x + bias).logsumexp(dims), [x, bias])

@@ -7,7 +7,7 @@ import types
 
 import numpy as np
 import pytest
-from helpers import stages_of, thorough
+from helpers import slow, stages_of
 
 import prim
 from prim import InvalidArguments
@@ -63,9 +63,9 @@ def check(ours, theirs, tensors, tolerance=1e-5, **options):
     ("shape", "dim", "weight"),
     [
         ((3, 23, 77), -1, (77,)),
-        thorough((301, 5), -1, (5,)),
-        thorough((2, 4100), -1, (4100,)),
-        thorough((2, 9, 277), 1, (9, 1)),
+        slow((301, 5), -1, (5,)),
+        slow((2, 4100), -1, (4100,)),
+        slow((2, 9, 277), 1, (9, 1)),
     ],
 )
 def test_layer_norm_on_every_walk(backend, shape, dim, weight):
@@ -76,15 +76,15 @@ def test_layer_norm_on_every_walk(backend, shape, dim, weight):
     ("weight", "bias"),
     [
         ((3, 1, 50), (7, 50)),
-        thorough((3, 7, 1), ()),
-        thorough((3, 7, 50), (7, 1)),
+        slow((3, 7, 1), ()),
+        slow((3, 7, 50), (7, 1)),
     ],
 )
 def test_any_broadcast(best, weight, bias):
     check(layer_norm, exact_layer_norm, leaves((3, 7, 50), weight, bias))
 
 
-@pytest.mark.parametrize("shape", [(1003, 77), (3001, 5), thorough((2100, 1100))])
+@pytest.mark.parametrize("shape", [(1003, 77), (3001, 5), slow((2100, 1100))])
 def test_the_bits_do_not_depend_on_the_threads(only, shape):
     tensors = leaves(shape, shape[1], shape[1])
     found = []
@@ -120,7 +120,7 @@ def test_the_backward_pass_is_one_run_with_little_memory(simd, monkeypatch):
     assert (passes.number, passes.kept) == (4, 0)  # the mean, the variance, the sums, the stores
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_strided_tensors_and_gradients(simd):
     x, weight = leaves((50, 70), 100)
     check(
@@ -136,7 +136,7 @@ def test_strided_tensors_and_gradients(simd):
     )
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(70, 77), (70, 5)])
 def test_only_broadcast_tensors_need_gradients(simd, shape):
     """Here the sums over rows are made in a pass that also reduces."""
@@ -185,7 +185,7 @@ def edges_in_torch(x, low, high):
     return *clipped, x.maximum(low), x.minimum(high), x.abs(), x.xlogy(low)
 
 
-@pytest.mark.parametrize("number", [0, *map(thorough, range(1, 7))])
+@pytest.mark.parametrize("number", [0, *map(slow, range(1, 7))])
 def test_gradients_for_every_order_of_the_arguments(best, number):
     values = torch.tensor([-np.inf, -1, 0, 1, 2, np.inf, np.nan], dtype=torch.float64)
     tensors = [each.clone().requires_grad_() for each in torch.cartesian_prod(*[values] * 3).T]
@@ -290,14 +290,12 @@ def test_the_derivatives_of_random_expressions(only):
             check_random_expression(seed)
 
 
-@pytest.mark.parametrize("seed", [0, *map(thorough, range(1, 6))])
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 6))])
 def test_the_kernels_of_random_expressions(simd, seed):
     check_random_expression(seed)
 
 
-@pytest.mark.parametrize(
-    "compiler", [thorough("aot_eager"), pytest.param("inductor", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("compiler", [slow("aot_eager"), slow("inductor")])
 def test_it_compiles_as_one_graph(simd, compiler):
     torch.compiler.reset()
     compiled = torch.compile(layer_norm, fullgraph=True, backend=compiler)
@@ -306,7 +304,7 @@ def test_it_compiles_as_one_graph(simd, compiler):
     check(compiled, exact_layer_norm, leaves((3, 77), 77), centre=0)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_compiled_tuple_sees_what_the_function_captures(simd):
     settings = types.SimpleNamespace(gain=2.0)
     fused = P.rowwise(lambda x, y: (x * y * settings.gain, (x * x).sum() / len(x)))
@@ -322,9 +320,7 @@ def shifted_and_scaled(x, shift=None, gain=None):
     return y.sum(), y * y * gain
 
 
-@pytest.mark.parametrize(
-    "compiler", [None, thorough("aot_eager"), pytest.param("inductor", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("compiler", [None, slow("aot_eager"), slow("inductor")])
 def test_a_call_with_an_absent_tensor_a_constant_one_and_an_unused_result(simd, compiler):
     def loss(x, gain):
         _, scaled = shifted_and_scaled(x, gain=gain, dtype=torch.float64)

@@ -90,7 +90,7 @@ def test_the_hash_of_a_trace_stays_the_same():
     assert_close(result, X / 2)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_another_process_makes_the_functions_in_the_other_order(tmp_path):
     functions = scaling(2.0, "reordered"), scaling(3.0, "reordered")
     torch.export.save(exported(lambda x: functions[0](x) - functions[1](x)), tmp_path / "graph.pt2")

@@ -5,7 +5,7 @@ import math
 import threading
 
 import pytest
-from helpers import run, thorough
+from helpers import run, slow
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -98,7 +98,7 @@ def test_every_spelling_is_served(any_size, name, dtype):
         assert used(served) == {name: 1}
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_large_calls_run_on_the_simd_kernels(simd):
     def model(x):
         attended = attend(x, x, x).flatten(0, 2)
@@ -319,7 +319,7 @@ def test_it_serves_every_thread(any_size):
     assert used(served) == {"softmax": 4}
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="this PyTorch is too old")
 def test_it_may_be_restored_while_other_threads_call():
     code = """
@@ -379,8 +379,8 @@ TOOLS = {
     "tool",
     [
         *list(TOOLS)[:4],
-        *map(thorough, list(TOOLS)[4:-1]),
-        pytest.param("inductor", marks=pytest.mark.slow),
+        *map(slow, list(TOOLS)[4:-1]),
+        slow("inductor"),
     ],
 )
 def test_pytorchs_tools_are_unharmed(any_size, tool):
@@ -412,9 +412,7 @@ def test_other_kinds_of_tensor_and_a_chosen_backend_go_to_pytorch(any_size):
     assert_close(everything(x), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    "dtype", [thorough(torch.float64), pytest.param(torch.bfloat16, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("dtype", [slow(torch.float64), slow(torch.bfloat16)])
 def test_pytorchs_own_samples(any_size, dtype):
     pytest.importorskip("expecttest")
     from torch.testing._internal.common_methods_invocations import op_db

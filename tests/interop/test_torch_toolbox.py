@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
-from helpers import thorough
+from helpers import slow
 
 import prim
 from prim.codegen.programs.operations import OPERATIONS
@@ -192,14 +192,7 @@ def test_grad_and_vmap_never_use_the_formula(no_formula, case):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        name
-        if name == "log_softmax"
-        else thorough(name)
-        if name in ("attention", "rowwise", "causal_lm_loss")
-        else pytest.param(name, marks=pytest.mark.slow)
-        for name in CASES
-    ],
+    [name if name == "log_softmax" else slow(name) for name in CASES],
 )
 def test_grad_and_vmap_on_the_simd_kernels(simd, no_formula, name):
     check_grad_and_vmap(CASES[name], torch.float32, rtol=1e-4, atol=1e-5)
@@ -257,7 +250,7 @@ def test_a_gradient_penalty_under_checkpointing(case):
     assert_close(penalised(case.ours), penalised(case.exact))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @each_case
 def test_gradcheck_and_gradgradcheck(case):
     torch.manual_seed(0)
@@ -302,8 +295,8 @@ def run_onnx(path, tensors):
 @pytest.mark.parametrize(
     "way",
     [
-        thorough("module"),
-        *(pytest.param(way, marks=pytest.mark.slow) for way in ("program", "strict program")),
+        slow("module"),
+        *(slow(way) for way in ("program", "strict program")),
     ],
 )
 def test_onnx_runtime_runs_every_function(way, tmp_path):
@@ -328,7 +321,7 @@ class Block(torch.nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("dynamo", [pytest.param(True, marks=pytest.mark.slow), False])
+@pytest.mark.parametrize("dynamo", [slow(True), False])
 def test_onnx_with_a_dynamic_length(dynamo, tmp_path):
     pytest.importorskip("onnxscript")
     torch.manual_seed(0)
@@ -345,7 +338,7 @@ def test_onnx_with_a_dynamic_length(dynamo, tmp_path):
         export(Block(0.5).eval(), (example,))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["softmax", "attention", "rowwise", "linear"])
 def test_compiled_per_sample_gradients(name):
     case = CASES[name]
@@ -354,7 +347,7 @@ def test_compiled_per_sample_gradients(name):
     assert_close(compiled(*inputs(case, 2)), vmap(gradients(case.exact, case))(*inputs(case, 2)))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_opcheck_of_the_ops_with_lists():
     x, weight, bias = inputs(CASES["linear"])
     layer = x, weight, bias, LABELS, None, x.new_ones(()), [True, False, True], "mean", -100, 0.0, 2

@@ -53,13 +53,13 @@ def test_outputs_and_gradients_are_those_of_eager(family, simd):
     assert "raises" not in PINNED[family] and "no tiny case" not in PINNED[family]
 
 
-@pytest.mark.slow
+@pytest.mark.huge
 @pytest.mark.parametrize("family", PINNED)
 def test_a_family_does_what_is_pinned(family, simd):
     assert described(family) == PINNED[family]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_every_family_is_pinned():
     assert list(PINNED) == tiny_models.families(model_families.CAN_SEE_THE_NAME)
 

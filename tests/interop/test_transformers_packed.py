@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from helpers import thorough
+from helpers import slow
 
 import prim
 
@@ -65,7 +65,7 @@ def with_gradients(model, logits):
 
 
 @pytest.mark.parametrize("marks", MARKS)
-@pytest.mark.parametrize("name", ["Llama", "Gemma2", thorough("GptOss")])
+@pytest.mark.parametrize("name", ["Llama", "Gemma2", slow("GptOss")])
 def test_a_packed_batch_needs_no_mask(name, marks, no_masks):
     eager = windowed(name)
     ours = with_prim(eager)
@@ -73,9 +73,7 @@ def test_a_packed_batch_needs_no_mask(name, marks, no_masks):
     assert_close(found, with_gradients(eager, each_alone(eager)), atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize(
-    "part", [pytest.param("model", marks=pytest.mark.slow), thorough("layers")]
-)
+@pytest.mark.parametrize("part", [slow("model"), slow("layers")])
 def test_a_compiled_packed_batch(part):
     torch.compiler.reset()
     eager = windowed("Gemma2")

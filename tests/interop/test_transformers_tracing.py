@@ -1,6 +1,7 @@
 """A "prim" model under the compiler and the tracers, whole and in parts."""
 
 import pytest
+from helpers import slow
 
 from prim import Unimplemented
 
@@ -44,9 +45,7 @@ TRACERS = {
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", ["Bert", "Llama", "Mistral"])
-@pytest.mark.parametrize(
-    "tracer", ["jit", *(pytest.param(each, marks=pytest.mark.thorough) for each in [*TRACERS][1:])]
-)
+@pytest.mark.parametrize("tracer", ["jit", *(slow(each) for each in [*TRACERS][1:])])
 def test_a_trace_is_right_for_other_padding(tracer, name):
     model = Hidden(with_prim(tiny(getattr(transformers, f"{name}Model"))))
     traced = TRACERS[tracer](model, (tokens(), NO_PADDING))
@@ -64,7 +63,7 @@ def test_a_jit_trace_is_right_for_other_sizes(name):
         assert_close(traced(*inputs), model(*inputs), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_the_gradients_of_a_compiled_model():
     eager = tiny(transformers.LlamaForCausalLM)
     ours = with_prim(eager)
@@ -73,7 +72,7 @@ def test_the_gradients_of_a_compiled_model():
     assert difference(results(ours, inputs), results(eager, inputs)) < 1e-4
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_compiled_model_refuses_the_attentions_that_its_config_asks_for():
     model = tiny(transformers.LlamaForCausalLM, output_attentions=True)
     model.set_attn_implementation("prim")
@@ -81,7 +80,7 @@ def test_a_compiled_model_refuses_the_attentions_that_its_config_asks_for():
         torch.compile(model, backend="eager")(tokens())
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Llama", "Gemma2"])
 @pytest.mark.parametrize("mask", [NO_PADDING, padding()[[0, 0]]], ids=["whole", "padded"])
 def test_a_compiled_forward_with_a_static_cache(name, mask):
@@ -103,7 +102,7 @@ def test_a_compiled_forward_with_a_static_cache(name, mask):
     assert len(graphs) <= 3  # not one for each step
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "layer"),
     [

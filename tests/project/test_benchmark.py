@@ -37,9 +37,10 @@ def driver(monkeypatch, tmp_path):
 
 @pytest.fixture
 def publish(driver, tmp_path):
-    """Publishes into a copy of the page, and gives the parts that it had to measure."""
+    """Publishes into copies of the pages, and gives the parts that it had to measure."""
     pytest.importorskip("matplotlib")
-    shutil.copy(ROOT / "docs/performance.md", tmp_path)
+    for page in ("performance.md", "cases.md"):
+        shutil.copy(ROOT / "docs" / page, tmp_path)
 
     def run():
         driver.measured.clear()
@@ -54,7 +55,7 @@ def test_an_interrupted_publish_goes_on(driver, publish, tmp_path, capsys):
     with pytest.raises(KeyboardInterrupt):
         publish()
     assert [part.name for part in driver.measured[-3:]] == ["softmax", "log_softmax", "backward"]
-    assert not (tmp_path / "cases.md").exists()
+    assert (tmp_path / "cases.md").read_text() == (ROOT / "docs/cases.md").read_text()
     driver.fails_at = None
     measured = publish()
     assert measured[0] == ("backward", 1) and ("softmax", 2) in measured
@@ -63,7 +64,7 @@ def test_an_interrupted_publish_goes_on(driver, publish, tmp_path, capsys):
     cases = (tmp_path / "cases.md").read_text()
     assert cases.count("| log_softmax |") == cases.count("| backward |") == 1
     page = (tmp_path / "performance.md").read_text()
-    assert "| softmax | 2 | 3.00x |" in page and "| a line of | scale |" in page
+    assert "| softmax | 2 | 3.00x |" in page and "| a line of | scale |" in cases
     assert "<!-- tasks -->\n\nNot measured" in page
 
 

@@ -1,14 +1,14 @@
 """The examples, the docs, the benchmark, and the package as it is installed."""
 
 import ast
-import importlib
+import importlib.util
 import inspect
 import re
 import shutil
 import subprocess
 
 import pytest
-from helpers import ROOT, run, thorough
+from helpers import ROOT, run, slow
 
 import prim
 
@@ -16,7 +16,7 @@ PIP = "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--no-i
 PLUGINS = ROOT / "examples/plugin", ROOT / "examples/segment_softmax"
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_classifier_learns():
     final = re.findall(
         r"(\w+) +simd:\S+ step 300: .* accuracy (\S+)", run(ROOT / "examples/classifier.py").stdout
@@ -27,8 +27,8 @@ def test_classifier_learns():
     ]
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("example", [thorough("norms"), "sinkhorn", "hmm", "decode"])
+@pytest.mark.slow
+@pytest.mark.parametrize("example", ["norms", "sinkhorn", "hmm", "decode"])
 def test_the_examples_that_compare_with_numpy(example):
     if example == "norms":
         pytest.importorskip("torch")
@@ -37,7 +37,7 @@ def test_the_examples_that_compare_with_numpy(example):
     assert differences and max(differences) < 1e-5
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_the_example_learns_its_bias():
     pytest.importorskip("torch")
     output = run(ROOT / "examples/learn_bias.py").stdout
@@ -53,14 +53,14 @@ def test_the_example_of_the_switch():
     assert "prim served:\n  scaled_dot_product_attention: 22" in output
 
 
-@pytest.mark.slow
+@pytest.mark.huge
 def test_the_generation_example():
     pytest.importorskip("transformers")
     output = run(ROOT / "examples/generate.py", "--tokens", "3").stdout
     assert len(re.findall(r"[\d.]+ tokens/s  ['\"].+", output)) == 4
 
 
-@pytest.mark.slow
+@pytest.mark.huge
 def test_the_dask_example():
     pytest.importorskip("dask.distributed")
     output = run(ROOT / "examples/dask_larger_than_memory.py").stdout
@@ -68,7 +68,7 @@ def test_the_dask_example():
     assert error < 1e-6 and abs(loss - expected) < 0.05
 
 
-@pytest.mark.slow
+@pytest.mark.huge
 @pytest.mark.parametrize(
     "command",
     [
@@ -83,7 +83,7 @@ def test_the_gpt2_examples(command):
     assert ours and ours == pytest.approx(theirs, 1e-4)
 
 
-@pytest.mark.parametrize("source", ["wheel", thorough("git")])
+@pytest.mark.parametrize("source", ["wheel", slow("git")])
 def test_installed_outside_the_checkout(source, tmp_path):
     if source == "wheel":
         run("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
@@ -100,9 +100,13 @@ def test_installed_outside_the_checkout(source, tmp_path):
     output = run(ROOT / "examples/quickstart.py", **where).stdout
     assert output.startswith("simd:") and "[0.25 0.75]" in output
     assert "tier:" in run(site / "bin/prim", "info", **where).stdout
+    if importlib.util.find_spec("torch"):
+        (tmp_path / "program.py").write_text("import torch; torch.randn(512, 1000).softmax(-1)")
+        report = run(site / "bin/prim", "run", tmp_path / "program.py", **where).stderr
+        assert "prim served:\n  softmax: 1" in report
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_the_example_plugins_are_found_and_right(tmp_path):
     run(*PIP, tmp_path, *PLUGINS)
     code = """
@@ -139,18 +143,18 @@ def test_the_example_plugins_use_public_names_only():
 
 PAGES = [
     "README.md",
-    thorough("docs/guide.md"),
-    thorough("docs/attention.md"),
-    thorough("docs/losses.md"),
-    thorough("docs/quantization.md"),
-    thorough("docs/interop.md"),
-    thorough("docs/accelerate.md"),
-    thorough("docs/recipes.md"),
-    thorough("docs/plugins.md"),
-    thorough("docs/api.md"),
-    thorough("docs/rowwise.md"),
-    thorough("docs/sampling.md"),
-    thorough("docs/numba.md"),
+    slow("docs/guide.md"),
+    slow("docs/attention.md"),
+    slow("docs/losses.md"),
+    slow("docs/quantization.md"),
+    slow("docs/interop.md"),
+    slow("docs/accelerate.md"),
+    slow("docs/recipes.md"),
+    slow("docs/plugins.md"),
+    slow("docs/api.md"),
+    slow("docs/rowwise.md"),
+    slow("docs/sampling.md"),
+    slow("docs/numba.md"),
 ]
 
 
@@ -212,7 +216,7 @@ def test_the_reference_lists_every_public_name():
             assert re.search(rf"`(\w+\.|@)?{name}\b", text), name
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_the_benchmark_runs_and_names_a_missing_peer(tmp_path):
     arguments = (
         "softmax",

@@ -3,7 +3,7 @@
 import attrs
 import numpy as np
 import pytest
-from helpers import thorough
+from helpers import slow
 from numpy.lib.stride_tricks import as_strided
 
 import prim
@@ -84,7 +84,7 @@ def test_supports_without_a_usable_type_checks_nothing():
         check_implementation(cls)
 
 
-@pytest.mark.parametrize("rounding", [thorough(np.rint), np.trunc])
+@pytest.mark.parametrize("rounding", [slow(np.rint), np.trunc])
 def test_integer_results_must_be_rounded(rounding):
     class IntegerSum(prim.Implementation):
         name, op, supports = "acme:sum", prim.Sum, {"s8", "scales"}

@@ -136,14 +136,14 @@ def test_most_saves_do_not_list_the_folder(folder, monkeypatch):
 COUNT = "check(); print(prim.cache_info().kernels_compiled > 0)"
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_racing_cold_processes(tmp_path):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: run_code(COUNT, PRIM_CACHE_DIR=tmp_path), range(4)))
     assert run_code(COUNT, PRIM_CACHE_DIR=tmp_path).stdout == "False\n"
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_an_edit_recompiles_only_the_kernels_that_it_can_change(tmp_path):
     shutil.copytree(os.path.dirname(prim.__file__), tmp_path / "prim")
     # A cache of its own: the shared one may hold these edits' kernels from an earlier run.

@@ -3,7 +3,7 @@
 import numpy as np
 import oracle
 import pytest
-from helpers import assert_close, logits, stages_of, thorough
+from helpers import assert_close, logits, slow, stages_of
 from numpy.testing import assert_array_equal
 
 import prim
@@ -63,8 +63,8 @@ def test_which_problems_stream(simd, dims, data_type, expected):
     [
         (259, "f32", False),
         (1024, "f32", False),
-        thorough(1000, "f32", True),
-        thorough(129, "f64", False),
+        slow(1000, "f32", True),
+        slow(129, "f64", False),
     ],
 )
 def test_forward(engine, length, data_type, causal):
@@ -109,7 +109,7 @@ def test_the_labels_gradient_outlasts_the_streamed_one(simd, length):
 
 
 @pytest.mark.usefixtures("everything_is_large")
-@pytest.mark.parametrize("data_type", ["f32", thorough("bf16"), thorough("f64")])
+@pytest.mark.parametrize("data_type", ["f32", slow("bf16"), slow("f64")])
 @pytest.mark.parametrize(("channels", "streams"), [(96, True), (160, True), (100, False)])
 def test_transposes(engine, data_type, channels, streams):
     x = logits((3, channels, 131), data_type).transpose(0, 2, 1)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import thorough
+from helpers import slow
 from numpy.testing import assert_array_equal
 
 import prim
@@ -57,7 +57,7 @@ def test_a_literal_count_of_one(any_engine):
     check_literal_counts(any_engine, "f32", ("bf16", "u8", "s8"), (1,))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("real", ["f32", "f64"])
 def test_every_literal_count(any_engine, real):
     check_literal_counts(any_engine, real, TYPES, tuple(range(-1, lanes_of(any_engine, real) + 2)))
@@ -74,7 +74,7 @@ def copy_run_time_counts(frame, data_types, parts):
             frame.array(position, data_type, vector).store(row * PITCH + MARGIN, x, count)
 
 
-@pytest.mark.parametrize(("data_types", "parts"), [(("u8",), 4), thorough(TYPES, 1)])
+@pytest.mark.parametrize(("data_types", "parts"), [(("u8",), 4), slow(TYPES, 1)])
 def test_every_run_time_count(any_engine, data_types, parts):
     most = parts * lanes_of(any_engine)
     counts = [*range(-1, most + 2), 1000, 2**32 + 1, 1 - 2**32, -(2**63)]

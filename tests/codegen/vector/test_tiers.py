@@ -91,7 +91,7 @@ def assembly(monkeypatch):
     return of
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @on_x86
 @pytest.mark.parametrize("problem", PROBLEMS)
 @pytest.mark.parametrize(

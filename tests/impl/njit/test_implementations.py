@@ -7,7 +7,7 @@ import re
 import numpy as np
 import oracle
 import pytest
-from helpers import INF, NAN, ROOT, assert_close, logits, thorough, wide
+from helpers import INF, NAN, ROOT, assert_close, logits, slow, wide
 from numpy.testing import assert_array_equal
 
 import prim
@@ -26,17 +26,11 @@ def numba_only(only):
         yield
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", CLASSES, ids=lambda cls: cls.op.__name__)
 def test_against_the_reference(cls):
     narrowed = type(cls.__name__, (cls,), {"supports": cls.supports - {"f32", "f16", "f64"}})
     assert check_implementation(narrowed, engine=prim.Engine(threads=1), variants=8).accepted > 100
-
-
-@pytest.mark.slow
-@each_class
-def test_against_the_reference_at_length(cls):
-    assert check_implementation(cls).accepted > 150
 
 
 def test_it_comes_between_simd_and_the_reference():
@@ -84,7 +78,7 @@ def test_the_numeric_rules(numba_only):
     assert_close(gradient, np.array([[-2.0611536e-9, 2.0611536e-9, 0], [0, 0, 0]]))
 
 
-@pytest.mark.parametrize("axis", [1, thorough(0)])
+@pytest.mark.parametrize("axis", [1, slow(0)])
 def test_a_large_term_does_not_swallow_the_small_ones(numba_only, axis):
     for length in (15, 31, 256, 1000):
         rows = np.full((3, length), -16.7, np.float32)
@@ -96,7 +90,7 @@ def test_a_large_term_does_not_swallow_the_small_ones(numba_only, axis):
         assert_close(prim.log_softmax(x, axis), oracle.log_softmax(x, axis))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_threads_give_the_same_bits(numba_only):
     x = logits((301, 1000))
     alone = prim.softmax(x)

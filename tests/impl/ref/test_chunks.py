@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import oracle
 import pytest
-from helpers import assert_close, execute, logits, thorough
+from helpers import assert_close, execute, logits, slow
 
 import prim
 from prim import Memory, MemoryDesc
@@ -13,7 +13,7 @@ from prim.impl.ref import chunks
 
 
 @pytest.mark.parametrize("dims", [(2000, 1000), (1, 2_000_000), (1_000_000, 2)])
-@pytest.mark.parametrize("layout", ["ab", thorough("aB16b")])
+@pytest.mark.parametrize("layout", ["ab", slow("aB16b")])
 def test_temporaries_do_not_grow_with_the_data(dims, layout):
     md = MemoryDesc(dims, "f32", layout if dims[1] > 2 else "ba")
     labels = MemoryDesc(dims[:1], "s64")

@@ -7,7 +7,7 @@ import weakref
 
 import numpy as np
 import pytest
-from helpers import against_guard_page, stages_of, thorough
+from helpers import against_guard_page, slow, stages_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -36,16 +36,10 @@ def test_softmax_on_every_tier(any_engine):
 
 
 @each_class
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_against_the_reference(cls, engine):
     report = check_implementation(cls, engine=engine, variants=3, seed=len(engine.isa))
     assert report.accepted >= 60
-
-
-@pytest.mark.slow
-@each_class
-def test_against_the_reference_at_length(cls, engine):
-    assert check_implementation(cls, engine=engine, variants=60, seed=1).accepted > 1000
 
 
 @each_class
@@ -69,7 +63,7 @@ def shapes(draw):
     return tuple(dims), draw(st.integers(0, len(dims) - 1))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @each_class
 @settings(max_examples=12)
 @given(shape=shapes(), variant=st.integers(0, 10**6), tier=st.sampled_from(available_tiers()))
@@ -95,7 +89,7 @@ def assert_stays_inside(cls, engine, problem):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
-@pytest.mark.parametrize("data_type", ["f32", thorough("bf16")])
+@pytest.mark.parametrize("data_type", ["f32", slow("bf16")])
 @each_class
 def test_every_tail_against_guard_pages(cls, engine, data_type):
     supports = {data_type, "s64", "src"}

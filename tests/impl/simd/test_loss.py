@@ -35,7 +35,7 @@ def test_loss_and_gradient(backend, data_type):
         assert_array_equal(x, gradient)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("soft", [False, True])
 @pytest.mark.parametrize(("shape", "axis"), [WALKS[1], WALKS[3]])

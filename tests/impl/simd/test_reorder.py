@@ -29,7 +29,7 @@ def test_a_sample_of_f32_and_every_16_bit_value(backend, data_type):
     assert_converts_like_numpy(np.arange(2**16, dtype=np.uint16).view(DTYPES[data_type]), "f32")
 
 
-@pytest.mark.slow
+@pytest.mark.huge
 @pytest.mark.parametrize("data_type", ["bf16", "f16"])
 def test_every_f32(engine, simd, data_type):
     with prim.using(engine):
@@ -113,7 +113,7 @@ def test_fp8_in_softmax(backend, data_type):
     assert_array_equal(wide(found), wide(oracle.softmax(x).astype(x.dtype)))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_every_pair_of_types(best):
     values = np.array([0, 1, 1, 0, 96])
     for source, target in itertools.product(prim.DataType, repeat=2):
@@ -133,7 +133,7 @@ def test_common_layouts(best, types):
         assert np.count_nonzero(dst.raw()) == x.size
 
 
-@pytest.mark.parametrize("shape", [(256, 197), (272, 64), (512, 65)])
+@pytest.mark.parametrize("shape", [(256, 197), (272, 64), (512, 65), (272, 256)])
 def test_a_transpose_into_rows_that_collide_in_the_cache(simd, shape):
     x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
     room = np.zeros((shape[1], 512), np.float32)

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 import oracle
 import pytest
-from helpers import ROOT, assert_close, logits, run, thorough, wide
+from helpers import ROOT, assert_close, logits, run, slow, wide
 
 import prim
 from prim import kernel
@@ -36,10 +36,10 @@ def source(at):
     [
         ((7, 101), 1, "f32"),
         ((1, 300007), 1, "f32"),
-        thorough((301, 5), 1, "bf16"),
-        thorough((20011, 19), 0, "f32"),
-        thorough((1, 300007), 1, "f16"),
-        thorough((3, 50, 37), 1, "f64"),
+        slow((301, 5), 1, "bf16"),
+        slow((20011, 19), 0, "f32"),
+        slow((1, 300007), 1, "f16"),
+        slow((3, 50, 37), 1, "f64"),
     ],
 )
 def test_the_example_softmax(example, simd, only, register, shape, axis, data_type):
@@ -51,7 +51,7 @@ def test_the_example_softmax(example, simd, only, register, shape, axis, data_ty
         assert_close(prim.softmax(x, axis, temperature=2.0, out=x), exact)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_the_example_softmax_passes_the_kit(example):
     assert check_implementation(example.RowSoftmax, variants=2).accepted > 60
 
@@ -150,9 +150,9 @@ def statistics(register):
     [
         ((5, 77), 1, True, {"mean": True}),
         ((0, 77), 1, False, {}),
-        thorough((5, 77), 1, False, {"divides": True}),
-        thorough((1, 300007), 1, False, {}),
-        thorough((30, 45), 0, True, {}),
+        slow((5, 77), 1, False, {"divides": True}),
+        slow((1, 300007), 1, False, {}),
+        slow((30, 45), 0, True, {}),
     ],
 )
 def test_a_new_op_with_options_and_per_row_tensors(simd, statistics, shape, axis, masked, options):
@@ -168,7 +168,7 @@ def test_a_new_op_with_options_and_per_row_tensors(simd, statistics, shape, axis
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((5, 70), 1), thorough((1, 300007), 1), thorough((900, 33), 0)]
+    ("shape", "axis"), [((5, 70), 1), slow((1, 300007), 1), slow((900, 33), 0)]
 )
 def test_a_body_with_only_a_per_row_output(simd, only, register, shape, axis):
     def body(rows):
@@ -335,7 +335,7 @@ def test_what_a_body_cannot_do_is_declined(register):
     assert "cannot check" in reason(row_temperature=prim.MemoryDesc((7,), "f32"))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_body_is_kept_on_disk_until_its_source_changes(tmp_path):
     script = """
 import numpy as np, prim

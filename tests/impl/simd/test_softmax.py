@@ -82,7 +82,7 @@ def test_special_rows(backend, data_type, shape, axis):
     assert_close(prim.logsumexp(x, axis), scipy.special.logsumexp(wide(x), axis), cancelling=1)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_tall_columns_take_wide_strips(simd):
     x = logits((12_301, 256))
     pd = simd.primitive_desc(prim.SoftmaxForward(MemoryDesc.of(x), axis=0))

@@ -6,7 +6,7 @@ import numpy as np
 import oracle
 import pytest
 import scipy.special
-from helpers import DTYPES, INF, NAN, assert_close, execute, logits, run_code, thorough, wide
+from helpers import DTYPES, INF, NAN, assert_close, execute, logits, run_code, slow, wide
 from numpy.testing import assert_allclose, assert_array_equal
 
 import prim
@@ -55,7 +55,7 @@ def test_float_masks_broadcast(best, mask_shape, axis):
     assert_close(got, oracle.softmax(wide(x) / 2 + mask, axis))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_decoding_loop_compiles_once_for_each_walk(tmp_path):
     code = """
         def step(length):
@@ -110,7 +110,7 @@ def post_op_results(engine, values, post_op, *operands):
     return outputs["dst"].numpy()[0]
 
 
-@pytest.mark.parametrize("data_type", ["f32", thorough("f64")])
+@pytest.mark.parametrize("data_type", ["f32", slow("f64")])
 @pytest.mark.parametrize("name", ELTWISE)
 @np.errstate(all="ignore")
 def test_eltwise(backend, name, data_type):

@@ -3,7 +3,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from helpers import DTYPES, FP8, count_steps, execute, logits, thorough, wide
+from helpers import DTYPES, FP8, count_steps, execute, logits, slow, wide
 from numpy.testing import assert_array_equal
 
 import prim
@@ -145,7 +145,7 @@ SUMS = {
 }
 
 
-@pytest.mark.parametrize("name", ["plain", *map(thorough, ["integers", "strided", "out"])])
+@pytest.mark.parametrize("name", ["plain", *map(slow, ["integers", "strided", "out"])])
 def test_the_steps_for_each_array_do_not_grow_with_their_number(simd, name):
     def steps_per_array(count):
         """Of the first call, which makes a plan, and of the second, which finds it."""
