@@ -113,19 +113,19 @@ def lane(_: Any, vector: Any, index: Any) -> Any:
 
 
 @intrinsic
-def running_max(_: Any, top: Any, x: Any) -> Any:
-    """`top = running_max(top, x)` in a loop: the largest value, leaving out NaNs."""
+def running_max(_: Any, row_max: Any, x: Any) -> Any:
+    """`row_max = running_max(row_max, x)` in a loop: the largest value, leaving out NaNs."""
 
-    def emit(top: Value, x: Value) -> Value:
+    def emit(row_max: Value, x: Value) -> Value:
         if x.lanes:
-            return maximum(x, top)
+            return maximum(x, row_max)
         # LLVM reorders a maximum only if promised that it meets no NaN, so that is made true.
         flags = ("nnan", "nsz")
         number = maximum(x, -math.inf).ir
-        is_larger = builder().fcmp_ordered(">", number, top.ir, flags=flags)
-        return Value(builder().select(is_larger, number, top.ir, flags=flags))
+        is_larger = builder().fcmp_ordered(">", number, row_max.ir, flags=flags)
+        return Value(builder().select(is_larger, number, row_max.ir, flags=flags))
 
-    return _of_floats(emit, top, x)
+    return _of_floats(emit, row_max, x)
 
 
 @intrinsic
