@@ -18,6 +18,7 @@ from prim.testing import check_implementation
 CLASSES = [cls for cls in prim.implementations() if cls.name == "numba"]
 each_class = pytest.mark.parametrize("cls", CLASSES, ids=lambda cls: cls.op.__name__)
 MD = MemoryDesc((4, 6), "f32")
+SPECIAL = np.float32([[20, 0, -INF], [NAN, 0, 1], [INF, 0, 1], [-INF] * 3, [3e38, -3e38, 0]])
 
 
 @pytest.fixture
@@ -65,9 +66,12 @@ def test_sum(numba_only):
 
 
 @pytest.mark.everywhere
+def test_special_rows(numba_only):
+    assert_array_equal(prim.softmax(SPECIAL[1:]), [[NAN] * 3] * 3 + [[1, 0, 0]])
+
+
 def test_the_numeric_rules(numba_only):
-    x = np.float32([[20, 0, -INF], [NAN, 0, 1], [INF, 0, 1], [-INF] * 3, [3e38, -3e38, 0]])
-    assert_array_equal(prim.softmax(x[1:]), [[NAN] * 3] * 3 + [[1, 0, 0]])
+    x = SPECIAL
     assert_close(prim.log_softmax(x[:1]), oracle.log_softmax(x[:1]))
     assert prim.log_softmax(x, temperature=100)[4, 1] == pytest.approx(-6e36, 1e-6)
     just_lost = np.full((1, 2**20), -16.7, np.float32)

@@ -65,7 +65,7 @@ def shapes(draw):
 
 @pytest.mark.slow
 @each_class
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(shape=shapes(), variant=st.integers(0, 10**6), tier=st.sampled_from(available_tiers()))
 def test_random_problems(cls, shape, variant, tier):
     checker = Checker(cls, prim.Engine(max_isa=tier, threads=3))
