@@ -84,6 +84,19 @@ def test_any_broadcast(best, weight, bias):
     check(layer_norm, exact_layer_norm, leaves((3, 7, 50), weight, bias))
 
 
+@pytest.mark.parametrize(
+    ("shape", "weight", "bias"),
+    [
+        ((1, 50), (50,), (50,)),
+        slow((1, 7, 50), (7, 50), (50,)),
+        slow((1, 1, 5), (5,), (1, 1, 5)),
+        slow((1, 1), (1,), ()),
+    ],
+)
+def test_a_tensor_of_lower_rank_that_repeats_nowhere(best, shape, weight, bias):
+    check(layer_norm, exact_layer_norm, leaves(shape, weight, bias))
+
+
 @pytest.mark.parametrize("shape", [(1003, 77), (3001, 5), slow((2100, 1100))])
 def test_the_bits_do_not_depend_on_the_threads(only, shape):
     tensors = leaves(shape, shape[1], shape[1])
