@@ -390,6 +390,22 @@ def test_pytorchs_tools_are_unharmed(any_size, tool):
     assert_close(found, outcome(TOOLS[tool], x))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["on", "off"])
+def test_compiling_on_one_side_of_the_switch_leaves_the_other_right(first):
+    """The compiler's dispatcher remembers kernels, and a stale entry gives wrong gradients."""
+    per_sample = torch.vmap(torch.func.grad(lambda x: everything(x).sum()))
+    x = random(2, 3, 4)
+    expected = per_sample(x)
+    for side in (first, "on" if first == "off" else "off"):
+        with P.accelerate() if side == "on" else contextlib.nullcontext():
+            for compiled in ("dynamic", "compile"):
+                torch.compiler.reset()
+                outcome(TOOLS[compiled], x[0])
+            found = torch.compile(per_sample, fullgraph=True, backend="aot_eager")(x)
+        assert_close(found, expected)
+
+
 def test_autocast(any_size):
     served = check(with_autocast, random(3, 4), rtol=0.05, atol=0.05)
     assert served.counts == dict.fromkeys(NAMES, 1)

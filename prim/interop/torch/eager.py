@@ -184,5 +184,10 @@ def hide_from_compiler(function: Callable[..., Any]) -> None:
     frames.set_code_exec_strategy(function.__code__, strategy)
 
 
+def forget_dispatch(name: str) -> None:
+    """The compiler's dispatcher remembers each op's kernels, and never notices a change."""
+    _aten(name)._dispatch_cache.clear()
+
+
 def destroy(library: torch.library.Library) -> None:
     library._destroy()

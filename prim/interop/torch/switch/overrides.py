@@ -132,18 +132,20 @@ def install(count: Count) -> Callable[[], None]:
     """Gives the function that removes them again."""
     library = torch.library.Library("aten", "IMPL")
     in_use = []
-    patches = contextlib.ExitStack()
+    undoing = contextlib.ExitStack()
 
     def register(op: str, kernel: Callable[..., Any], key: str, **options: Any) -> None:
         eager.hide_from_compiler(kernel)
         library.impl(op, kernel, key, **options)
+        eager.forget_dispatch(op)
+        undoing.callback(eager.forget_dispatch, op)
         if hasattr(torch.library, "get_kernel"):
             in_use.append(torch.library.get_kernel(f"aten::{op}", key))
 
     def remove() -> None:
-        patches.close()
         _retired.append(in_use)
         eager.destroy(library)
+        undoing.close()
 
     try:
         for name, override in OVERRIDES.items():
@@ -155,7 +157,7 @@ def install(count: Count) -> Callable[[], None]:
             if hasattr(torch.ops.aten, op):
                 register(op, _flash_kernel(serve, count), "CPU")
         register("_flash_attention_backward", flash.backward, "CPU")
-        patches.callback(_serve_jagged(count))
+        undoing.callback(_serve_jagged(count))
     except BaseException:
         remove()
         raise
