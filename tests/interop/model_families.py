@@ -26,8 +26,8 @@ from prim.interop.transformers import attention
 _MOST_CLASSES = 5
 _TOO_SLOW_AT_FULL = "Sam3Tracker"
 _TOLERANCE = 1e-3
-# Rounding grows through Dory's 36 layers and X-CLIP's prompts, and flips some of CHMv2's ReLUs.
-_LOOSER = {"dory": 0.05, "chmv2": 0.015, "x_clip": 0.005}
+# Rounding grows through Dory's 36 layers and X-CLIP's prompts, and flips ReLUs in depth heads.
+_LOOSER = {"dory": 0.05, "chmv2": 0.015, "tipsv2_dpt": 0.015, "x_clip": 0.005}
 CAN_SEE_THE_NAME = r"ATTENTION_FUNCTIONS|attn_implementation|masking_utils|AutoModel|_backbone\("
 """What is in the code of a family that reads `attn_implementation`, or holds a model that may."""
 _UNTRIED = "has no tiny case"
