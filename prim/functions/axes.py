@@ -9,7 +9,7 @@ import numpy as np
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
-from prim.desc.layout.strides import Dims, stride_order
+from prim.desc.layout.strides import Dims, stride_order, with_rank
 from prim.desc.tensors import check_broadcast
 
 Axis = int | Sequence[int] | None
@@ -63,7 +63,7 @@ class Folding:
 
     def fold(self, array: np.ndarray) -> np.ndarray:
         """`array` may broadcast to the shape; it is expanded only along the merged axes."""
-        array = array.reshape((1,) * (len(self._shape) - array.ndim) + array.shape)
+        array = array.reshape(with_rank(array.shape, len(self._shape)))
         moved = array.transpose(self._others + self._merged)
         kept = len(self._others)
         if any(size != 1 for size in moved.shape[kept:]):

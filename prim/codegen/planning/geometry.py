@@ -65,6 +65,10 @@ class Planes(NamedTuple):
     def planes(self) -> int:
         return math.prod(loop.size for loop in self.outer)
 
+    @property
+    def elements(self) -> int:
+        return self.planes * self.rows.size * self.axis.size
+
     def values(self, operands: Sequence[Operand]) -> dict[str, Any]:
         """What tells a kernel of the planes."""
         segments = self.segments or self.axis

@@ -108,5 +108,5 @@ def _streamed_output(problem: RowProblem, planes: Planes, tensors: tuple[TensorS
     if passes.kept * row_bytes > KEPT_BYTES:  # the kept values need the output's room
         return ""
     sizes = [each.data_type.itemsize for each in tensors if each.role in (Role.IN, Role.OUT)]
-    is_large = planes.planes * planes.rows.size * planes.axis.size * sum(sizes) >= STREAMING_BYTES
+    is_large = planes.elements * sum(sizes) >= STREAMING_BYTES
     return output.name if is_large else ""

@@ -20,6 +20,11 @@ def with_extent(dims: Dims, axis: int, extent: int) -> Dims:
     return (*dims[:axis], extent, *dims[axis + 1 :])
 
 
+def with_rank(dims: Sequence[int], rank: int) -> Dims:
+    """With leading dims of 1, as broadcasting adds them."""
+    return (1,) * (rank - len(dims)) + tuple(dims)
+
+
 def dense_strides(dims: Sequence[int], order: Sequence[int], innermost: int = 1) -> Dims:
     """The strides without gaps for dimensions that nest in `order`, outermost first."""
     strides = [0] * len(dims)

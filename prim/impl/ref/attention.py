@@ -8,6 +8,7 @@ import numpy as np
 from prim.codegen.programs.elements import Derived, OnArrays, derive
 from prim.desc.data_type import arithmetic_type
 from prim.desc.errors import InvalidArguments
+from prim.desc.layout.strides import with_rank
 from prim.desc.ops.attention import dropout
 from prim.desc.ops.attention.descriptors import (
     AttentionBackward,
@@ -223,7 +224,7 @@ class _Gradient:
         self.total = np.zeros(dims)
 
     def add(self, window: Window, terms: np.ndarray) -> None:
-        dims = (1,) * (len(window) - self.total.ndim) + self.total.shape
+        dims = with_rank(self.total.shape, len(window))
         terms = terms.reshape([len(indices) for indices in window])
         broadcast = tuple(dim for dim, extent in enumerate(dims) if extent == 1)
         place = [

@@ -6,6 +6,7 @@ import numpy as np
 
 from prim.desc.data_type import DataType
 from prim.desc.errors import InvalidArguments
+from prim.desc.layout.strides import with_rank
 from prim.desc.ops.rowwise.descriptor import (
     Rowwise,
     RowwisePrimitiveDesc,
@@ -38,7 +39,7 @@ class RefRowwise(Reference[RowwisePrimitiveDesc]):
         outputs = ctx["dst"] if op.program.returns_tuple else [ctx["dst"]]
         rank = first_input(op).ndims
         totals = {
-            number: np.array(np.zeros(outputs[number].md.dims), ndmin=rank)
+            number: np.zeros(with_rank(outputs[number].md.dims, rank))
             for number in summed_results(op)
         }
         for rows in row_groups(first_input(op), op.axis):

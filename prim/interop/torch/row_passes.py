@@ -11,7 +11,7 @@ from torch import Tensor
 
 from prim.codegen.programs.backward import Wanted, derive, grad_name, input_name
 from prim.desc.errors import InvalidArguments
-from prim.desc.layout.strides import Dims
+from prim.desc.layout.strides import Dims, with_rank
 from prim.desc.ops.rowwise.definition import Traced
 from prim.desc.ops.rowwise.descriptor import descriptor_class
 from prim.engine.torch_data import numpy_dtype
@@ -100,10 +100,6 @@ def _numpy_type(name: str, dtype: torch.dtype) -> np.dtype:
         raise InvalidArguments(f"{name}: its data type is not supported: {error}") from error
 
 
-def _padded(shape: torch.Size, rank: int) -> Dims:
-    return (1,) * (rank - len(shape)) + tuple(shape)
-
-
 @functools.lru_cache(256)
 def _kernels(
     data: torch.Size, axis: int, shapes: tuple[tuple[str, torch.Size], ...]
@@ -112,7 +108,7 @@ def _kernels(
     unsummed = []
     by_shape: dict[Dims, list[Wanted]] = {}
     for name, shape in shapes:
-        padded = _padded(shape, len(data))
+        padded = with_rank(shape, len(data))
         if shape == data or padded[axis] == 1:
             unsummed.append(Wanted(name, per_row=shape != data))
         else:
@@ -131,7 +127,7 @@ def _backward_op(
 def _summed(per_row: Tensor, axis: int, like: Tensor) -> Tensor:
     """By NumPy, because the bits of PyTorch's sums depend on its thread count."""
     terms = np.expand_dims(per_row.numpy(), axis)
-    dims = tuple(dim for dim, size in enumerate(_padded(like.shape, terms.ndim)) if size == 1)
+    dims = tuple(dim for dim, size in enumerate(with_rank(like.shape, terms.ndim)) if size == 1)
     with np.errstate(all="ignore"):
         total = terms.sum(dims, np.float64, keepdims=True)
     return gradient_like(like).copy_(torch.from_numpy(total.reshape(like.shape)))

@@ -16,6 +16,7 @@ from prim.codegen.vector.widths import vector_lanes
 from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.errors import Unimplemented
 from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.layout.strides import with_rank
 from prim.desc.ops.attention.descriptors import (
     AttentionBackward,
     AttentionBackwardPrimitiveDesc,
@@ -256,7 +257,7 @@ class SimdAttentionBackward(Simd[AttentionBackwardPrimitiveDesc]):
         pd = self.pd
         op = pd.op_desc
         key_sequences, value_sequences = (
-            _leading_dims(md.dims, op.query.ndims) for md in (op.key, op.value)
+            with_rank(md.dims, op.query.ndims)[:-3] for md in (op.key, op.value)
         )
         if key_sequences != value_sequences:
             raise Unimplemented("key and value are broadcast along different dims")
@@ -294,10 +295,6 @@ class SimdAttentionBackward(Simd[AttentionBackwardPrimitiveDesc]):
                 _without(plain, "mask", "diff_mask"),
                 sinks_counter=sinks_counter,
             )
-
-
-def _leading_dims(dims: tuple[int, ...], rank: int) -> tuple[int, ...]:
-    return ((1,) * (rank - len(dims)) + dims)[:-3]
 
 
 def _without(options: Options, *names: str) -> Options:

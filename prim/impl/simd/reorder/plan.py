@@ -41,7 +41,7 @@ def _is_better_outward(planes: Planes, lanes: int, itemsize: int) -> bool:
 
 
 def _is_large(planes: Planes, itemsize: int) -> bool:
-    return 2 * planes.planes * planes.rows.size * planes.axis.size * itemsize >= STREAMING_BYTES
+    return 2 * planes.elements * itemsize >= STREAMING_BYTES
 
 
 @register
@@ -118,15 +118,14 @@ class SimdReorder(Simd[ReorderPrimitiveDesc]):
         block_length = minimum(planes.axis.size, side)
         block_rows = side * (side // block_length)
         blocks = -(-planes.rows.size // block_rows) * -(-planes.axis.size // block_length)
-        elements = planes.planes * planes.rows.size * planes.axis.size
         tasks = planes.planes * blocks
-        work = work_of(elements, _TRANSPOSE_COST)
+        work = work_of(planes.elements, _TRANSPOSE_COST)
         workers = count_workers(self.launch.threads, tasks, work)
 
         data_type = self.pd.dst_md.data_type
         size = data_type.itemsize
         inward = planes.rows.strides[0] == 1
-        prefetches = elements * size >= _PREFETCHED_BYTES and block_rows == side
+        prefetches = planes.elements * size >= _PREFETCHED_BYTES and block_rows == side
         line = LINE_BYTES // size
         is_large = _is_large(planes, size)
         has_whole_lines = inward and block_rows == side and planes.rows.size % line == 0
