@@ -58,11 +58,11 @@ def poisoned_scratch():
     poisons = itertools.cycle(POISONS)
     run = plans.Plan.run
 
-    def run_on_poison(plan, tensors, arguments, engine):
+    def run_on_poison(plan, arguments, engine):
         types = [str(getattr(each, "dtype", "")) for each in arguments.values()]
         real = prim.DataType.f64 if any("float64" in each for each in types) else prim.DataType.f32
         poison_bytes(plans._per_thread.scratch, next(poisons), real)
-        return run(plan, tensors, arguments, engine)
+        return run(plan, arguments, engine)
 
     plans.Plan.run = run_on_poison  # a test's `monkeypatch.undo()` must leave it in place
     yield

@@ -10,6 +10,7 @@ import numpy as np
 from machine import Machine, exit_without_teardown
 
 from prim.codegen.compiler import parallel, python_launcher, target
+from prim.codegen.compiler.launcher import launcher
 from prim.codegen.elements import sites
 from prim.codegen.vector import x86
 from prim.codegen.vector.pointer import Pointer
@@ -31,18 +32,19 @@ def _load(code: bytes, symbol: str) -> int:
     return address
 
 
-def _launcher(program: np.ndarray) -> Callable[[tuple[Any, ...]], int]:
+def _sharing_launcher(program: np.ndarray, *, runs_stages: bool) -> Callable[[list[Any]], Any]:
     """The launcher binds the arguments natively, and then each kernel runs in the machine."""
-    run = python_launcher.python_launcher(program)
+    bind = launcher(program, runs_stages=runs_stages)
 
-    def launch(items: tuple[Any, ...]) -> int:
-        for array in items:
+    def bind_and_share(launch: list[Any]) -> Any:
+        bound = bind(launch)
+        for array in launch:
             if isinstance(array, np.ndarray):
                 start, stop = np.lib.array_utils.byte_bounds(array)
                 _machine.share(start, stop - start)
-        return run(items)
+        return bound
 
-    return launch
+    return bind_and_share
 
 
 def _run_kernel(kernel: int, values: int, items: int, *numbers: int) -> int:
@@ -73,7 +75,8 @@ sites.gather = _gather_singly
 isa.host = lambda: (_MODEL, frozenset({*TIERS[_TIER].features, "sse4a"}))
 isa.request_tiles = lambda: None
 target.load = _load
-parallel.launcher = _launcher
+parallel.launcher = python_launcher.python_launcher
+python_launcher.launcher = _sharing_launcher
 python_launcher._Kernel = lambda kernel: functools.partial(_run_kernel, kernel)
 parallel._team_size = lambda stage, threads: 1  # one CPU takes the threads' shares in turn
 

@@ -14,7 +14,7 @@ import enum
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 
@@ -48,26 +48,27 @@ class Formula(NamedTuple):
 
 class TracedTensor(NamedTuple):
     itemsize: int
-    dims: list[Any]
-    strides: list[Any]
-    """In elements."""
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    is_new: bool = False
+    """If so, a launch computes the shape and strides, and allocates it. Otherwise it reads them."""
 
 
 class Trace:
     def __init__(self) -> None:
         self.tensors: list[TracedTensor] = []
+        """In a launch's order."""
         self.sizes: list[Size] = []
         """Each comes after those that it is computed from."""
         self._computed: dict[tuple[Any, ...], Size] = {}
 
-    def add_tensor(self, itemsize: int, dims: tuple[int, ...], strides: list[int]) -> TracedTensor:
-        tensor = TracedTensor(
+    def given(self, itemsize: int, shape: Iterable[int], strides: Iterable[int]) -> TracedTensor:
+        """The sizes of a tensor like this example. Its strides count elements."""
+        return TracedTensor(
             itemsize,
-            [Size(self, extent, 0, _S64) for extent in dims],
-            [Size(self, stride, -_S64, _S64) for stride in strides],
+            tuple([Size(self, extent, 0, _S64) for extent in shape]),
+            tuple([Size(self, stride, -_S64, _S64) for stride in strides]),
         )
-        self.tensors.append(tensor)
-        return tensor
 
     def compute(self, operation: Operation, left: Any, right: Any) -> "Size":
         """The same formula always gives the same object."""

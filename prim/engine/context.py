@@ -34,6 +34,7 @@ class ExecContext:
         "_pins",
         "_runner",
         "_scratch",
+        "_scratchpad",
         "_shortcut",
     )
 
@@ -57,7 +58,8 @@ class ExecContext:
             self._bound["scratchpad"] = scratchpad
             memories.append(scratchpad)
             self._outputs.append(scratchpad)
-        self._launch = tuple(arrays)
+        self._scratchpad = arrays[-1]
+        self._launch = [*arrays, *runner.scalars] if isinstance(runner, NativeRunner) else []
         self._scratch: dict[str, Memory] = {}
         self._pins = [memory._pin for memory in memories if memory._pin.torch_data]
         self._padded = [each for each in self._outputs if each.md.padded_dims != each.md.dims]
@@ -68,8 +70,7 @@ class ExecContext:
         """From now on call native code directly, if nothing has to happen around it."""
         needs_care = self._pins or self._padded or "exec" in log.events
         if isinstance(self._runner, NativeRunner) and not needs_care:
-            launch = self._launch + self._runner.scalars
-            self._shortcut = functools.partial(self._runner.run, launch)
+            self._shortcut = functools.partial(self._runner.run, self._launch)
 
     def execute(self) -> None:
         """Run the primitive on the present contents of the bound memory."""
@@ -84,7 +85,7 @@ class ExecContext:
         started = time.perf_counter()
         if not isinstance(self._runner, NativeRunner):
             self._run_python(self._runner)
-        elif status := self._runner.run(self._launch + self._runner.scalars):
+        elif status := self._runner.run(self._launch):
             self._report_bad_values(status)
         for memory in self._outputs:
             memory._pin.mark_written()
@@ -136,7 +137,7 @@ class ExecContext:
             )
         if name not in self._scratch:
             booking = bookings[name]
-            self._scratch[name] = Memory(booking.md, aligned(self._launch[-1])[booking.offset :])
+            self._scratch[name] = Memory(booking.md, aligned(self._scratchpad)[booking.offset :])
         return self._scratch[name]
 
     def __getitem__(self, name: str) -> Any:

@@ -20,7 +20,7 @@ class Range(NamedTuple):
 class NativeRunner:
     """What `build` returns when native code does everything, the check of values included."""
 
-    run: Callable[[tuple[Any, ...]], int]
+    run: Callable[[list[Any]], int]
     """Takes the tensors in the pd's order, the unaligned scratchpad, and then the scalars.
 
     It gives 0 once it has run. Otherwise it has written nothing, and gives DECLINED for bad values

@@ -1,15 +1,42 @@
-"""NumPy views of PyTorch's CPU tensors. PyTorch is used only if the caller has imported it."""
+"""Reads PyTorch's CPU tensors. PyTorch is used only if the caller has imported it."""
 
 import ctypes
 import functools
 import operator
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from prim.desc.data_type import ML_DTYPES
 from prim.desc.errors import InvalidArguments
+
+
+class TorchApi(NamedTuple):
+    """The addresses of the functions with which native code reads a tensor."""
+
+    implementation_of: Any
+    """A Python function. It gives the address of the tensor's TensorImpl, or 0 to decline it."""
+    data_ptr: Any
+    """This one and the rest are getters of PyTorch's stable C ABI."""
+    dim: Any
+    sizes: Any
+    strides: Any
+    storage_offset: Any
+    storage_size: Any
+
+
+api_table = (ctypes.c_void_p * len(TorchApi._fields))()
+
+
+def load_api(implementation_of: Callable[[Any], int]) -> None:
+    """Fill in `api_table`. The function must live for good."""
+    # Outside Windows, a symbol is also found in the libraries that this one depends on.
+    path = "torch_cpu.dll" if sys.platform == "win32" else sys.modules["torch._C"].__file__
+    library = ctypes.CDLL(path)
+    getters = [library[f"aoti_torch_get_{name}"] for name in TorchApi._fields[1:]]
+    api_table[:] = [id(implementation_of), *[ctypes.cast(f, ctypes.c_void_p) for f in getters]]
 
 
 class TorchData(ctypes.c_char * sys.maxsize):  # type: ignore[misc]

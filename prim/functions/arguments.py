@@ -1,6 +1,6 @@
 """Turns the functions' arguments into arrays that a descriptor can describe."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,10 @@ def as_reals(name: str, value: Any) -> np.ndarray:
         if array.dtype == np.uint64 and array.size and array.max() >= 2**63:
             raise InvalidArguments(f"{name}: {array.max()} does not fit in s64")
         array = array.astype(np.int32 if array.itemsize < 4 else np.int64)
-    return array if _is_describable(array) else array.copy(order="K")
+    if _is_describable(array):
+        return array
+    order = stride_order(array.shape, array.strides)  # NumPy would put broadcast dimensions last
+    return array.transpose(order).copy().transpose(np.argsort(order))
 
 
 def is_per_row(value: Any) -> bool:
@@ -69,17 +72,6 @@ def _is_describable(array: np.ndarray) -> bool:
     if any(step < 0 or step % array.itemsize for step in steps):
         return False
     return not overlaps_itself(array.shape, [step // array.itemsize for step in array.strides])
-
-
-def new_like(
-    array: np.ndarray, dtype: Any = None, shape: Sequence[int] | None = None
-) -> np.ndarray:
-    """An empty, dense array whose dimensions nest as `array`'s do."""
-    if array.flags.forc or 0 not in array.strides:
-        return np.empty_like(array, dtype, shape=shape)
-    order = stride_order(array.shape, array.strides)  # NumPy would put broadcast dimensions last
-    permuted = [(shape or array.shape)[dim] for dim in order]
-    return np.empty(permuted, dtype or array.dtype).transpose(np.argsort(order))
 
 
 def check_shape(name: str, array: Any, shape: tuple[int, ...]) -> None:

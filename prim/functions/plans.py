@@ -16,9 +16,10 @@ import numpy as np
 
 from prim.desc.identity import identity
 from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.layout.strides import dense_strides
 from prim.desc.pd_state import flatten
 from prim.desc.primitive_desc import state_of
-from prim.desc.sizes import Trace
+from prim.desc.sizes import Trace, TracedTensor
 from prim.engine import cache, log, registry
 from prim.engine.binding import check_match
 from prim.engine.dispatch import Dispatch
@@ -29,6 +30,7 @@ from prim.engine.runner import NativeRunner, Range, is_plugin
 from prim.functions import engines
 from prim.functions.axes import Folding
 from prim.functions.engines import EngineKey
+from prim.functions.libraries import Allocator, Library
 from prim.functions.signature import Arguments, AsFloats, Signature, grouped
 
 _KEPT_SCRATCH_BYTES = 2 << 20
@@ -65,17 +67,24 @@ class Plan:
 
     tensors_of: Callable[[Arguments], tuple[Any, ...]]
     """Picks a launch's tensors, in its order."""
+    results_of: Callable[[list[Any]], Any]
+    """Picks the one result out of a launch, or a tuple of several."""
+    allocators: dict[str, Allocator]
+    """For each result that the caller does not give."""
+    given_results: list[str]
     scalars: list[Scalar]
     engine: EngineKey
     runners: list[NativeRunner]
     """One for each class of size so far, the latest first. The list is never changed in place."""
 
-    def run(self, tensors: Arguments, arguments: Arguments, engine: EngineKey | None) -> bool:
-        """Whether some runner took the call. Without an engine, it is the default one."""
+    def run(self, arguments: Arguments, engine: EngineKey | None) -> Any:
+        """The results, or None if every runner declines. Without an engine, it is the default one.
+
+        In place of a new result, the arguments may have its allocator.
+        """
         tensors_of = self.tensors_of  # slower called as a method
-        launch = tensors_of(tensors)
-        scratch_slot = len(launch)
-        launch += (_per_thread.scratch,)
+        tensors = tensors_of(arguments)
+        launch = [*tensors, _per_thread.scratch]
         for scalar in self.scalars:
             value = arguments[scalar.name]
             launch += scalar.usual_floats if value is scalar.usual else scalar.as_floats(value)
@@ -83,16 +92,17 @@ class Plan:
         for runner in runners:
             if not (engine or runner.is_small or self.engine == engines.current()):
                 continue
-            run = runner.run  # likewise
+            run, results_of = runner.run, self.results_of  # likewise
             status = run(launch)
             if status < 0:
-                status = run(_with_scratch(launch, scratch_slot, -status))
+                launch[len(tensors)] = np.empty(-status, np.uint8)
+                status = run(launch)
             if not status:
                 if runner is not runners[0]:
                     self.put_first(runner)
                 cache.counts.hits += 1
-                return True
-        return False
+                return results_of(launch)
+        return None
 
     def scalar_names(self) -> list[str]:
         return [each.name for each in self.scalars]
@@ -102,24 +112,27 @@ class Plan:
         self.runners = [runner, *others][:_MOST_CLASSES_OF_SIZE]
 
 
-def _with_scratch(launch: tuple[Any, ...], slot: int, size: int) -> tuple[Any, ...]:
-    return *launch[:slot], np.empty(size, np.uint8), *launch[slot + 1 :]
+class Call(NamedTuple):
+    signature: Signature
+    arguments: Arguments
+    """With arrays for all the results: writable, and apart from the inputs or one of them."""
+    engine: EngineKey
+    library: Library
+    new_results: tuple[str, ...] = ()
+    """Those that the library has laid out, and not the caller."""
+    folded: Arguments | None = None
+    """For a call over several axes: the arguments with views that have only one."""
 
 
-def run(
-    signature: Signature, arguments: Arguments, engine: EngineKey, folded: Arguments | None = None
-) -> Plan | None:
-    """Execute the call, and give the plan if other calls can share it.
-
-    The arguments include the results. Those are writable, and apart from the inputs or one of them.
-    A call over several axes also has `folded` arguments, which are views along one axis.
-    """
+def run(call: Call) -> Plan | None:
+    """Execute the call, and give the plan if other calls can share it."""
+    signature, arguments, engine = call.signature, call.arguments, call.engine
     generation = cache.generation
-    key = signature.key(arguments, engine), Plan
+    key = signature.key(arguments, engine, call.library), call.new_results
     plan = cache.get(key)
-    if plan is not None and plan.run(arguments, arguments, engine):
+    if plan is not None and plan.run(arguments, engine) is not None:
         return plan
-    exact = folded or arguments
+    exact = call.folded or arguments
     arrays = signature.present(exact)
     scalars = [as_floats(arguments[name]) for name, as_floats in signature.scalars.items()]
     exact_key = key, identity(scalars), *[(each.shape, each.strides) for each in arrays.values()]
@@ -128,10 +141,10 @@ def run(
     else:
         problem = signature.problem(exact, {n: MemoryDesc.of(each) for n, each in arrays.items()})
         built_in = None if log.events else _built_in(signature, Dispatch(engine.engine, *problem))
-        new = built_in and _try_plan(signature, arguments, engine, built_in, folded is not None)
+        new = built_in and _try_plan(call, built_in)
         # Runners of one plan get the same launch, though they may be of different implementations.
         fits = new and (plan is None or plan.scalar_names() == new.scalar_names())
-        if new and fits and new.run(arguments, arguments, engine):
+        if new and fits and new.run(arguments, engine) is not None:
             if plan is not None:
                 plan.put_first(*new.runners)
                 return plan
@@ -164,52 +177,56 @@ def _built_in(signature: Signature, dispatch: Dispatch) -> _BuiltIn | None:
     return None
 
 
-def _try_plan(
-    signature: Signature, arguments: Arguments, engine: EngineKey, built_in: _BuiltIn, folds: bool
-) -> Plan | None:
+def _try_plan(call: Call, built_in: _BuiltIn) -> Plan | None:
     try:
-        return _plan(signature, arguments, engine, built_in, folds)
+        return _plan(call, built_in)
     except TypeError:
         if not is_plugin(built_in.entry.cls):
             raise
         return None  # its op may need real ints. Any other mistake shows again in dispatch.
 
 
-def _plan(
-    signature: Signature, arguments: Arguments, engine: EngineKey, built_in: _BuiltIn, folds: bool
-) -> Plan | None:
+def _plan(call: Call, built_in: _BuiltIn) -> Plan | None:
     """With one runner, for this call's class of size. None if the built-in declines."""
+    signature, arguments = call.signature, call.arguments
     arrays = signature.present(arguments)
     if not all(each.size for each in arrays.values()):
         return None
     trace = Trace()
-    mds = {name: _traced_md(trace, array) for name, array in arrays.items()}
-    if folds:
+    traced, mds = _trace_tensors(trace, call)
+    if call.folded:
         first = mds[signature.first_input]
         folding = Folding(first.dims, first.strides, arguments["axis"])
         mds |= {
             n: folding.fold_md(n, md) for n, md in mds.items() if not signature.tensors[n].per_row
         }
         arguments = arguments | {"axis": -1}
-    pd = Dispatch(engine.engine, *signature.problem(arguments, mds)).first([built_in.entry])
+    pd = Dispatch(call.engine.engine, *signature.problem(arguments, mds)).first([built_in.entry])
     if pd is None:
         return None
     names = signature.by_field({name: name for name in mds})
     impl = state_of(pd).impl
     if is_plugin(type(impl)) and not _takes_the_call(impl, signature, arguments):
         return None
-    order = []
-    for field, md in flatten(state_of(pd).arguments):
-        order.append(names[field])
+    slots = {}
+    for slot, (field, md) in enumerate(flatten(state_of(pd).arguments)):
+        slots[names[field]] = slot
         if md is not mds[names[field]]:  # the pd derives some mds itself, such as a workspace's
             check_match(field, md, mds[names[field]])
-    traced = dict(zip(arrays, trace.tensors, strict=True))
-    trace.tensors = [traced[name] for name in order]
+    trace.tensors = [traced[name] for name in slots]
     ranges = _unlike_defaults(signature, arguments, built_in, impl.scalar_slots)
     if ranges is None:
         return None
-    scalars = [Scalar.of(n, signature.scalars[n], arguments[n]) for n in impl.scalar_slots]
-    return Plan(operator.itemgetter(*order), scalars, engine, [impl.build(trace, ranges)])
+    results = [name for name in signature.results if name in arrays]
+    return Plan(
+        tensors_of=operator.itemgetter(*slots),
+        results_of=operator.itemgetter(*[slots[name] for name in results]),
+        allocators={name: call.library.allocator(mds[name].data_type) for name in call.new_results},
+        given_results=[name for name in results if name not in call.new_results],
+        scalars=[Scalar.of(n, signature.scalars[n], arguments[n]) for n in impl.scalar_slots],
+        engine=call.engine,
+        runners=[impl.build(trace, ranges)],
+    )
 
 
 def _takes_the_call(impl: Any, signature: Signature, arguments: Arguments) -> bool:
@@ -223,12 +240,26 @@ def _takes_the_call(impl: Any, signature: Signature, arguments: Arguments) -> bo
     return passed == {name: (getattr(impl.pd.op_desc, name),) for name in impl.scalar_slots}
 
 
-def _traced_md(trace: Trace, array: np.ndarray) -> MemoryDesc:
-    steps = [stride // array.itemsize for stride in array.strides]
-    tensor = trace.add_tensor(array.itemsize, array.shape, steps)
-    # A dim of 1 may have any stride, which must not start a class of its own.
-    strides = [1 if extent == 1 else step for extent, step in zip(*tensor[1:], strict=True)]
-    return MemoryDesc(tensor.dims, array.dtype, strides=strides)
+def _trace_tensors(
+    trace: Trace, call: Call
+) -> tuple[dict[str, TracedTensor], dict[str, MemoryDesc]]:
+    """What a launch reads or allocates, and the mds. A new result's sizes follow from the inputs'."""
+    traced: dict[str, TracedTensor] = {}
+    mds = {}
+    for name, array in call.signature.present(call.arguments).items():
+        if name in call.new_results:
+            shape, order = call.library.layout(call.signature, name, call.arguments | traced)
+            strides = dense_strides(shape, order)
+            for_allocator = call.library.strides(shape, order, array.itemsize)
+            traced[name] = TracedTensor(array.itemsize, shape, for_allocator, is_new=True)
+        else:
+            steps = [stride // array.itemsize for stride in array.strides]
+            traced[name] = trace.given(array.itemsize, array.shape, steps)
+            shape, strides = traced[name].shape, traced[name].strides
+        # A dim of 1 may have any stride, which must not start a class of its own.
+        steps = [1 if extent == 1 else step for extent, step in zip(shape, strides, strict=True)]
+        mds[name] = MemoryDesc(shape, array.dtype, strides=steps)
+    return traced, mds
 
 
 def _unlike_defaults(

@@ -3,7 +3,6 @@
 import functools
 import operator
 from collections.abc import Callable, Collection, Hashable, Mapping
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import attrs
@@ -86,11 +85,6 @@ def tuple_getter(names: Collection[str]) -> Callable[[Arguments], tuple[Any, ...
     return lambda arguments: (*map(arguments.get, names),)
 
 
-class _Dim(NamedTuple):
-    tensor: str
-    place: int
-
-
 @attrs.define(eq=False)
 class Signature:
     op: Any
@@ -135,7 +129,7 @@ class Signature:
                 raise TypeError  # a 0-d tensor, say, can change in place
         return object()
 
-    def key(self, arguments: Arguments, engine: Hashable) -> Hashable:
+    def key(self, arguments: Arguments, engine: Hashable, library: Hashable) -> Hashable:
         """What calls that share a plan have in common. It holds no sizes.
 
         It raises TypeError or AttributeError unless the tensors are arrays of some kind, and the
@@ -144,7 +138,8 @@ class Signature:
         first = arguments[self.first_input]
         token_of, option_values = self._token_of, self._option_values  # slower called as methods
         # A list, since extending a tuple copies it, and a sum may have thousands of tensors.
-        key = [token_of(*option_values(arguments)), engine, type(first), first.dtype, first.ndim]
+        token = token_of(*option_values(arguments))
+        key = [token, engine, library, type(first), first.dtype, first.ndim]
         for name in self._others:
             if (tensor := arguments.get(name)) is not None:
                 key += name, type(tensor), tensor.dtype, tensor.ndim
@@ -162,32 +157,10 @@ class Signature:
         """The input that a result's rules apply to."""
         return self.results[result].like or self.first_input
 
-    def shape_getter(self, result: str, checked: Arguments) -> Callable[[Arguments], Dims]:
-        """The result's shape in any call with the key of this checked one, without its rule's cost.
-
-        The rule runs once, on markers, which shows which dims it picks.
-        """
-        marked = {
-            name: SimpleNamespace(shape=tuple([_Dim(name, index) for index in range(tensor.ndim)]))
-            for name, tensor in self.present(checked).items()
-        }
-        dims: Any = self.results[result].shape(marked[self.like(result)].shape, checked | marked)
-        constants = tuple([dim for dim in dims if type(dim) is int])
-        sources = list(dict.fromkeys(dim.tensor for dim in dims if type(dim) is _Dim))
-        if not sources:
-            return lambda _arguments: constants
-        candidates = [*constants, *(dim for name in sources for dim in marked[name].shape)]
-        places = [candidates.index(dim) for dim in dims]
-        pick = operator.itemgetter(*places) if len(places) > 1 else None
-        only = slice(places[0], places[0] + 1)
-
-        def shape(arguments: Arguments) -> Dims:
-            found = constants
-            for name in sources:
-                found += tuple(arguments[name].shape)  # a torch.Size is slow to add
-            return pick(found) if pick else found[only]
-
-        return shape
+    def result_type(self, result: str, arguments: Arguments) -> DataType:
+        if (asked := arguments.get("dtype")) is not None:
+            return data_type_of(asked)
+        return self.results[result].data_type(data_type_of(arguments[self.like(result)].dtype))
 
     def by_field(self, tensors: Arguments) -> Arguments:
         return {self.tensors[name].field or name: each for name, each in tensors.items()}

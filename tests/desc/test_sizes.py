@@ -1,6 +1,5 @@
 """A traced computation, run natively on other sizes, gives Python's result or declines."""
 
-import ctypes
 import operator
 import random
 
@@ -35,13 +34,14 @@ def random_planner(seed, dims):
 def traced(planner, dims):
     """A function that gives the planner's results for other dims, or None."""
     trace = Trace()
-    results = planner(trace.add_tensor(1, dims, [0] * len(dims)).dims)
+    trace.tensors = [trace.given(1, dims, [0] * len(dims))]
+    results = planner(trace.tensors[0].shape)
     program = write_program(results, [], trace, 0)
     bind = launcher(program, runs_stages=False)
     start = Header(*program[: len(Header._fields)]).first_stage
 
     def run(dims):
-        record = bind(((ctypes.addressof(ctypes.c_char()), dims, (0,) * len(dims)), np.empty(0)))
+        record = bind([np.broadcast_to(np.uint8(0), dims), np.empty(0)])
         if record == DECLINED:
             return None
         return np.frombuffer(record, np.int64)[start : start + len(results)].tolist()
@@ -65,7 +65,7 @@ def test_random_computations():
 
 
 def test_an_overflow_or_another_rank_declines():
-    run = traced(lambda dims: [dims[0] * dims[1] + dims[0]], (2, 3))
-    assert run((2**30, 2**30)) == [2**60 + 2**30]
-    for dims in [(2**32, 2**32), (2**63 - 1, 1), (2,), (2, 3, 4)]:
+    run = traced(lambda dims: [dims[0] * (dims[0] + dims[1])], (2, 3))
+    assert run((2**30, 1)) == [2**60 + 2**30]
+    for dims in [(2**32, 1), (2**63 - 1, 1), (2,), (2, 3, 4)]:
         assert run(dims) is None

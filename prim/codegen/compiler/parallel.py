@@ -31,7 +31,7 @@ def link(
     ranges: Sequence[Range] = (),
     trace: Trace | None = None,
     scratch_bytes: int = 0,
-) -> Callable[[tuple[Any, ...]], int]:
+) -> Callable[[list[Any]], int]:
     """A function of a launch that runs the stages until one fails."""
     words: list[Any] = []
     shared = None
@@ -115,7 +115,7 @@ def parallel(
                 f"arrays: expected {kernel.array_count} NumPy arrays (such as memory.raw()), "
                 f"got {[type(array).__name__ for array in arrays]}"
             )
-        if run(arrays):
+        if run(list(arrays)):
             raise InvalidArguments("the kernel rejected its data")
 
     return launch

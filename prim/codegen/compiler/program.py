@@ -1,7 +1,8 @@
 """Writes a plan down as a *program*: the words that the native launcher reads.
 
 A launch copies the program's *record*, fills in its tensors' dims and strides, and runs the steps,
-which compute the stages' values and check the guards. The launch's own items go after the record.
+which check the guards, and compute the stages' values and the new tensors' dims and strides. The
+launch's own items go after the record.
 """
 
 import ctypes
@@ -39,10 +40,12 @@ class Header(NamedTuple):
 
 
 class TensorEntry(NamedTuple):
-    rank: Word
+    is_new: Word
     itemsize: Word
-    place: Word
-    """Where its dims, and then its strides, go in the record."""
+    dims: Word
+    strides: Word
+    end: Word
+    """Its dims, and then its strides, lie from one of these places in the record to the next."""
 
 
 class Step(NamedTuple):
@@ -82,13 +85,18 @@ class _Record:
         self.tensors: list[TensorEntry] = []
         self._size_places: dict[int, int] = {}
         self._constant_places: dict[int, int] = {}
+        results = [(SCRATCH_BYTES, simplest(scratch_bytes))]
         for tensor in trace.tensors:
-            self.tensors.append(TensorEntry(len(tensor.dims), tensor.itemsize, len(self.words)))
-            for size in (*tensor.dims, *tensor.strides):
-                self._size_places[size.number] = self._add(0)
+            dims = len(self.words)
+            for size in (*tensor.shape, *tensor.strides):
+                if tensor.is_new:
+                    results.append((self._add(0), simplest(size)))
+                else:
+                    self._size_places[size.number] = self._add(0)
+            places = dims, dims + len(tensor.shape), len(self.words)
+            self.tensors.append(TensorEntry(tensor.is_new, tensor.itemsize, *places))
         stages = list(map(simplest, stages))
-        scratch_bytes = simplest(scratch_bytes)
-        for size in _needed(trace, [scratch_bytes, *stages]):
+        for size in _needed(trace, [*(size for _, size in results), *stages]):
             if size.formula:
                 self._size_places[size.number] = self._add(0)
             # A dim or a stride gets a step too, for its guard.
@@ -96,9 +104,9 @@ class _Record:
             self._compute(self._place(size), formula, size)
         self._place(0)
         self.first_stage = len(self.words)
-        self._fill(SCRATCH_BYTES, scratch_bytes)
-        for word in stages:
-            self._fill(self._add(0), word)
+        results += [(self._add(0), word) for word in stages]
+        for place, size in results:
+            self._fill(place, size)
 
     def _add(self, word: int) -> int:
         self.words.append(word)

@@ -17,13 +17,13 @@ from prim.engine.python_pool import run_shares
 _Kernel = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3)
 
 
-def python_launcher(program: np.ndarray) -> Callable[[tuple[Any, ...]], int]:
+def python_launcher(program: np.ndarray) -> Callable[[list[Any]], int]:
     """As `launcher`."""
     bind = launcher(program, runs_stages=False)
     header = _read(Header, program)
     end = header.end - header.record
 
-    def run(launch: tuple[Any, ...]) -> int:
+    def run(launch: list[Any]) -> int:
         bound = bind(launch)
         if isinstance(bound, int):
             return bound

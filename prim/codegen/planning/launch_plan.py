@@ -1,6 +1,6 @@
 """What a planner makes of a pd: the kernels to run in turn, and where their arguments are.
 
-Native code gets one tuple, the *launch*: the pd's tensors, the scratchpad, and then the *scalars*.
+Native code gets one list, the *launch*: the pd's tensors, the scratchpad, and then the *scalars*.
 Those are floats such as a temperature, which can change from run to run without a new plan.
 """
 

@@ -11,17 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prim.desc.data_type import DataType, data_type_of
+from prim.desc.data_type import DataType
 from prim.desc.errors import InvalidArguments
-from prim.desc.layout.strides import Dims, stride_order
+from prim.desc.layout.strides import Dims, dense_strides, stride_order
 from prim.engine import cache, environment, pool
 from prim.engine.engine import Engine
 from prim.engine.threads import within_pool
-from prim.engine.torch_data import check_holds_values, from_torch, not_on_cpu
+from prim.engine.torch_data import check_holds_values, from_torch, load_api, not_on_cpu
 from prim.functions import engines
-from prim.functions.calls import CachedCall, call
-from prim.functions.signature import Arguments, Signature, as_returned, same_shape
-from prim.interop.torch.eager import resolved
+from prim.functions.calls import call
+from prim.functions.libraries import Allocator, Library
+from prim.functions.signature import Arguments, Signature, as_returned
+from prim.interop.torch import eager
 
 Run = Callable[..., Any]
 """`run`; or `allocate`, while PyTorch only traces shapes."""
@@ -47,99 +48,57 @@ def checked_dtype(dtype: Any) -> torch.dtype | None:
     return dtype
 
 
+class _Torch(Library):
+    def allocator(self, data_type: DataType) -> Allocator:
+        dtype = _TORCH_TYPES[data_type]
+        return lambda shape, strides: with_huge_pages(eager.empty_strided(shape, strides, dtype))
+
+    def strides(self, shape: Dims, order: list[int], itemsize: int) -> Dims:
+        return dense_strides(shape, order)
+
+    def as_array(self, name: str, tensor: Tensor) -> np.ndarray:
+        return from_torch(name, tensor)
+
+
+_IN_ORDER, _CONTIGUOUS = _Torch(keeps_order=True), _Torch(keeps_order=False)
+load_api(eager.implementation_of)
+
+
+def run(signature: Signature, arguments: Arguments, keeps_order: bool = False) -> Any:
+    """As `call`, on tensors. The results are contiguous unless it `keeps_order` as NumPy does."""
+    engine = _engine()
+    library = _IN_ORDER if keeps_order else _CONTIGUOUS
+    results = call(signature, arguments, engine, library, True)
+    if results is not None:
+        return results
+    generation = cache.generation
+    views = arguments | {n: as_array(n, each) for n, each in signature.present(arguments).items()}
+    results = call(signature, views, engine, library)
+    # A launch reads tensors as well as their views, so the two can share a plan.
+    with contextlib.suppress(TypeError):  # an option may be a 0-d tensor, and then there is no key
+        if plan := cache.get(signature.key(views, engine, library)):
+            key = signature.key(arguments, engine, library)
+            cache.put(key, plan, len(signature.tensors), generation)
+    return results
+
+
 def allocate(signature: Signature, arguments: Arguments, keeps_order: bool = False) -> Any:
-    """The call's results, unwritten. They are contiguous unless it `keeps_order` as NumPy does."""
-    return as_returned(_new_results(signature, arguments, keeps_order))
-
-
-def _new_results(signature: Signature, arguments: Arguments, keeps_order: bool) -> Arguments:
+    """What `run` gives, unwritten."""
     results = {}
     for name, result in signature.wanted_results(arguments).items():
         like = arguments[signature.like(name)]
         shape = result.shape(like.shape, arguments)
-        dtype = arguments.get("dtype") or _TORCH_TYPES[result.data_type(data_type_of(like.dtype))]
-        results[name] = _new_result(like, shape, dtype, keeps_order and not result.per_row)
-    return results
-
-
-def _new_result(like: Tensor, shape: Dims, dtype: torch.dtype, keeps_order: bool) -> Tensor:
-    if not keeps_order or like.is_contiguous():
-        return like.new_empty(size=shape, dtype=dtype)  # by keyword, PyTorch parses it sooner
-    strides = like.stride()
-    if shape == like.shape and 0 not in strides:  # it would put broadcast dimensions elsewhere
-        return torch.empty_like(like, dtype=dtype)
-    order = stride_order(like.shape, strides)
-    return torch.empty_permuted(shape, order, dtype=dtype, device=like.device)
-
-
-def _allocator(
-    signature: Signature, name: str, arguments: Arguments, dtype: torch.dtype, keeps_order: bool
-) -> Callable[[Arguments], Tensor]:
-    """Makes that result in the other calls that have this one's key."""
-    like = signature.like(name)
-    keeps_order = keeps_order and not signature.results[name].per_row
-
-    def as_input(arguments: Arguments) -> Tensor:
-        tensor = arguments[like]
-        if tensor.is_contiguous():
-            return torch.empty_like(tensor)  # PyTorch's quickest way
-        return _new_result(tensor, tensor.shape, dtype, keeps_order)
-
-    if signature.results[name].shape is same_shape and arguments[like].dtype is dtype:
-        return as_input
-    shape_of = signature.shape_getter(name, arguments)
-    if not keeps_order:
-        return lambda arguments: arguments[like].new_empty(size=shape_of(arguments), dtype=dtype)
-    return lambda arguments: _new_result(arguments[like], shape_of(arguments), dtype, keeps_order)
-
-
-def run(signature: Signature, arguments: Arguments, keeps_order: bool = False) -> Any:
-    """As `call`, with new tensors for results. The options must be in their canonical forms."""
-    engine = _engine()
-    described: Arguments = {}
-    for name in signature.inputs:
-        if (tensor := arguments.get(name)) is not None:
-            if (plain := resolved(tensor)) is not tensor:
-                tensor, arguments = plain, arguments | {name: plain}
-            described[name] = (
-                tensor.data_ptr(),
-                tensor.shape,
-                tensor.stride(),
-                tensor.storage_offset(),
-                tensor.untyped_storage().nbytes(),
-            )
-    try:
-        key = signature.key(arguments, engine), keeps_order
-    except TypeError:  # an option may be a 0-d tensor
-        key = None
-    if (cached := cache.get(key)) is not None:
-        results = {}
-        for name, allocate in cached.new_results:
-            result = results[name] = allocate(arguments)
-            described[name] = result.data_ptr(), result.shape, result.stride()
-            if result.nbytes >= _HUGE_PAGE:
-                with_huge_pages(result)
-        if cached.plan.run(described, arguments, engine):
-            results_of = cached.results_of  # slower called as a method
-            return results_of(results)
-    generation = cache.generation
-    results = _new_results(signature, arguments, keeps_order)
-    tensors = signature.present(arguments) | {n: with_huge_pages(t) for n, t in results.items()}
-    views = arguments | {name: from_torch(name, tensor) for name, tensor in tensors.items()}
-    call(signature, views, engine)
-    if key and (of_views := cache.get(signature.key(views, engine))):
-        new_results = [
-            (name, _allocator(signature, name, arguments, result.dtype, keeps_order))
-            for name, result in results.items()
-        ]
-        cached = CachedCall(of_views.plan, tuple(new_results), of_views.results_of)
-        cache.put(key, cached, len(signature.tensors), generation)
+        order = list(range(len(shape)))
+        if keeps_order and not (result.per_row or like.is_contiguous()):
+            order = stride_order(like.shape, like.stride())
+        dtype = _TORCH_TYPES[signature.result_type(name, arguments)]
+        results[name] = torch.empty_permuted(shape, order, dtype=dtype, device=like.device)
     return as_returned(results)
 
 
 def as_array(name: str, tensor: Tensor) -> np.ndarray:
     """To read an input that does not go through `run`."""
-    return from_torch(name, resolved(tensor))
+    return from_torch(name, eager.resolved(tensor))
 
 
 def with_huge_pages(tensor: Tensor) -> Tensor:

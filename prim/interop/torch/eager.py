@@ -119,6 +119,21 @@ def resolved(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
+def implementation_of(tensor: Any) -> int:
+    """The address of its TensorImpl; or 0, if a negation is pending."""
+    try:
+        return 0 if tensor.is_neg() else tensor._cdata
+    except AttributeError:
+        return 0
+
+
+def empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    try:  # what compiled graphs call: it takes a third of the public function's time
+        return _C._dynamo.guards._empty_strided_cpu(shape, strides, dtype)
+    except AttributeError:
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
 def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, without its Python preamble for the transforms."""
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)

@@ -37,7 +37,7 @@ def run_kernel(passes, x, axis=1):
     stages = launch.compiled_stages()
     result = np.zeros_like(x)
     scratch = np.zeros(pd.scratch_bytes + 4096, np.uint8)
-    assert link(stages, 3)((x, result, scratch)) == 0
+    assert link(stages, 3)([x, result, scratch]) == 0
     assert not scratch[pd.scratch_bytes :].any()
     return result
 
