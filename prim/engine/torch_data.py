@@ -4,7 +4,6 @@ import ctypes
 import functools
 import operator
 import sys
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +15,10 @@ from prim.desc.errors import InvalidArguments
 class TorchApi(NamedTuple):
     """The addresses of the functions with which native code reads a tensor."""
 
+    is_neg: Any
+    address_of: Any
     implementation_of: Any
-    """A Python function. It gives the address of the tensor's TensorImpl, or 0 to decline it."""
+    """The first three are Python's, and give integers. This one gives the TensorImpl's address."""
     data_ptr: Any
     """This one and the rest are getters of PyTorch's stable C ABI."""
     dim: Any
@@ -28,15 +29,7 @@ class TorchApi(NamedTuple):
 
 
 api_table = (ctypes.c_void_p * len(TorchApi._fields))()
-
-
-def load_api(implementation_of: Callable[[Any], int]) -> None:
-    """Fill in `api_table`. The function must live for good."""
-    # Outside Windows, a symbol is also found in the libraries that this one depends on.
-    path = "torch_cpu.dll" if sys.platform == "win32" else sys.modules["torch._C"].__file__
-    library = ctypes.CDLL(path)
-    getters = [library[f"aoti_torch_get_{name}"] for name in TorchApi._fields[1:]]
-    api_table[:] = [id(implementation_of), *[ctypes.cast(f, ctypes.c_void_p) for f in getters]]
+"""A `TorchApi`, which `interop` fills in."""
 
 
 class TorchData(ctypes.c_char * sys.maxsize):  # type: ignore[misc]

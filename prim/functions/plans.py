@@ -243,7 +243,7 @@ def _takes_the_call(impl: Any, signature: Signature, arguments: Arguments) -> bo
 def _trace_tensors(
     trace: Trace, call: Call
 ) -> tuple[dict[str, TracedTensor], dict[str, MemoryDesc]]:
-    """What a launch reads or allocates, and the mds. A new result's sizes follow from the inputs'."""
+    """What a launch reads or allocates, and the mds. New results follow from the inputs."""
     traced: dict[str, TracedTensor] = {}
     mds = {}
     for name, array in call.signature.present(call.arguments).items():

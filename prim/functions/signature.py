@@ -82,7 +82,9 @@ def tuple_getter(names: Collection[str]) -> Callable[[Arguments], tuple[Any, ...
     """As `operator.itemgetter`, which is quicker but gives no tuple for fewer than two names."""
     if len(names) > 1:
         return operator.itemgetter(*names)
-    return lambda arguments: (*map(arguments.get, names),)
+    for only in names:
+        return lambda arguments: (arguments[only],)
+    return lambda arguments: ()
 
 
 @attrs.define(eq=False)
@@ -142,7 +144,7 @@ class Signature:
         key = [token, engine, library, type(first), first.dtype, first.ndim]
         for name in self._others:
             if (tensor := arguments.get(name)) is not None:
-                key += name, type(tensor), tensor.dtype, tensor.ndim
+                key += name, type(tensor), tensor.dtype
         return tuple(key)
 
     def present(self, arguments: Arguments) -> Arguments:

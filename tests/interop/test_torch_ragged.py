@@ -14,7 +14,7 @@ F = torch.nn.functional
 from torch.testing import assert_close  # noqa: E402
 
 from prim.interop import torch as P  # noqa: E402
-from prim.interop.torch import attention_operators  # noqa: E402
+from prim.interop.torch import attention_operators, bridge  # noqa: E402
 
 ATTENTION = "scaled_dot_product_attention"
 # An empty sequence, one with more queries than keys, and a lone query.
@@ -112,13 +112,14 @@ def test_a_block_table_is_refused():
 
 
 def test_only_a_call_that_needs_the_logsumexp_asks_for_it(ref, monkeypatch):
-    asked, run = [], attention_operators._run
+    asked, call = [], bridge.call
 
-    def recorded(runner, signature, arguments):
-        asked.append(arguments["return_logsumexp"])
-        return run(runner, signature, arguments)
+    def recorded(signature, arguments, *others, only_if_planned=False):
+        if only_if_planned:
+            asked.append(arguments["return_logsumexp"])
+        return call(signature, arguments, *others, only_if_planned)
 
-    monkeypatch.setattr(attention_operators, "_run", recorded)
+    monkeypatch.setattr(bridge, "call", recorded)
     x = random(2, 3, 4)
     P.scaled_dot_product_attention(x, x, x)
     varlen(*inputs(), return_aux=None)

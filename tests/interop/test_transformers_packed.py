@@ -12,7 +12,7 @@ transformers = pytest.importorskip("transformers")
 from tiny_models import tiny, tokens, with_prim  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
-from prim.interop.torch import attention_operators  # noqa: E402
+from prim.interop.torch import bridge  # noqa: E402
 from prim.interop.transformers import mask as mask_module  # noqa: E402
 
 LENGTHS = 7, 1, 12, 5, 15
@@ -36,17 +36,17 @@ def ref(only):
 @pytest.fixture
 def no_masks(monkeypatch):
     """Transformers may build none, and each call must be a ragged one."""
-    make, run, calls = mask_module.sdpa_mask, attention_operators._run, []
+    make, call, calls = mask_module.sdpa_mask, bridge.call, []
 
     def checked_make(**arguments):
         assert make(**arguments) is None
 
-    def recorded_run(runner, signature, arguments):
+    def recorded_call(signature, arguments, *others, **named):
         calls.append(arguments.get("query_starts") is not None)
-        return run(runner, signature, arguments)
+        return call(signature, arguments, *others, **named)
 
     monkeypatch.setattr(mask_module, "sdpa_mask", checked_make)
-    monkeypatch.setattr(attention_operators, "_run", recorded_run)
+    monkeypatch.setattr(bridge, "call", recorded_call)
     yield
     assert calls and all(calls)
 

@@ -53,6 +53,7 @@ class Binder:
 
     def __init__(self, runtime: Runtime, program: Pointer, launch: Pointer) -> None:
         self._runtime = runtime
+        self._torch = read_record(torch_data.TorchApi, words_at(runtime.torch_api))
         self._program = program
         self._objects = words_at(launch[layout.ITEMS])
         self._count = launch[layout.LENGTH]
@@ -110,7 +111,7 @@ class Binder:
                 self._allocate(slot, entry)
             self._items[slot] = self._object(slot)[layout.DATA]
             with when(~self._has_type(slot, self._runtime.array_type)):
-                self._items[slot] = self._torch_getter(slot)("data_ptr")
+                self._items[slot] = self._integer_of(self._torch.address_of, slot)
 
     def _object(self, slot: Value) -> Pointer:
         return words_at(self._objects[slot])
@@ -138,6 +139,7 @@ class Binder:
             self.record[entry.strides + dim] = Value(builder().ashr(strides[dim].ir, shift.ir))
 
     def _read_torch_tensor(self, slot: Value, entry: TensorEntry) -> None:
+        self._require(self._integer_of(self._torch.is_neg, slot) == 0)
         get = self._torch_getter(slot)
         rank = entry.strides - entry.dims
         self._require(get("dim") == rank)
@@ -155,15 +157,12 @@ class Binder:
 
     def _torch_getter(self, slot: Value) -> Callable[[str], Value]:
         """Gives the tensor's properties, by their names in `TorchApi`."""
-        api = read_record(torch_data.TorchApi, words_at(self._runtime.torch_api))
         handle, found = Pointer.stack(WORD, 1), Pointer.stack(WORD, 1)
-        number = self._call(api.implementation_of, self._objects + slot, 1)
-        handle[0] = call_on_words(self._runtime.PyLong_AsLongLong, number)
-        call_on_words(self._runtime.Py_DecRef, number)
-        self._require(handle[0] != 0)
+        handle[0] = self._integer_of(self._torch.implementation_of, slot)
 
         def get(name: str) -> Value:
-            error = call_on_words(getattr(api, name), handle.as_integer(), found.as_integer())
+            getter = getattr(self._torch, name)
+            error = call_on_words(getter, handle.as_integer(), found.as_integer())
             self._require(error & _C_INT == 0)
             return found[0]
 
@@ -172,6 +171,12 @@ class Binder:
     def _call(self, function: Value, arguments: Pointer, count: int) -> Value:
         vectorcall = self._runtime.PyObject_Vectorcall
         return self._new_object(vectorcall, function, arguments.as_integer(), count, 0)
+
+    def _integer_of(self, function: Value, slot: Value) -> Value:
+        number = self._call(function, self._objects + slot, 1)
+        integer = call_on_words(self._runtime.PyLong_AsLongLong, number)
+        call_on_words(self._runtime.Py_DecRef, number)
+        return integer
 
     def _allocate(self, slot: Value, entry: TensorEntry) -> None:
         arguments = Pointer.stack(WORD, 2)

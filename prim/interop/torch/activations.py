@@ -78,7 +78,7 @@ def _apply(
         "temperature": checked_temperature(temperature),
         "mask": mask,
     }
-    return _softmax(arguments)
+    return _softmax.apply(arguments)
 
 
 @operator(
@@ -115,8 +115,8 @@ def _save(arguments: Arguments, dst: Tensor) -> Arguments:
 def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Arguments:
     saved["diff_dst"] = grad
     if "mask" not in needed:
-        return {"x": _softmax_backward(saved)}
-    of_z = _softmax_backward(
+        return {"x": _softmax_backward.apply(saved)}
+    of_z = _softmax_backward.apply(
         saved | {"dtype": formulas.arithmetic_type(saved["dst"]), "temperature": 1.0}
     )
     return {

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
@@ -62,7 +62,9 @@ def scaled_dot_product_attention(
     if not (key_lengths is None or isinstance(key_lengths, Tensor)):
         key_lengths = torch.tensor(key_lengths, device=query.device)
     query, key, value = autocast(query, key, value)
-    query, key, value = _broadcast(query, key, value, checks.flag("enable_gqa", enable_gqa))
+    groups = checks.flag("enable_gqa", enable_gqa)
+    if not _have_same_batch(query.shape, key.shape, value.shape, groups):
+        query, key, value = _broadcast(query, key, value, groups)
     arguments = arguments_of(
         query,
         key,
@@ -111,8 +113,9 @@ def check_heads(query: Tensor, key: Tensor, enable_gqa: Any) -> None:
         )
 
 
-def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
+def autocast(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
     """In the types that PyTorch's attention would give them."""
+    tensors = query, key, value
     if not torch.is_autocast_enabled("cpu"):
         return tensors
     dtype = torch.get_autocast_dtype("cpu")
@@ -122,12 +125,6 @@ def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
 def _broadcast(query: Tensor, key: Tensor, value: Tensor, groups: bool) -> tuple[Tensor, ...]:
     """PyTorch lets any of the three broadcast, and lets key and value differ in their heads."""
     tensors = query, key, value
-    # A torch.Size is slow to slice.
-    of_query, of_key, of_value = tuple(query.shape), tuple(key.shape), tuple(value.shape)
-    shared = -3 if groups else -2
-    has_same_batch = len(of_query) == len(of_key) and of_query[:shared] == of_key[:shared]
-    if has_same_batch and of_key[:-2] == of_value[:-2]:
-        return tensors
     heads = heads_of(query.shape)
     if groups:
         key, value = (_with_heads(each, heads) for each in (key, value))
@@ -140,6 +137,14 @@ def _broadcast(query: Tensor, key: Tensor, value: Tensor, groups: bool) -> tuple
             "grouped heads need enable_gqa=True"
         ) from None
     return tuple(each.expand(*outer, *each.shape[-2:]) for each in (query, key, value))
+
+
+def _have_same_batch(query: Size, key: Size, value: Size, groups: bool) -> bool:
+    if len(query) == len(key) == len(value) == 4:  # by index, because a Size is slow to slice
+        has_same_heads = key[1] == value[1] and (groups or key[1] == query[1])
+        return has_same_heads and query[0] == key[0] == value[0]
+    shared = -3 if groups else -2
+    return len(query) == len(key) and query[:shared] == key[:shared] and key[:-2] == value[:-2]
 
 
 def _with_heads(tensor: Tensor, heads: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Attention's custom ops: both passes, for a dense batch and for a ragged one."""
 
+import functools
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -9,11 +10,11 @@ from prim.desc import checks
 from prim.desc.ops.attention import options
 from prim.desc.ops.labels import checked_softcap
 from prim.functions.attention import ATTENTION, ATTENTION_BACKWARD
-from prim.functions.signature import Signature
-from prim.interop.torch import attention_formula, bridge, derived, seeds
+from prim.functions.signature import Signature, tuple_getter
+from prim.interop.torch import attention_formula, bridge, derived, eager, seeds
 from prim.interop.torch.batching import Batch
 from prim.interop.torch.bridge import Run
-from prim.interop.torch.operator import Arguments, operator
+from prim.interop.torch.operator import Arguments, Operator, operator
 
 _LONGEST_SIDE = 2**62
 _OPTIONS = (
@@ -21,6 +22,7 @@ _OPTIONS = (
     "SymInt? query_offset, float? scale, float? softcap, float? dropout"
 )
 _OF_FORWARD_PASS = "Tensor dst, Tensor logsumexp, Tensor diff_dst"
+_tensors_of = tuple_getter(ATTENTION.inputs)
 
 
 class Starts(NamedTuple):
@@ -30,21 +32,25 @@ class Starts(NamedTuple):
     key: Tensor
 
 
-def attend(arguments: Arguments, *, needs_logsumexp: bool = False) -> tuple[Tensor, Any]:
+def attend(arguments: Arguments, needs_logsumexp: bool = False) -> tuple[Tensor, Any]:
     """The result of a call that `arguments_of` has described, and its logsumexp if needed."""
-    op = _attention if arguments["query_starts"] is None else _ragged_attention
     arguments["return_logsumexp"] = needs_logsumexp
-    result, logsumexp = op(arguments.copy() if needs_logsumexp else arguments)
+    if not arguments["dropout"] and eager.needs_only_kernels(_tensors_of(arguments)):
+        results = bridge.run(ATTENTION, arguments, keeps_order=True)
+        return results if needs_logsumexp else (results, None)
+    for_op = _for_op(arguments)
+    op = _attention if arguments["query_starts"] is None else _ragged_attention
+    result, logsumexp = op.apply(for_op.copy() if needs_logsumexp else for_op)
     if needs_logsumexp and logsumexp is None:  # the op's formula ran, which gives only the result
-        logsumexp = derived.evaluate(attention_formula.logsumexp, arguments).detach()
-    return result * 0 if arguments["drops_all"] else result, logsumexp
+        logsumexp = derived.evaluate(attention_formula.logsumexp, for_op).detach()
+    return result * 0 if arguments["dropout"] == 1 else result, logsumexp
 
 
 def ragged_gradients(
     arguments: Arguments, dst: Tensor, logsumexp: Tensor, grad: Tensor
 ) -> Arguments:
     """Those of query, key and value, for a caller that has recorded the forward pass itself."""
-    return _gradients(arguments | {"dst": dst, "logsumexp": logsumexp}, (), grad)
+    return _gradients(_for_op(arguments) | {"dst": dst, "logsumexp": logsumexp}, (), grad)
 
 
 def arguments_of(
@@ -63,10 +69,7 @@ def arguments_of(
     softcap: float | None = None,
     dropout_p: float = 0.0,
 ) -> Arguments:
-    """Checks the options, which are `prim.attention`'s, and draws the dropout's seed."""
-    drops_all = checks.real("dropout_p", dropout_p) == 1
-    dropout = 0.0 if drops_all else options.checked_dropout(dropout_p)
-    left, right = options.checked_window(window) or (None, None)
+    """As `prim.attention` takes them. The options are checked when they are used."""
     return {
         "query": query,
         "key": key,
@@ -77,15 +80,30 @@ def arguments_of(
         "key_starts": None if starts is None else starts.key.long(),
         "key_lengths": key_lengths,
         "sinks": sinks,
-        "seed_tensor": seeds.new_seed(query.device) if dropout else None,
         "causal": causal,
+        "window": window,
+        "query_offset": query_offset,
+        "scale": scale,
+        "softcap": softcap,
+        "dropout": checks.real("dropout_p", dropout_p),
+        "seed": None,
+    }
+
+
+def _for_op(arguments: Arguments) -> Arguments:
+    """With the options as the schemas have them. It draws the dropout's seed."""
+    chance = arguments["dropout"]
+    dropout = None if chance == 0 or chance == 1 else options.checked_dropout(chance)
+    left, right = options.checked_window(arguments["window"]) or (None, None)
+    return {
+        **arguments,
         "left": left and min(left, _LONGEST_SIDE),
         "right": right and min(right, _LONGEST_SIDE),
-        "query_offset": options.checked_query_offset(query_offset),
-        "scale": options.checked_scale(scale),
-        "softcap": checked_softcap(softcap),
-        "dropout": dropout or None,
-        "drops_all": drops_all,
+        "query_offset": options.checked_query_offset(arguments["query_offset"]),
+        "scale": options.checked_scale(arguments["scale"]),
+        "softcap": checked_softcap(arguments["softcap"]),
+        "dropout": dropout,
+        "seed_tensor": seeds.new_seed(arguments["query"].device) if dropout else None,
     }
 
 
@@ -97,33 +115,29 @@ def _vmap(batch: Batch, arguments: Arguments) -> Arguments | None:
     return batch.whole(arguments, {"mask": rank, "key_lengths": rank - 3})
 
 
-@operator(
-    f"Tensor query, Tensor key, Tensor value, Tensor? mask, {_OPTIONS}",
+def _forward(run: Run, arguments: Arguments) -> tuple[Tensor, Tensor | None]:
+    results = run_attention(run, ATTENTION, arguments)
+    return results if arguments["return_logsumexp"] else (results, None)
+
+
+_forward_operator = functools.partial(
+    Operator,
+    _forward,
     returns="(Tensor, Tensor)",
     formula=attention_formula.attention,
-    vmap=_vmap,
     if_recorded={"return_logsumexp": True},
     seed="seed_tensor",
 )
-def _attention(run: Run, arguments: Arguments) -> tuple[Tensor, Tensor | None]:
-    return _forward(run, arguments)
-
-
-# An op of its own, since exported graphs rely on the place of each of the other's parameters.
-@operator(
-    f"Tensor query, Tensor key, Tensor value, Tensor query_starts, Tensor key_starts, {_OPTIONS}",
-    returns="(Tensor, Tensor)",
-    formula=attention_formula.attention,
-    if_recorded={"return_logsumexp": True},
-    **_attention.renames,
+_attention = _forward_operator(
+    f"Tensor query, Tensor key, Tensor value, Tensor? mask, {_OPTIONS}",
+    name="attention",
+    vmap=_vmap,
 )
-def _ragged_attention(run: Run, arguments: Arguments) -> tuple[Tensor, Tensor | None]:
-    return _forward(run, arguments)
-
-
-def _forward(run: Run, arguments: Arguments) -> tuple[Tensor, Tensor | None]:
-    results = _run(run, ATTENTION, arguments)
-    return results if arguments["return_logsumexp"] else (results, None)
+# An op of its own, since exported graphs rely on the place of each of the other's parameters.
+_ragged_attention = _forward_operator(
+    f"Tensor query, Tensor key, Tensor value, Tensor query_starts, Tensor key_starts, {_OPTIONS}",
+    name="ragged_attention",
+)
 
 
 def _with_gradients(arguments: Arguments) -> list[str]:
@@ -146,7 +160,7 @@ def _backward_formula(arguments: Arguments) -> list[Tensor]:
     **_attention.renames,
 )
 def _attention_backward(run: Run, arguments: Arguments) -> list[Tensor]:
-    return list(_run(run, ATTENTION_BACKWARD, arguments))
+    return list(run_attention(run, ATTENTION_BACKWARD, arguments))
 
 
 @operator(
@@ -158,24 +172,19 @@ def _attention_backward(run: Run, arguments: Arguments) -> list[Tensor]:
 )
 def _ragged_attention_backward(run: Run, arguments: Arguments) -> list[Tensor]:
     arguments["return_diff_mask"] = False
-    return list(_run(run, ATTENTION_BACKWARD, arguments))
+    return list(run_attention(run, ATTENTION_BACKWARD, arguments))
 
 
-def _run(run: Run, signature: Signature, arguments: Arguments) -> Any:
+def run_attention(run: Run, signature: Signature, arguments: Arguments) -> Any:
+    """It turns the schema's window, seed and dropout into those of `prim.attention`."""
     if run is bridge.allocate:
         ATTENTION.prepare(arguments)  # it checks the shapes, which a real call does for itself
     else:
-        window = arguments["left"], arguments["right"]
-        arguments["window"] = None if window == (None, None) else window
-        read_dropout(arguments)
+        left, right, seed = arguments["left"], arguments["right"], arguments["seed_tensor"]
+        arguments["window"] = None if left is right is None else (left, right)
+        arguments["seed"] = None if seed is None else seed.item()
+        arguments["dropout"] = arguments["dropout"] or 0.0
     return run(signature, arguments, keeps_order=True)
-
-
-def read_dropout(arguments: Arguments) -> None:
-    """Turns the schema's seed and dropout into those of `prim.attention`."""
-    seed = arguments["seed_tensor"]
-    arguments["seed"] = None if seed is None else seed.item()
-    arguments["dropout"] = arguments["dropout"] or 0.0
 
 
 def start_backward(saved: Arguments, grad: Tensor) -> None:
@@ -190,7 +199,7 @@ def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Argum
     start_backward(saved, grad)
     saved.update(return_diff_mask="mask" in needed, return_diff_sinks="sinks" in needed)
     op = _attention_backward if saved.get("query_starts") is None else _ragged_attention_backward
-    return dict(zip(_with_gradients(saved), op(saved), strict=True))
+    return dict(zip(_with_gradients(saved), op.apply(saved), strict=True))
 
 
 def saved_results(_arguments: Arguments, dst: Tensor, logsumexp: Tensor) -> Arguments:

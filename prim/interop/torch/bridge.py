@@ -17,7 +17,7 @@ from prim.desc.layout.strides import Dims, dense_strides, stride_order
 from prim.engine import cache, environment, pool
 from prim.engine.engine import Engine
 from prim.engine.threads import within_pool
-from prim.engine.torch_data import check_holds_values, from_torch, load_api, not_on_cpu
+from prim.engine.torch_data import check_holds_values, from_torch, not_on_cpu
 from prim.functions import engines
 from prim.functions.calls import call
 from prim.functions.libraries import Allocator, Library
@@ -31,14 +31,14 @@ _HUGE_PAGE = 2 << 20
 _TORCH_TYPES = {each: getattr(torch, each.numpy_name) for each in DataType}
 
 
-def check_tensor(name: str, value: Any, *, floating: bool = True) -> None:
+def check_tensor(name: str, value: Any, floating: bool = True) -> None:
     if type(value) is not Tensor:
         if not isinstance(value, Tensor):
             raise InvalidArguments(f"{name}: expected a torch.Tensor, got {type(value).__name__}")
         check_holds_values(name, value)
     if not (value.is_cpu or value.is_meta):
         raise not_on_cpu(name, value.device)
-    if floating and not value.is_floating_point():
+    if floating and not value.dtype.is_floating_point:
         raise InvalidArguments(f"{name}: expected a floating-point tensor, got {value.dtype}")
 
 
@@ -51,7 +51,12 @@ def checked_dtype(dtype: Any) -> torch.dtype | None:
 class _Torch(Library):
     def allocator(self, data_type: DataType) -> Allocator:
         dtype = _TORCH_TYPES[data_type]
-        return lambda shape, strides: with_huge_pages(eager.empty_strided(shape, strides, dtype))
+
+        def allocate(shape: Dims, strides: Dims) -> Tensor:
+            tensor = eager.empty_strided(shape, strides, dtype)
+            return tensor if tensor.nbytes < _HUGE_PAGE else with_huge_pages(tensor)
+
+        return allocate
 
     def strides(self, shape: Dims, order: list[int], itemsize: int) -> Dims:
         return dense_strides(shape, order)
@@ -61,14 +66,14 @@ class _Torch(Library):
 
 
 _IN_ORDER, _CONTIGUOUS = _Torch(keeps_order=True), _Torch(keeps_order=False)
-load_api(eager.implementation_of)
+eager.load_c_api()
 
 
 def run(signature: Signature, arguments: Arguments, keeps_order: bool = False) -> Any:
     """As `call`, on tensors. The results are contiguous unless it `keeps_order` as NumPy does."""
     engine = _engine()
     library = _IN_ORDER if keeps_order else _CONTIGUOUS
-    results = call(signature, arguments, engine, library, True)
+    results = call(signature, arguments, engine, library, only_if_planned=True)
     if results is not None:
         return results
     generation = cache.generation

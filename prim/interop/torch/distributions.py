@@ -42,7 +42,7 @@ def logsumexp(
     if input.dim() and not dims:
         raise InvalidArguments(f"dim: expected at least one, got {dim!r}")
     keepdim = checks.flag("keepdim", keepdim)
-    return _logsumexp({"x": input, "dims": dims, "keepdim": keepdim, "mask": mask})
+    return _logsumexp.apply({"x": input, "dims": dims, "keepdim": keepdim, "mask": mask})
 
 
 def _vmap_dims(batch: batching.Batch, arguments: Arguments) -> Arguments | None:
@@ -78,9 +78,9 @@ def _logsumexp_backward(run: Run, arguments: Arguments) -> Tensor:
 def _logsumexp_gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Arguments:
     saved["grad"] = grad.contiguous()  # a broadcast one would need a kernel of its own
     if "mask" not in needed:
-        return {"x": _logsumexp_backward(saved)}
+        return {"x": _logsumexp_backward.apply(saved)}
     x, mask = saved["x"], saved["mask"]
-    of_sum = _logsumexp_backward(saved | {"x": x.to(grad.dtype)})
+    of_sum = _logsumexp_backward.apply(saved | {"x": x.to(grad.dtype)})
     return {"x": of_sum.to(x.dtype), "mask": of_sum.sum_to_size(mask.shape).to(mask.dtype)}
 
 
@@ -96,7 +96,7 @@ def entropy(input: Tensor, dim: int = -1, *, temperature: float = 1.0) -> Tensor
     """`prim.entropy` along `dim`, with autograd. Bad arguments raise InvalidArguments."""
     check_tensor("input", input)
     axis = checks.axis(dim, input.dim(), "dim")
-    return _entropy(
+    return _entropy.apply(
         {"logits": input, "axis": axis, "temperature": checked_temperature(temperature)}
     )
 
@@ -147,7 +147,7 @@ def divergence(
         "reduction": checked_reduction(reduction),
         "temperature": checked_temperature(temperature),
     }
-    return _divergence(arguments)
+    return _divergence.apply(arguments)
 
 
 @operator(

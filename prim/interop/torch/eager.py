@@ -1,11 +1,13 @@
 """Tells ordinary eager execution from tracing and transforms. PyTorch's private API is here.
 
-An eager call goes straight to prim. If a release of PyTorch lacks one of the private names, every
-call goes through a custom op, which costs tens of microseconds more.
+An eager call goes straight to prim. If a release of PyTorch lacks a private name that `is_eager`
+uses, every call goes through a custom op, which costs tens of microseconds more.
 """
 
 import contextlib
+import ctypes
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,9 +16,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from prim.engine.torch_data import TorchApi, api_table
+
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _C: Any = torch._C
 _HAS_NAMES = hasattr(Tensor, "names")
+_implementation_of = operator.attrgetter("_cdata")
 
 
 def is_eager(tensors: Iterable[Any]) -> bool:
@@ -45,6 +50,11 @@ def is_recorded(tensors: Iterable[Tensor | None]) -> bool:
             if tensor is not None and tensor.requires_grad:
                 return True
     return False
+
+
+def needs_only_kernels(tensors: Sequence[Any]) -> bool:
+    """Whether an operator would do no more for a call than to run its kernels."""
+    return not torch.compiler.is_compiling() and not is_recorded(tensors) and is_eager(tensors)
 
 
 def is_transformed() -> bool:
@@ -119,19 +129,21 @@ def resolved(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
-def implementation_of(tensor: Any) -> int:
-    """The address of its TensorImpl; or 0, if a negation is pending."""
-    try:
-        return 0 if tensor.is_neg() else tensor._cdata
-    except AttributeError:
-        return 0
+def load_c_api() -> None:
+    """Let the launcher read tensors."""
+    functions = _C.TensorBase.is_neg, _C.TensorBase.data_ptr, _implementation_of
+    # Outside Windows, a symbol is also found in the libraries that this one depends on.
+    library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else _C.__file__)
+    getters = [library[f"aoti_torch_get_{name}"] for name in TorchApi._fields[len(functions) :]]
+    api_table[:] = [*map(id, functions), *[ctypes.cast(each, ctypes.c_void_p) for each in getters]]
 
 
-def empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-    try:  # what compiled graphs call: it takes a third of the public function's time
-        return _C._dynamo.guards._empty_strided_cpu(shape, strides, dtype)
-    except AttributeError:
-        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+def _empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+empty_strided = getattr(_C._dynamo.guards, "_empty_strided_cpu", _empty_strided)
+"""What compiled graphs call. It takes a third of the public function's time."""
 
 
 def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:

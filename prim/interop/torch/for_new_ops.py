@@ -1,6 +1,5 @@
 """Makes the function of a plugin's op an operator, with autograd."""
 
-import functools
 import re
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from prim.functions.for_new_ops import OpFunction
 from prim.functions.signature import Arguments
 from prim.interop.torch import derived
 from prim.interop.torch.bridge import Run, check_tensor
-from prim.interop.torch.operator import operator
+from prim.interop.torch.operator import Operator
 
 
 def function(
@@ -119,10 +118,10 @@ class TorchFunction:
         schema = [f"Tensor{'?' * optional} {name}" for name, optional in self._is_optional.items()]
         schema += [f"{kind.in_schema} {name}" for name, kind in self._options.items()]
         returns = "Tensor" if len(self._outputs) == 1 else "Tensor[]"
-        compute: Any = functools.partial(self._compute)
         # An op's `kind` may be another op's too.
-        compute.__name__ = re.sub(r"\W", "_", f"plugin.{op.__module__}.{op.__qualname__}")
-        made = operator(", ".join(schema), returns, formula=self._by_formula)(compute)
+        name = re.sub(r"\W", "_", f"plugin.{op.__module__}.{op.__qualname__}")
+        parameters = ", ".join(schema)
+        made = Operator(self._compute, parameters, returns, formula=self._by_formula, name=name)
         made.differentiate(self._gradients, self._save)
         return made
 
@@ -137,7 +136,7 @@ class TorchFunction:
 
     def _apply(self, arguments: Arguments) -> Any:
         """They are not checked: in a compiled backward pass, a float is a tensor."""
-        found = self._operator(arguments)
+        found = self._operator.apply(arguments)
         if len(self._outputs) == 1:
             return found
         pairs = zip(self._outputs, found, strict=True)

@@ -17,7 +17,7 @@ from prim.functions.loss import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD, CROSS_ENT
 from prim.interop.torch import bridge, derived, eager, formulas
 from prim.interop.torch.bridge import Run, check_tensor
 from prim.interop.torch.losses import LOSS_NUMBERS, check_loss_tensors, checked_options
-from prim.interop.torch.operator import Arguments, operator
+from prim.interop.torch.operator import Arguments, Operator, operator
 
 _CHUNK_ELEMENTS = 1 << 24
 _FEWEST_ROWS = 128  # with fewer, a matrix product spends its time reading the weights
@@ -91,7 +91,7 @@ def linear_cross_entropy(
         wanted=wanted,
         chunk_size=chunk_size or 0,
     )
-    loss, *_ = _linear_cross_entropy(arguments)
+    loss, *_ = _linear_cross_entropy.apply(arguments)
     return loss if reduces else loss.reshape(target.shape)
 
 
@@ -213,28 +213,28 @@ class _Chunks:
             gradients.bias.add_(of_logits.sum(0))
 
 
-@operator(
-    "Tensor input, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weight, "
-    "Tensor? incoming, bool[] wanted, str reduction, SymInt ignore_index, float label_smoothing, "
-    f"SymInt chunk_size, {LOSS_NUMBERS}",
-    returns="(Tensor, Tensor, Tensor, Tensor)",
-    formula=formulas.linear_cross_entropy,
-)
-def _linear_cross_entropy(run: Run, given: Arguments) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _loss_and_gradients(run: Run, given: Arguments) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The loss, and those of the gradients of input, weight and bias that are `wanted`.
 
     `incoming` is the gradient of the loss; None stands for 1. A `chunk_size` of 0 is the default.
     """
-    return _loss_and_gradients(run, given)
-
-
-def _loss_and_gradients(run: Run, given: Arguments) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     arguments = SimpleNamespace(**given)
     if run is bridge.run:
         return _Chunks(arguments).results()
     input = arguments.input
     shape = input.shape[:1] if arguments.reduction == "none" else ()
     return input.new_empty(shape, dtype=formulas.arithmetic_type(input)), *_new_gradients(arguments)
+
+
+_linear_cross_entropy = Operator(
+    _loss_and_gradients,
+    "Tensor input, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weight, "
+    "Tensor? incoming, bool[] wanted, str reduction, SymInt ignore_index, float label_smoothing, "
+    f"SymInt chunk_size, {LOSS_NUMBERS}",
+    returns="(Tensor, Tensor, Tensor, Tensor)",
+    formula=formulas.linear_cross_entropy,
+    name="linear_cross_entropy",
+)
 
 
 def _wanted_names(arguments: Arguments) -> list[str]:
@@ -297,7 +297,7 @@ def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Argum
             return {name: saved[f"diff_{name}"] * grad for name in needed}
         saved.update(held.unchanged())
     saved.update(incoming=grad, wanted=[name in needed for name in _Layer._fields])
-    return dict(zip(_wanted_names(saved), _linear_cross_entropy_backward(saved), strict=True))
+    return dict(zip(_wanted_names(saved), _linear_cross_entropy_backward.apply(saved), strict=True))
 
 
 _linear_cross_entropy.differentiate(_gradients, _save)

@@ -58,7 +58,7 @@ def cross_entropy(
     if dim == 0 and target.numel() == 1 and not target.is_floating_point():
         target = target.reshape(())
     arguments.update(logits=input, labels=target, weight=weight, axis=dim)
-    loss, _ = _cross_entropy(arguments)
+    loss, _ = _cross_entropy.apply(arguments)
     return loss
 
 
@@ -97,7 +97,7 @@ def causal_lm_loss(
     if shift_labels.numel() == math.prod(logits.shape[:-1]):
         shift_labels = shift_labels.reshape(logits.shape[:-1])
     arguments.update(logits=logits, labels=shift_labels, weight=None, axis=logits.dim() - 1)
-    loss, _ = _cross_entropy(arguments)
+    loss, _ = _cross_entropy.apply(arguments)
     return per_item(loss, num_items_in_batch)
 
 
@@ -175,7 +175,7 @@ def _gradients(saved: Arguments, needed: Collection[str], grad: Tensor) -> Argum
         raise Unimplemented("weight: the class weights get no gradient; detach them")
     saved["grad"] = grad.contiguous()
     return {
-        "logits": _cross_entropy_backward(saved.copy()) if "logits" in needed else None,
+        "logits": _cross_entropy_backward.apply(saved.copy()) if "logits" in needed else None,
         "labels": _target_gradient(saved, grad) if "labels" in needed else None,
     }
 
@@ -198,7 +198,7 @@ def _target_gradient(saved: Arguments, grad: Tensor) -> Tensor:
         input = capped.masked_fill(input.isneginf(), -torch.inf)
     arguments = {"x": input, "axis": dim, "dtype": real, "temperature": saved["temperature"]}
     arguments.update(is_log=True, causal=False, masked_rows="nan", mask=None)
-    log_p = _softmax(arguments)
+    log_p = _softmax.apply(arguments)
     # A class that adds nothing to the loss must not put an infinity into the gradient.
     adds_nothing = log_p.isneginf() & ((target == 0) | (factor == 0))
     return (log_p.masked_fill(adds_nothing, 0) * factor).to(target.dtype)

@@ -32,44 +32,35 @@ Compute = Callable[[bridge.Run, Arguments], Any]
 _PARAMETER = re.compile(r"(?P<type>[^\s,]+) (?P<name>\w+)(=(?P<default>[^,]+))?")
 
 
-def operator(
-    parameters: str,
-    returns: str = "Tensor",
-    *,
-    formula: Formula,
-    vmap: batching.Rule = batching.each_sample,
-    for_schema: Callable[[Arguments], Arguments] = lambda arguments: arguments,
-    if_recorded: Mapping[str, Any] = {},
-    **renames: str,
-) -> Callable[[Compute], "Operator"]:
-    """Makes a function the custom op `prim_dnn::<its name>(<parameters>) -> <returns>`.
+def operator(parameters: str, *others: Any, **named: Any) -> Callable[[Compute], "Operator"]:
+    """`Operator` as a decorator."""
+    return lambda compute: Operator(compute, parameters, *others, **named)
+
+
+class Operator:
+    """The custom op `prim_dnn::<name>(<parameters>) -> <returns>`, and the other ways to run it.
+
+    The name is that of `compute` by default. If some parameters are floats, the schema ends in
+    `numbers`, a tensor that overrides them, because a compiled graph would fix a float's value.
 
     Of a returned tuple only the first is differentiable, and `formula` gives only that one.
     `for_schema` adds the arguments that only the custom op needs, if they are slow to make.
     `if_recorded` overrides some arguments in a call that may get a backward pass.
     `renames` has prim's name for each parameter that the schema calls something else.
     """
-    return lambda compute: Operator(
-        compute, parameters, returns, formula, vmap, for_schema, if_recorded, renames
-    )
-
-
-class Operator:
-    """If some parameters are floats, the schema ends in `numbers`, a tensor that overrides them.
-
-    A compiled graph would fix the value of a float.
-    """
 
     def __init__(
         self,
         compute: Compute,
         parameters: str,
-        returns: str,
+        returns: str = "Tensor",
+        *,
         formula: Formula,
-        vmap: batching.Rule,
-        for_schema: Callable[[Arguments], Arguments],
-        if_recorded: Mapping[str, Any],
-        renames: dict[str, str],
+        name: str = "",
+        vmap: batching.Rule = batching.each_sample,
+        for_schema: Callable[[Arguments], Arguments] = lambda arguments: arguments,
+        if_recorded: Mapping[str, Any] = {},
+        **renames: str,
     ) -> None:
         self.parameters = parameters
         self.renames: dict[str, Any] = renames
@@ -78,7 +69,7 @@ class Operator:
         self._vmap = vmap
         self._for_schema = for_schema
         self._if_recorded = if_recorded
-        self._name = compute.__name__.lstrip("_")
+        self._name = name or compute.__name__.lstrip("_")
         self._returns_list = returns == "Tensor[]"
         self._further_outputs = returns.count(",")
         parsed = {renames.get(p["name"], p["name"]): p for p in _PARAMETER.finditer(parameters)}
@@ -103,7 +94,7 @@ class Operator:
         self._op_has_autograd = False
         self._record(self._gradients_of_formula, lambda *_: {})
 
-    def __call__(self, arguments: Arguments) -> Any:
+    def apply(self, arguments: Arguments) -> Any:
         """It needs every argument and ignores other names. It may change the dict, and keep it."""
         if torch.compiler.is_compiling():
             if eager.is_transformed() or eager.is_forward_mode() or eager.is_onnx_export():
@@ -133,7 +124,7 @@ class Operator:
     def _on_kernels(self, arguments: Arguments) -> Any:
         tensors = self._tensors_of(arguments)
         if eager.is_eager(tensors):
-            return self(arguments)
+            return self.apply(arguments)
         lacks_autograd = not self._op_has_autograd and eager.is_recorded(tensors)
         if eager.is_under_grad_or_vmap() or lacks_autograd:
             return self._apply_transformed(arguments, self._places(arguments))
@@ -210,17 +201,18 @@ class Operator:
     def backward(self, compute: Compute) -> "Operator":
         """Decorates the gradient of the op's first tensor, from `grad` and the op's arguments."""
         first = self._names[0]
-        op = operator(
+        op = Operator(
+            compute,
             f"Tensor grad, {self.parameters}",
             formula=self.gradient_formula(first),
             vmap=self._vmap,
             for_schema=self._for_schema,
             **self.renames,
-        )(compute)
+        )
 
         def gradients(saved: Arguments, _needed: Collection[str], grad: Tensor) -> Arguments:
             saved["grad"] = grad.contiguous()  # a broadcast one would need a kernel of its own
-            return {first: op(saved)}
+            return {first: op.apply(saved)}
 
         self.differentiate(gradients)
         return op

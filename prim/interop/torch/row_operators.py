@@ -86,7 +86,7 @@ def _rowwise_backward(run: Run, arguments: Arguments) -> list[Tensor]:
 def _gradients(saved: Arguments, needed: Collection[Place], grads: list[Any]) -> dict[Any, Tensor]:
     saved["grads"] = grads
     saved["needs"] = [place in needed for place in places_in_list("tensors", len(saved["tensors"]))]
-    return dict(zip(needed, _rowwise_backward(saved), strict=True))
+    return dict(zip(needed, _rowwise_backward.apply(saved), strict=True))
 
 
 rowwise.differentiate(_gradients)

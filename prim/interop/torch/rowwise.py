@@ -49,12 +49,12 @@ class TorchRowwise:
             return _traced(self._key, tensors, options, as_tensor(numbers))
         call = RowCall.of(self.on_arrays.op, tensors, options)
         values = [*tensors.values()]
-        if eager.is_recorded(values) or not eager.is_eager(values):
+        if eager.needs_only_kernels(values):
+            results = call.forward(bridge.run, values, numbers)
+        else:
             given = {"key": self._key, "call": call, "floats": numbers, "numbers": None}
             given["tensors"] = values
-            results = row_operators.rowwise(given)
-        else:  # as the operator would, a few microseconds sooner
-            results = call.forward(bridge.run, values, numbers)
+            results = row_operators.rowwise.apply(given)
         return tuple(results) if call.traced.program.returns_tuple else results[0]
 
     def _as_tensors(self, given: Arguments) -> Arguments:
@@ -104,5 +104,5 @@ def _traced(key: str, tensors: Arguments, options: Arguments, numbers: Tensor) -
     """Dynamo does not look inside this, so the row function can be traced as usual."""
     call = RowCall.of(row_nodes.function_of(key).op, tensors, options)
     arguments = {"key": key, "call": call, "numbers": numbers, "tensors": [*tensors.values()]}
-    results = row_operators.rowwise(arguments)
+    results = row_operators.rowwise.apply(arguments)
     return tuple(results) if call.traced.program.returns_tuple else results[0]

@@ -102,7 +102,7 @@ def _attend(
     max_scores = None
     if finds_max_scores:  # the kernels do not keep them
         max_scores = derived.evaluate(formula.scores, arguments).detach().amax(-1)
-    result, logsumexp = operators.flex_attention(arguments)
+    result, logsumexp = operators.flex_attention.apply(arguments)
     return Attended(result, logsumexp, max_scores)
 
 

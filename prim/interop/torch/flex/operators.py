@@ -12,15 +12,15 @@ from torch.nn.functional import pad
 
 from prim.functions.attention import ATTENTION, ATTENTION_BACKWARD, with_functions
 from prim.functions.signature import Arguments, Signature
-from prim.interop.torch import bridge, derived
-from prim.interop.torch.attention_operators import read_dropout, saved_results, start_backward
+from prim.interop.torch import derived
+from prim.interop.torch.attention_operators import run_attention, saved_results, start_backward
 from prim.interop.torch.bridge import Run
 from prim.interop.torch.flex import formula, programs
 from prim.interop.torch.operator import operator
 from prim.interop.torch.places import Place
 
 _FIXED_OPTIONS = {
-    **dict.fromkeys(("window", "query_offset", "softcap")),
+    **dict.fromkeys(("left", "right", "query_offset", "softcap")),
     **dict.fromkeys(("causal", "return_diff_mask", "return_diff_sinks"), False),
     "return_logsumexp": True,
 }
@@ -44,10 +44,8 @@ def _run(
 ) -> Any:
     tables = {f"tables[{place}]": table for place, table in enumerate(arguments["tables"])}
     given = arguments | _FIXED_OPTIONS | tables
-    if run is not bridge.allocate:
-        read_dropout(given)
     modifiers = programs.modifiers_of(arguments)
-    return run(*with_functions(signature, given, modifiers, diff_tables), keeps_order=True)
+    return run_attention(run, *with_functions(signature, given, modifiers, diff_tables))
 
 
 def _with_gradients(arguments: Arguments) -> list[Place]:
@@ -97,7 +95,7 @@ def _gradients(saved: Arguments, needed: Collection[Place], grads: list[Any]) ->
     grad, saved["diff_logsumexp"] = grads
     start_backward(saved, torch.zeros_like(saved["dst"]) if grad is None else grad)
     saved["diff_tables"] = [place[1] for place in needed if isinstance(place, tuple)]
-    return dict(zip(_with_gradients(saved), _flex_attention_backward(saved), strict=True))
+    return dict(zip(_with_gradients(saved), _flex_attention_backward.apply(saved), strict=True))
 
 
 flex_attention.differentiate(_gradients, saved_results)
