@@ -8,7 +8,7 @@ import numpy as np
 from numpy import may_share_memory  # looking it up in `np` would show in a small call
 
 from prim.desc import checks
-from prim.desc.data_type import DataType, data_type_of
+from prim.desc.data_type import data_type_of
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.tensors import check_broadcast
@@ -131,7 +131,7 @@ class _CheckedCall:
         shape, order = library.layout(signature, name, self._arguments)
         data_type = signature.result_type(name, self._arguments)
         if self._given.get(name) is not None:
-            asked: DataType | None = self._arguments.get("dtype")
+            asked = self._arguments.get("dtype")
             out = self._outs[name] = checked_out(self._given[name], shape, asked)
             inputs = signature.present(self._arguments).items()
             others = [(array, _may_replace(signature, name, own)) for own, array in inputs]

@@ -492,3 +492,13 @@ def test_new_shapes_are_planned_only_by_class_of_size(simd, monkeypatch, name):
     for array, result in zip(arrays[::15], results[::15], strict=True):
         prim.clear_caches()
         assert_array_equal(ON_ANY_SHAPE[name](array), result)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_a_new_result_owns_its_memory_and_keeps_its_inputs_order(simd, order):
+    for shape in ((3, 4, 20), (3, 4, 20), (5, 3, 21)):
+        x = logits(shape).transpose(order)
+        result = prim.convert(x, "f64")
+        assert_array_equal(result, x)
+        assert result.flags.owndata
+        assert result.strides == tuple(2 * stride for stride in x.strides)

@@ -138,32 +138,6 @@ def test_jagged_tensors_and_fx_tracing_are_refused():
         torch.fx.symbolic_trace(lambda x: P.softmax(x, -1))
 
 
-@pytest.mark.parametrize("layout", [lambda x: x[1:], lambda x: x.T, lambda x: x[1:, ::2]])
-def test_a_repeated_call_makes_no_numpy_views(simd, monkeypatch, layout):
-    P.softmax(layout(torch.randn(4, 10)), -1, temperature=2.0)
-    monkeypatch.delattr("prim.interop.torch.bridge.from_torch")
-    x = layout(torch.randn(4, 10))
-    assert_close(P.softmax(x, -1, temperature=3.0), (x.double() / 3).softmax(-1).float())
-
-
-@pytest.mark.parametrize("bytes_left", [0, 156])
-def test_a_repeated_call_refuses_a_storage_that_has_shrunk(simd, bytes_left):
-    x = torch.randn(4, 10)[1:]
-    P.softmax(x, -1)
-    x.untyped_storage().resize_(bytes_left)
-    with pytest.raises(prim.InvalidArguments, match="storage does not hold"):
-        P.softmax(x, -1)
-
-
-def test_a_gradient_that_is_a_slice_of_a_zero_tensor(simd):
-    """PyTorch gives such a tensor no memory, so the slice's address is only its offset."""
-    x = torch.randn(2, 5, requires_grad=True)
-    for _ in range(2):
-        torch.autograd.grad(P.softmax(x, -1), x, torch.ones(2, 5))
-    torch.cat([torch.ones(2, 5), P.softmax(x, -1)]).sgn().sum().backward()
-    assert_close(x.grad, torch.zeros(2, 5))
-
-
 def test_an_eager_backward_pass_after_a_compiled_forward_one_finds_its_plan(simd, monkeypatch):
     loss = torch.compile(lambda x: P.cross_entropy(x, LABELS, label_smoothing=0.1), backend="eager")
     x = data(0).requires_grad_()

@@ -16,7 +16,7 @@ from prim.codegen.compiler import object_layout as layout
 from prim.codegen.compiler.native import WORD, call_on_words, each_record, read_record, words_at
 from prim.codegen.compiler.program import LARGEST_SIZE, SCRATCH_BYTES, Header, Step, TensorEntry
 from prim.codegen.vector.control import Var, either, loop, when
-from prim.codegen.vector.emitter import F64, builder
+from prim.codegen.vector.emitter import F64, I64, builder
 from prim.codegen.vector.pointer import Pointer
 from prim.codegen.vector.value import Value, ValueLike, count_zeros, maximum, minimum
 from prim.desc.sizes import Operation
@@ -62,7 +62,7 @@ class Binder:
         size = (self.length + self._count) * 8
         self.memory = call_on_words(runtime.PyBytes_FromStringAndSize, 0, size)
         with when(self.memory == 0, likely=False):
-            builder().ret(self.memory.ir)  # Python has set its MemoryError
+            builder().ret(I64(0))  # Python has set its MemoryError
         self.record = words_at(self.memory) + layout.FIRST_BYTES
         self._items = self.record + self.length
         """Each tensor's address, and each float's bits."""
@@ -75,12 +75,15 @@ class Binder:
         with when(~condition, likely=False):
             self.leave(DECLINED)
 
-    def _new_object(self, function: Value, *arguments: ValueLike) -> Value:
-        """If the function gives none, the launch ends with its exception."""
-        found = call_on_words(function, *arguments)
-        with when(found == 0, likely=False):
+    def _raise_if(self, failed: Value) -> None:
+        """End the launch with the exception that Python has set."""
+        with when(failed, likely=False):
             call_on_words(self._runtime.Py_DecRef, self.memory)
-            builder().ret(found.ir)
+            builder().ret(I64(0))
+
+    def _new_object(self, function: Value, *arguments: ValueLike) -> Value:
+        found = call_on_words(function, *arguments)
+        self._raise_if(found == 0)
         return found
 
     def bind(self) -> None:
@@ -176,6 +179,7 @@ class Binder:
         number = self._call(function, self._objects + slot, 1)
         integer = call_on_words(self._runtime.PyLong_AsLongLong, number)
         call_on_words(self._runtime.Py_DecRef, number)
+        self._raise_if(integer == -1)
         return integer
 
     def _allocate(self, slot: Value, entry: TensorEntry) -> None:

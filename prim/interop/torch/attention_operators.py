@@ -4,6 +4,7 @@ import functools
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from prim.desc import checks
@@ -35,9 +36,12 @@ class Starts(NamedTuple):
 def attend(arguments: Arguments, needs_logsumexp: bool = False) -> tuple[Tensor, Any]:
     """The result of a call that `arguments_of` has described, and its logsumexp if needed."""
     arguments["return_logsumexp"] = needs_logsumexp
-    if not arguments["dropout"] and eager.needs_only_kernels(_tensors_of(arguments)):
-        results = bridge.run(ATTENTION, arguments, keeps_order=True)
-        return results if needs_logsumexp else (results, None)
+    if not (arguments["dropout"] or torch.compiler.is_compiling()):
+        tensors = _tensors_of(arguments)
+        if eager.is_eager(tensors) and not eager.is_recorded(tensors):
+            # The op would only turn these into its schema's arguments, and back.
+            results = bridge.run(ATTENTION, arguments, keeps_order=True)
+            return results if needs_logsumexp else (results, None)
     for_op = _for_op(arguments)
     op = _attention if arguments["query_starts"] is None else _ragged_attention
     result, logsumexp = op.apply(for_op.copy() if needs_logsumexp else for_op)

@@ -52,11 +52,6 @@ def is_recorded(tensors: Iterable[Tensor | None]) -> bool:
     return False
 
 
-def needs_only_kernels(tensors: Sequence[Any]) -> bool:
-    """Whether an operator would do no more for a call than to run its kernels."""
-    return not torch.compiler.is_compiling() and not is_recorded(tensors) and is_eager(tensors)
-
-
 def is_transformed() -> bool:
     """Whether a transform of `torch.func` is running."""
     try:

@@ -49,7 +49,7 @@ class TorchRowwise:
             return _traced(self._key, tensors, options, as_tensor(numbers))
         call = RowCall.of(self.on_arrays.op, tensors, options)
         values = [*tensors.values()]
-        if eager.needs_only_kernels(values):
+        if eager.is_eager(values) and not eager.is_recorded(values):  # as the operator would
             results = call.forward(bridge.run, values, numbers)
         else:
             given = {"key": self._key, "call": call, "floats": numbers, "numbers": None}
