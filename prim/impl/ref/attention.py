@@ -8,7 +8,6 @@ import numpy as np
 from prim.codegen.programs.elements import Derived, OnArrays, derive
 from prim.desc.data_type import arithmetic_type
 from prim.desc.errors import InvalidArguments
-from prim.desc.layout.strides import with_rank
 from prim.desc.ops.attention import dropout
 from prim.desc.ops.attention.descriptors import (
     AttentionBackward,
@@ -25,7 +24,7 @@ from prim.engine.context import ExecContext
 from prim.engine.memory import storage_of
 from prim.engine.registry import register
 from prim.impl.ref.base import TYPES_AND_LAYOUTS, Reference
-from prim.impl.ref.chunks import Chunk, Window
+from prim.impl.ref.chunks import Chunk, Window, cut
 
 _QUERIES_AT_ONCE = 128
 _KEYS_AT_ONCE = 1024
@@ -33,10 +32,6 @@ _SUPPORTS = TYPES_AND_LAYOUTS | {
     *("scale", "mask", "causal", "window", "query_offset", "key_lengths"),
     *("softcap", "sinks", "dropout", "seed", "query_starts", "key_starts", *MODIFIERS),
 }
-
-
-def _cut(indices: range, size: int) -> Iterator[range]:
-    return (indices[start : start + size] for start in range(0, len(indices), size))
 
 
 class _Scores(NamedTuple):
@@ -71,28 +66,26 @@ class _Queries:
         self.rows: Window = (*[range(index, index + 1) for index in head], queries)
         """Their place in a tensor that has a value for each query."""
         self.query = self.read("query")
-        self.sink = self._one("sinks", self.rows[-2:-1] or (range(1),), -np.inf)
+        self.sink_chunk = Chunk(self.rows[-2:-1] or (range(1),))
+        self.sink = self.sink_chunk.read(ctx["sinks"]).item() if "sinks" in ctx else -np.inf
         self._sequence = sequence
 
-    def _one(self, name: str, window: Window, default: float) -> float:
-        return Chunk(window).read(self._ctx[name]).item() if name in self._ctx else default
-
-    def window(self, name: str, keys: range | None = None) -> Window:
+    def chunk(self, name: str, keys: range | None = None) -> Chunk:
         """Where these queries, or else those keys of their head, lie in a tensor."""
         columns = range(self._ctx[name].md.dims[-1])
         if keys is None:
-            return (*self.rows, columns)
+            return Chunk((*self.rows, columns))
         group = self._pd.heads // self._pd.kv_heads
         kv_head = [range(head // group, head // group + 1) for head in self._head[-1:]]
-        return (*self.rows[:-2], *kv_head, keys, columns)
+        return Chunk((*self.rows[:-2], *kv_head, keys, columns))
 
     def read(self, name: str, keys: range | None = None) -> np.ndarray:
-        chunk = Chunk(self.window(name, keys))
+        chunk = self.chunk(name, keys)
         return chunk.read(self._ctx[name]).reshape(chunk.shape[-2:])
 
     def blocks(self, derived: Derived | None = None) -> Iterator[_Scores]:
         first, end = self._reach()
-        for keys in _cut(range(first.min(), end.max()), _KEYS_AT_ONCE):
+        for keys in cut(range(first.min(), end.max()), _KEYS_AT_ONCE):
             is_visible = (first <= np.array(keys)) & (np.array(keys) < end)
             capped = self._pd.scale * (self.query @ self.read("key", keys).T)
             if softcap := self._op.softcap:
@@ -178,7 +171,7 @@ class _RunningSoftmax:
 def _all_queries(ctx: ExecContext, pd: AttentionPrimitiveDesc[Any]) -> Iterator[_Queries]:
     for head in np.ndindex(pd.op_desc.query.dims[:-2]):
         for sequence in _sequences(ctx, pd, head[:-1]):
-            for queries in _cut(sequence.queries, _QUERIES_AT_ONCE):
+            for queries in cut(sequence.queries, _QUERIES_AT_ONCE):
                 yield _Queries(ctx, head, sequence, queries)
 
 
@@ -212,31 +205,15 @@ class RefAttentionForward(Reference[AttentionForwardPrimitiveDesc]):
                 kept = weights * queries.dropout_factors(block.keys)
                 sums = sums * rescale + kept @ queries.read("value", block.keys)
             total = softmax.row_sum
-            Chunk(queries.window("dst")).write(ctx["dst"], np.where(total == 0, 0, sums / total))
+            queries.chunk("dst").write(ctx["dst"], np.where(total == 0, 0, sums / total))
             if "logsumexp" in ctx:
                 Chunk(queries.rows).write(ctx["logsumexp"], (softmax.row_max + np.log(total))[:, 0])
 
 
-class _Gradient:
-    """An output that is added up in f64. It may be broadcast to the places that are added to."""
-
-    def __init__(self, dims: tuple[int, ...]) -> None:
-        self.total = np.zeros(dims)
-
-    def add(self, window: Window, terms: np.ndarray) -> None:
-        dims = with_rank(self.total.shape, len(window))
-        terms = terms.reshape([len(indices) for indices in window])
-        broadcast = tuple(dim for dim, extent in enumerate(dims) if extent == 1)
-        place = [
-            slice(None) if dim in broadcast else slice(indices.start, indices.stop)
-            for dim, indices in enumerate(window)
-        ]
-        self.total.reshape(dims)[tuple(place)] += terms.sum(broadcast, keepdims=True)
-
-    def scatter(self, indices: tuple[Any, ...], terms: np.ndarray) -> None:
-        if self.total.size:
-            places = [np.broadcast_to(each, terms.shape) for each in (0, *indices)]
-            np.add.at(self.total[None], tuple(places), terms)
+def _scatter(total: np.ndarray, indices: tuple[Any, ...], terms: np.ndarray) -> None:
+    if total.size:
+        places = [np.broadcast_to(each, terms.shape) for each in (0, *indices)]
+        np.add.at(total[None], tuple(places), terms)
 
 
 def _times(gradient: np.ndarray, derivative: Any) -> np.ndarray:
@@ -252,18 +229,18 @@ class RefAttentionBackward(Reference[AttentionBackwardPrimitiveDesc]):
     def compute(self, ctx: ExecContext) -> None:
         op = self.pd.op_desc
         outputs = dict(flatten({name: ctx[name] for name in self.pd.outputs}))
-        gradients = {name: _Gradient(memory.md.dims) for name, memory in outputs.items()}
+        gradients = {name: np.zeros(memory.md.dims) for name, memory in outputs.items()}
         derived = op.score_mod and derive(op.score_mod.program, op.diff_tables)
         for queries in _all_queries(ctx, self.pd):
             self._add_terms(ctx, queries, gradients, derived)
         for name, gradient in gradients.items():
-            storage_of(outputs[name]).write(gradient.total)
+            storage_of(outputs[name]).write(gradient)
 
     def _add_terms(
         self,
         ctx: ExecContext,
         queries: _Queries,
-        gradients: dict[str, _Gradient],
+        gradients: dict[str, np.ndarray],
         derived: Derived | None,
     ) -> None:
         softcap = self.pd.op_desc.softcap
@@ -273,8 +250,8 @@ class RefAttentionBackward(Reference[AttentionBackwardPrimitiveDesc]):
         logsumexp[logsumexp == -np.inf] = np.inf  # an empty row's probabilities are then 0
         offset, total = _normaliser(queries, logsumexp)
         if "diff_sinks" in gradients:
-            of_sink = -np.sum(np.exp(queries.sink - offset) / total * mean)
-            gradients["diff_sinks"].add(queries.rows[-2:-1] or (range(1),), np.array(of_sink))
+            diff_sink = -np.sum(np.exp(queries.sink - offset) / total * mean)
+            queries.sink_chunk.add_to(gradients["diff_sinks"], np.array(diff_sink))
         for keys, capped, masked, function in queries.blocks(derived):
             probabilities = np.exp(masked - offset) / total
             factors = queries.dropout_factors(keys)
@@ -286,17 +263,16 @@ class RefAttentionBackward(Reference[AttentionBackwardPrimitiveDesc]):
                 for partial in derived.partials:
                     output = self.pd.op_desc.diff_tables.index(partial.table)
                     terms = _times(of_scores, function.values[partial.derivative])
-                    gradients[f"diff_tables[{output}]"].scatter(
-                        function.indices[partial.gather], terms
-                    )
+                    indices = function.indices[partial.gather]
+                    _scatter(gradients[f"diff_tables[{output}]"], indices, terms)
             of_products = _times(of_scores, slope)
             of_query = of_products @ queries.read("key", keys)
             of_value = (probabilities * factors).T @ diff_dst
-            gradients["diff_query"].add(queries.window("query"), of_query)
-            gradients["diff_key"].add(queries.window("key", keys), of_products.T @ queries.query)
-            gradients["diff_value"].add(queries.window("value", keys), of_value)
+            queries.chunk("query").add_to(gradients["diff_query"], of_query)
+            queries.chunk("key", keys).add_to(gradients["diff_key"], of_products.T @ queries.query)
+            queries.chunk("value", keys).add_to(gradients["diff_value"], of_value)
             if "diff_mask" in gradients:
-                gradients["diff_mask"].add((*queries.rows, keys), of_scores)
+                Chunk((*queries.rows, keys)).add_to(gradients["diff_mask"], of_scores)
 
 
 def _normaliser(queries: _Queries, logsumexp: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:

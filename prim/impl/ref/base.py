@@ -1,6 +1,7 @@
 """What the reference implementations share."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -8,6 +9,8 @@ from prim.desc.data_type import DataType
 from prim.desc.float_mode import default_float_mode
 from prim.engine.context import ExecContext
 from prim.engine.implementation import PD, Implementation
+from prim.engine.memory import storage_of
+from prim.impl.ref.chunks import RowGroup, row_groups
 
 # The types are spelt out, so that a new one is declined until `rounding.cast` handles it.
 TYPES_AND_LAYOUTS = frozenset(
@@ -35,6 +38,21 @@ class Reference(Implementation[PD]):
                 self.compute(ctx)
 
         return run
+
+
+def write_losses(ctx: ExecContext, losses_of: Callable[[RowGroup], np.ndarray]) -> None:
+    """Write the losses of the rows of `src`, or their sum if the op has a reduction."""
+    pd: Any = ctx.pd
+    reduces = pd.op_desc.reduction != "none"
+    total = np.zeros(())
+    for rows in row_groups(pd.src_md, pd.axis):
+        losses = losses_of(rows)
+        if reduces:
+            total += losses.sum()
+        else:
+            rows.write_per_row(ctx["loss"], losses)
+    if reduces:
+        storage_of(ctx["loss"]).write(total)
 
 
 def exp(log_values: np.ndarray, arithmetic: DataType) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from prim.desc.layout.memory_desc import MemoryDesc
-from prim.desc.layout.strides import with_extent
+from prim.desc.layout.strides import with_extent, with_rank
 from prim.engine.memory import Memory, storage_of
 
 CHUNK_ELEMENTS = 1 << 16
@@ -16,12 +16,16 @@ CHUNK_ELEMENTS = 1 << 16
 Window = tuple[range, ...]
 
 
+def cut(indices: range, size: int) -> list[range]:
+    return [indices[start : start + size] for start in range(0, len(indices), size)]
+
+
 def windows(md: MemoryDesc, dims: Sequence[int], most: int) -> Iterator[Window]:
     """Cover `dims` with windows of up to `most` elements, as contiguous in `md` as can be."""
     cuts: list[list[range]] = [[] for _ in dims]
     for dim in sorted(range(len(dims)), key=lambda dim: md.strides[dim]):
         size = max(min(dims[dim], most), 1)
-        cuts[dim] = [range(i, min(i + size, dims[dim])) for i in range(0, dims[dim], size)]
+        cuts[dim] = cut(range(dims[dim]), size)
         most //= size
     return itertools.product(*cuts)
 
@@ -45,6 +49,16 @@ class Chunk:
 
     def write(self, memory: Memory, values: np.ndarray) -> None:
         storage_of(memory).write(np.asarray(values), self.window)
+
+    def add_to(self, total: np.ndarray, terms: np.ndarray) -> None:
+        """Add a term for each element here to an array that broadcasts to the problem."""
+        dims = with_rank(total.shape, len(self.window))
+        broadcast = tuple(dim for dim, extent in enumerate(dims) if extent == 1)
+        place = [
+            slice(None) if dim in broadcast else slice(indices.start, indices.stop)
+            for dim, indices in enumerate(self.window)
+        ]
+        total.reshape(dims)[tuple(place)] += terms.reshape(self.shape).sum(broadcast, keepdims=True)
 
     def indices(self, dim: int) -> np.ndarray:
         """Each element's index along `dim`, in a shape that broadcasts to the chunk's."""
@@ -80,14 +94,11 @@ class RowGroup:
     def __init__(self, window: Window, axis: int, length: int) -> None:
         self._axis = axis
         self._rows = window[:axis] + window[axis + 1 :]
-        self._shape = tuple(map(len, window))
         self.reduced = Chunk(window)
         """For a tensor that keeps the axis, with size 1."""
         self.all_of_it = Chunk((*window[:axis], range(length), *window[axis + 1 :]))
         """For an op that needs a whole row at once, however long."""
-        parts = [
-            range(i, min(i + CHUNK_ELEMENTS, length)) for i in range(0, length, CHUNK_ELEMENTS)
-        ]
+        parts = cut(range(length), CHUNK_ELEMENTS)
         self.chunks = [Chunk((*window[:axis], part, *window[axis + 1 :])) for part in parts]
 
     def cached(self, term: Term) -> Term:
@@ -98,17 +109,17 @@ class RowGroup:
         return np.broadcast_to(term(self.all_of_it), self.all_of_it.shape)
 
     def max(self, term: Term) -> np.ndarray:
-        row_max = np.full(self._shape, -np.inf)
+        row_max = np.full(self.reduced.shape, -np.inf)
         for chunk in self.chunks:
             row_max = np.maximum(row_max, term(chunk).max(self._axis, keepdims=True))
         return row_max
 
     def sum(self, term: Term) -> np.ndarray:
-        total = np.zeros(self._shape)
+        total = np.zeros(self.reduced.shape)
         for chunk in self.chunks:
             # NumPy adds pairwise only along a contiguous axis.
             values = np.moveaxis(np.broadcast_to(term(chunk), chunk.shape), self._axis, -1)
-            total += np.ascontiguousarray(values).sum(-1).reshape(self._shape)
+            total += np.ascontiguousarray(values).sum(-1).reshape(self.reduced.shape)
         return total
 
     def log_total(self, shifted: Term) -> np.ndarray:
@@ -124,8 +135,8 @@ class RowGroup:
     def read_per_row(self, memory: Memory, *last: int) -> np.ndarray:
         """From a scalar, or a tensor of the rows' dims; `last` indexes any further dimension."""
         if not memory.md.dims:
-            return np.broadcast_to(storage_of(memory).read(), self._shape)
-        return storage_of(memory).read(self._row_window(last)).reshape(self._shape)
+            return np.broadcast_to(storage_of(memory).read(), self.reduced.shape)
+        return storage_of(memory).read(self._row_window(last)).reshape(self.reduced.shape)
 
     def write_per_row(self, memory: Memory, values: np.ndarray, *last: int) -> None:
         window = self._row_window(last)

@@ -11,7 +11,7 @@ from prim.desc.ops.entropy import Entropy, EntropyPrimitiveDesc
 from prim.engine.context import ExecContext
 from prim.engine.memory import Memory, storage_of
 from prim.engine.registry import register
-from prim.impl.ref.base import TYPES_AND_LAYOUTS, Reference, exp
+from prim.impl.ref.base import TYPES_AND_LAYOUTS, Reference, exp, write_losses
 from prim.impl.ref.chunks import Chunk, RowGroup, Term, remembers_last_chunk, row_groups
 from prim.impl.ref.logits import Logits
 
@@ -114,16 +114,7 @@ class RefDivergence(Reference[DivergencePrimitiveDesc]):
 
     def compute(self, ctx: ExecContext) -> None:
         factor = self._reduction_factor(ctx)
-        reduces = self.pd.op_desc.reduction != "none"
-        total = np.zeros(())
-        for rows in row_groups(self.pd.src_md, self.pd.axis):
-            losses = self._compute_rows(ctx, rows, factor)
-            if reduces:
-                total += (losses * factor).sum()
-            else:
-                rows.write_per_row(ctx["loss"], losses)
-        if reduces:
-            storage_of(ctx["loss"]).write(total)
+        write_losses(ctx, lambda rows: self._compute_rows(ctx, rows, factor) * factor)
 
     def _reduction_factor(self, ctx: ExecContext) -> float:
         if self.pd.op_desc.reduction != "mean":

@@ -17,7 +17,7 @@ from prim.desc.ops.loss import (
 from prim.engine.context import ExecContext
 from prim.engine.memory import storage_of
 from prim.engine.registry import register
-from prim.impl.ref.base import TYPES_AND_LAYOUTS, Reference, exp
+from prim.impl.ref.base import TYPES_AND_LAYOUTS, Reference, exp, write_losses
 from prim.impl.ref.chunks import Chunk, RowGroup, remembers_last_chunk, row_groups
 from prim.impl.ref.logits import Logits
 
@@ -121,16 +121,7 @@ class RefLossForward(Reference[SoftmaxLossForwardPrimitiveDesc]):
 
     def compute(self, ctx: ExecContext) -> None:
         factors = _reduction_factors(ctx, "src")
-        reduces = self.pd.op_desc.reduction != "none"
-        total = np.zeros(())
-        for rows in row_groups(self.pd.src_md, self.pd.axis):
-            losses = self._compute_rows(ctx, rows, factors)
-            if reduces:
-                total += losses.sum()
-            else:
-                rows.write_per_row(ctx["loss"], losses)
-        if reduces:
-            storage_of(ctx["loss"]).write(total)
+        write_losses(ctx, lambda rows: self._compute_rows(ctx, rows, factors))
 
     def _compute_rows(self, ctx: ExecContext, rows: RowGroup, factors: _Factors) -> np.ndarray:
         """Write the other outputs, and give what each row adds to the loss."""

@@ -6,7 +6,6 @@ import numpy as np
 
 from prim.desc.data_type import DataType
 from prim.desc.errors import InvalidArguments
-from prim.desc.layout.strides import with_rank
 from prim.desc.ops.rowwise.descriptor import (
     Rowwise,
     RowwisePrimitiveDesc,
@@ -37,22 +36,18 @@ class RefRowwise(Reference[RowwisePrimitiveDesc]):
                 "was made; make a new one"
             )
         outputs = ctx["dst"] if op.program.returns_tuple else [ctx["dst"]]
-        rank = first_input(op).ndims
-        totals = {
-            number: np.zeros(with_rank(outputs[number].md.dims, rank))
-            for number in summed_results(op)
-        }
+        totals = {number: np.zeros(outputs[number].md.dims) for number in summed_results(op)}
         for rows in row_groups(first_input(op), op.axis):
             chunk = rows.all_of_it
             for number, result in enumerate(self._results(ctx, chunk)):
                 if number in totals:
-                    _add_to(totals[number], chunk, np.moveaxis(result, -1, op.axis))
+                    chunk.add_to(totals[number], np.moveaxis(result, -1, op.axis))
                 elif op.program.is_per_element(number):
                     chunk.write(outputs[number], np.moveaxis(result, -1, op.axis))
                 else:
                     rows.write_per_row(outputs[number], result)
         for number, total in totals.items():
-            outputs[number].write(total.reshape(outputs[number].md.dims))
+            outputs[number].write(total)
 
     def _results(self, ctx: ExecContext, chunk: Chunk) -> list[np.ndarray]:
         """The function's results for a chunk, with the rows along the last axis."""
@@ -93,13 +88,3 @@ class RefRowwise(Reference[RowwisePrimitiveDesc]):
         dtype = np.bool_ if memory.md.data_type is DataType.bool else np.float64
         values = np.broadcast_to(chunk.stored(memory), chunk.shape)
         return np.moveaxis(values, self.pd.axis, -1).astype(dtype, order="C")
-
-
-def _add_to(total: np.ndarray, chunk: Chunk, values: np.ndarray) -> None:
-    """`total` has the data's rank. The values are summed along each dimension where it has 1."""
-    summed = tuple(dim for dim, size in enumerate(total.shape) if size == 1)
-    window = [
-        slice(None) if dim in summed else slice(indices.start, indices.stop)
-        for dim, indices in enumerate(chunk.window)
-    ]
-    total[tuple(window)] += values.sum(summed, keepdims=True)
