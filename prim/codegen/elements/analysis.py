@@ -52,9 +52,6 @@ class Function(NamedTuple):
     real: DataType
     is_mask: bool
 
-    def is_constant(self, place: int, number: float) -> bool:
-        return self.program.constant(place) == number
-
 
 def analyse(
     name: str,

@@ -14,13 +14,6 @@ RowFinder = Callable[[Value], Pointer]
 """Gives the start of a row, from its number. The rows need not be evenly spaced."""
 
 
-def load_rows(source: RowFinder, tile: Matrix, rows: Value, columns: Value) -> None:
-    for row in loop(0, rows):
-        start = source(row)
-        for column, count in sweep(start.vector, columns):
-            tile.at(row).store(column, start.load(column, count))
-
-
 def store_rows(
     tile: Matrix,
     target: RowFinder,

@@ -4,11 +4,7 @@ The factors' common dimension is the *depth*. It runs *along* the rows of the fi
 *down* the columns of the second.
 """
 
-from collections.abc import Callable
-
-import attrs
-
-from prim.codegen.tiles.copies import RowFinder, load_rows, transpose
+from prim.codegen.tiles.copies import RowFinder, transpose
 from prim.codegen.tiles.matrix import Matrix, pieces, rounded_up
 from prim.codegen.vector import amx
 from prim.codegen.vector.control import loop, when
@@ -50,12 +46,14 @@ class Packing:
         block = self.as_first_factor(block, tile, rows, columns)
         step = as_value(block.row_step)
         collides = (step % COLLIDING_STRIDE == 0) & (step != tile.row_step)
-        copy = _copied_if(collides, block, tile, lambda: load_rows(block.at, tile, rows, columns))
-        return copy.transposed()
+        return self._packed_if(collides, block, tile, rows, columns).transposed()
 
     def pack_along(self, source: RowFinder, tile: Matrix, rows: Value, columns: Value) -> Matrix:
         """Copy rows into a tile, and give it as a factor whose depth runs along them."""
-        load_rows(source, tile, rows, columns)
+        for row in loop(0, rows):
+            start = source(row)
+            for column, count in sweep(start.vector, columns):
+                tile.at(row).store(column, start.load(column, count))
         return tile
 
     def pack_down(self, source: RowFinder, tile: Matrix, rows: Value, columns: Value) -> Matrix:
@@ -76,6 +74,16 @@ class Packing:
 
     def pad_down(self, tile: Matrix, rows: Value, columns: Value) -> None:
         """As `pad_along`, after `store_down`."""
+
+    def _packed_if(
+        self, condition: Value, block: Matrix, tile: Matrix, rows: Value, columns: Value
+    ) -> Matrix:
+        """The block as a factor: in the tile if the condition holds, and else in place."""
+        with when(condition):
+            packed = self.pack_along(block.at, tile, rows, columns)
+        address = where(condition, tile.first.as_integer(), block.first.as_integer())
+        first = Pointer.at(address, packed.first.data_type, packed.first.vector)
+        return Matrix(first, where(condition, tile.row_step, block.row_step), packed.column_step)
 
 
 class PairPacking(Packing):
@@ -100,12 +108,7 @@ class PairPacking(Packing):
         if not block.has_contiguous_rows:
             return self.pack_along(block.at, tile, rows, columns)
         would_overrun = (rows % self.row_step != 0) | (columns % self.depth_step != 0)
-        return _copied_if(
-            would_overrun,
-            self.words(block),
-            self.words(tile),
-            lambda: self.pack_along(block.at, tile, rows, columns),
-        )
+        return self._packed_if(would_overrun, block, tile, rows, columns)
 
     def transposed(self, block: Matrix, tile: Matrix, rows: Value, columns: Value) -> Matrix:
         return self.pack_down(block.at, tile, rows, columns).transposed()
@@ -169,15 +172,6 @@ class AmxPacking(PairPacking):
     def pad_down(self, tile: Matrix, rows: Value, columns: Value) -> None:
         filled = pieces(rows, 2)
         self.words(tile).starting_at(filled).fill(0, self.depth(rows) - filled, columns)
-
-
-def _copied_if(condition: Value, block: Matrix, tile: Matrix, copy: Callable[[], object]) -> Matrix:
-    """The block in place; or, if the condition holds, the tile after `copy` has filled it."""
-    with when(condition):
-        copy()
-    address = where(condition, tile.first.as_integer(), block.first.as_integer())
-    first = Pointer.at(address, tile.first.data_type, tile.first.vector)
-    return attrs.evolve(tile, first=first, row_step=where(condition, tile.row_step, block.row_step))
 
 
 def _bits(start: Pointer, index: Value, vector: VectorType, count: Value | None) -> Value:

@@ -30,10 +30,7 @@ class Prefetcher:
         """Called before an inner loop of so many steps."""
 
     def advance(self, loaded_bytes: int) -> None:
-        """Called in each step, with how much of the second factor that loads."""
-        raise NotImplementedError
-
-    def _fetch(self) -> None:
+        """Called in each step, with how much of the second factor that loads. Fetches one line."""
         Pointer.at(self._address.value, DataType.u8, WORD).prefetch(level=_SECOND_LEVEL)
         self._address.value += self._step.value
 
@@ -50,7 +47,7 @@ class Streaming(Prefetcher):
 
     def advance(self, loaded_bytes: int) -> None:
         for _ in range(0, loaded_bytes, LINE_BYTES):
-            self._fetch()
+            super().advance(LINE_BYTES)
 
 
 class PrefetchQueue(Prefetcher):
@@ -88,6 +85,3 @@ class PrefetchQueue(Prefetcher):
                 self._step.value = self._steps[self._runs.value]
                 self._rows_left.value = self._rows[self._runs.value]
         self._rows_left.value -= steps
-
-    def advance(self, loaded_bytes: int) -> None:
-        self._fetch()

@@ -18,7 +18,6 @@ from prim.codegen.tiles.product import Add, Size
 from prim.codegen.tiles.sharing import Turns, give_way
 from prim.codegen.vector.control import Var, loop, loop_while, when
 from prim.codegen.vector.value import Value, ValueLike, as_value, maximum, minimum, where
-from prim.desc.data_type import DataType
 from prim.impl.simd.attention.call import BLOCK, Call, Options, Sequence
 from prim.impl.simd.attention.factors import KeyFactors
 from prim.impl.simd.attention.queries import Place, Queries
@@ -43,10 +42,9 @@ class _Slot:
 
     def __init__(self, call: Call, number: Value) -> None:
         self.tickets = call.counter(number + FIRST_TICKETS)
-        self.diff_keys = call.tile_at(call.scratch("key_sums", number), call.head_size)
-        self.diff_values = call.tile_at(call.scratch("value_sums", number), call.value_size)
-        turns = call.scratch("turns", number).cast(DataType.s64, WORD)
-        self.turns = Turns(call.frame, turns, call.workers)
+        self.diff_keys = call.scratch_tile("key_sums", number, call.head_size)
+        self.diff_values = call.scratch_tile("value_sums", number, call.value_size)
+        self.turns = Turns(call.frame, call.scratch("turns", number, WORD), call.workers)
 
 
 class _Heads:
@@ -117,8 +115,7 @@ def _work_alone(call: Call) -> None:
         heads.open(slot, head)
         tables.reset(with_outputs=head == 0)
         for task in loop(0, heads.tasks(head)):
-            places = heads.place(head, task), heads.place_after(head, task)
-            _differentiate_block(call, *places, slot, task, tables)
+            _differentiate_block(call, heads, head, task, slot, tables)
         heads.close(slot, head)
         finished.wait_for(head, call.frame)
         tables.add_to_outputs(heads.sequence(head), head % call.kv_heads)
@@ -141,8 +138,7 @@ def _work_on_heads(call: Call) -> None:
         with when(is_owner):
             heads.open(slot, own_head.value)
         for head, task in _tasks(heads, slot):
-            places = heads.place(head, task), heads.place_after(head, task)
-            _differentiate_block(call, *places, slot, task)
+            _differentiate_block(call, heads, head, task, slot, tables=None)
         with when(is_owner):
             slot.turns.wait_for_tasks(heads.tasks(own_head.value))
             heads.close(slot, own_head.value)
@@ -164,13 +160,9 @@ def _tasks(heads: _Heads, slot: _Slot) -> Iterator[tuple[Value, Value]]:
 
 
 def _differentiate_block(
-    call: Call,
-    place: Place,
-    next_place: Place,
-    slot: _Slot,
-    task: Value,
-    tables: TableGradients | None = None,
+    call: Call, heads: _Heads, head: Value, task: Value, slot: _Slot, tables: TableGradients | None
 ) -> None:
+    place, next_place = heads.place(head, task), heads.place_after(head, task)
     queries = Queries(call, place)
     packing = call.packing
     gradients = ScoreGradients(call, queries)

@@ -12,6 +12,7 @@ from prim.codegen.vector.emitter import F64
 from prim.codegen.vector.lanes import sum_lanes
 from prim.codegen.vector.maths import exp_nonpositive
 from prim.codegen.vector.value import as_value, minimum, where
+from prim.impl.simd.attention.backward import TILES
 from prim.impl.simd.attention.call import BLOCK, HEADS, Call, Options
 from prim.impl.simd.attention.queries import Place, Queries
 from prim.impl.simd.attention.score_gradients import ScoreGradients, mean_gradient
@@ -20,9 +21,9 @@ from prim.impl.simd.attention.sequences import sequence_at, sequence_of
 
 
 @Kernel
-def differentiate_mask(frame: Frame, options: Options, tiles: int) -> None:
+def differentiate_mask(frame: Frame, options: Options) -> None:
     """A task is a block of the mask's rows. It computes the scores of all who share them again."""
-    call = Call(frame, options, tiles)
+    call = Call(frame, options, TILES)
     with call.multiplier.session():
         _differentiate_mask(call)
 
@@ -36,7 +37,7 @@ def _differentiate_mask(call: Call) -> None:
     sharing_heads = call.heads // own_heads
     own_blocks = pieces(mask.extent(ROWS), BLOCK)
     sharing_blocks = pieces(call.queries, BLOCK) // own_blocks
-    sums = Matrix.dense(call.scratch("mask_sums", frame.worker), BLOCK)
+    sums = call.scratch_tile("mask_sums", frame.worker, BLOCK)
     tasks = own_sequences.volume() * own_heads * own_blocks
     sharers = sharing_sequences.volume() * sharing_heads * sharing_blocks
     for task in call.counter(frame.integer("mask_counter")).take_while(lambda task: task < tasks):

@@ -14,8 +14,9 @@ from prim.codegen.tiles.matrix import Matrix, rounded_up
 from prim.codegen.tiles.multipliers import MULTIPLIERS, MULTIPLY_ADD
 from prim.codegen.tiles.sharing import Counter
 from prim.codegen.tiles.tensor import COLUMNS, ROWS, Axes, Index, Tensor, TensorType
-from prim.codegen.vector.emitter import I64
-from prim.codegen.vector.pointer import Pointer
+from prim.codegen.vector.emitter import I32, I64
+from prim.codegen.vector.lanes import constants
+from prim.codegen.vector.pointer import Pointer, VectorType
 from prim.codegen.vector.value import Value, ValueLike, as_value, sqrt, where
 from prim.desc.data_type import DataType
 from prim.engine.tiers import LINE_BYTES
@@ -71,6 +72,7 @@ class Call:
         self.frame = frame
         self.options = options
         self.vector = frame.vector(options.real)
+        self.lane_numbers = constants(I32, range(self.vector.lanes))
         self.multiplier = MULTIPLIERS[options.multiplier]
         self.packing = self.multiplier.packing
         self.tensors = {each.name: Tensor(frame, each, self.vector) for each in options.tensors}
@@ -111,18 +113,21 @@ class Call:
         matrix = tensor.matrix(sequence.index).starting_at(first_row)
         return matrix.moved(head * tensor.stride(HEADS))
 
-    def scratch(self, region: str, slot: ValueLike) -> Pointer:
-        return scratch_slot(self.frame, as_value(0), region, slot, self.options.real, self.vector)
+    def scratch(self, region: str, slot: ValueLike, vector: VectorType | None = None) -> Pointer:
+        vector = vector or self.vector
+        return scratch_slot(self.frame, as_value(0), region, slot, vector.data_type, vector)
+
+    def scratch_tile(self, region: str, slot: ValueLike, columns: ValueLike) -> Matrix:
+        return Matrix.dense(self.scratch(region, slot), rounded_up(columns, self.vector.lanes))
 
     def new_tile(self, columns: ValueLike = BLOCK) -> Matrix:
         """This worker's own. It has room for a block by a head, or by a block, either way round."""
         number = next(self._tile_numbers)
         assert number < self._tiles, "the plan reserves too few tiles"
-        first = self.scratch("tiles", self.frame.worker * self._tiles + number)
-        return self.tile_at(first, columns)
+        return self.scratch_tile("tiles", self.frame.worker * self._tiles + number, columns)
 
-    def tile_at(self, first: Pointer, columns: ValueLike) -> Matrix:
-        return Matrix.dense(first, rounded_up(columns, self.vector.lanes))
+    def new_integer_tile(self) -> Matrix:
+        return self.new_tile().cast(DataType.s32, self.vector.of(DataType.s32))
 
     def new_table(self, data_type: DataType | None = None) -> Pointer:
         """Room for one value for each query of a block."""
@@ -130,10 +135,9 @@ class Call:
 
     def counter(self, number: ValueLike) -> Counter:
         """One of those that the first stage has set to 0, each in its own cache line."""
-        first = self.scratch("counters", 0).cast(DataType.s64, WORD)
-        return Counter(first + number * (LINE_BYTES // 8))
+        return Counter(self.scratch("counters", 0, WORD) + number * (LINE_BYTES // 8))
 
     @property
     def most_visible(self) -> Counter:
         """The most keys that the queries of a decoded sequence see. The first stage finds it."""
-        return Counter(self.scratch("most_visible", 0).cast(DataType.s64, WORD))
+        return Counter(self.scratch("most_visible", 0, WORD))

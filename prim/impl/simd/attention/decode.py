@@ -14,8 +14,7 @@ from prim.codegen.tiles.prefetch import Streaming
 from prim.codegen.tiles.product import Add, Size
 from prim.codegen.tiles.sharing import Counter, share_tasks
 from prim.codegen.vector.control import Var, loop, when
-from prim.codegen.vector.emitter import I32
-from prim.codegen.vector.lanes import constants, max_lanes, sum_lanes
+from prim.codegen.vector.lanes import max_lanes, sum_lanes
 from prim.codegen.vector.maths import exp_nonpositive
 from prim.codegen.vector.value import (
     Value,
@@ -124,7 +123,7 @@ def _exponentiate(
             weights = exp_nonpositive(row.load(key) - row_max)
             total.value += weights
             if softmax.dropout:
-                indices = constants(I32, range(vector.lanes)) + (keys.start + key)
+                indices = scores.call.lane_numbers + (keys.start + key)
                 is_kept = softmax.dropout.keeps(indices, operator.itemgetter(query))
                 weights = where(is_kept, weights, 0.0)
             packing.store_along(scores.tile, query, key, weights)
@@ -142,7 +141,7 @@ class _Piece:
 
     def __init__(self, call: Call, number: Value) -> None:
         self._call = call
-        self._sums = call.tile_at(call.scratch("piece_sums", number), call.value_size)
+        self._sums = call.scratch_tile("piece_sums", number, call.value_size)
         self._maxima = call.scratch("piece_maxima", number)
         self._totals = call.scratch("piece_totals", number)
 

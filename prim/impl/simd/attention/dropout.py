@@ -1,5 +1,6 @@
 """Which probabilities of a block of queries are kept."""
 
+import operator
 from collections.abc import Callable
 
 from prim.codegen.tiles.tensor import ROWS
@@ -11,6 +12,7 @@ from prim.desc.data_type import DataType
 from prim.desc.ops.attention import dropout
 from prim.impl.simd.attention.call import HEADS, Call
 from prim.impl.simd.attention.queries import Queries
+from prim.impl.simd.attention.scores import KEYS_AT_ONCE
 
 
 class Dropout:
@@ -37,8 +39,7 @@ class Dropout:
         bits = dropout.random_bits(of_query(self._low), of_query(self._high), index)
         return bits >= self._threshold
 
-    def keeps_of_keys(self, first: Value, count: int, query: Value) -> Value:
-        """With the queries across the lanes: one part for each of some keys."""
-        return Value.join(
-            self.keeps(first + line, lambda table: table.load(query)) for line in range(count)
-        )
+    def keeps_of_keys(self, first: Value, query: Value) -> Value:
+        """With the queries across the lanes: one part for each of a step's keys."""
+        of_query = operator.methodcaller("load", query)
+        return Value.join(self.keeps(first + line, of_query) for line in range(KEYS_AT_ONCE))

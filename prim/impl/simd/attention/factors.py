@@ -1,12 +1,17 @@
 """Queries, keys and values as the factors of products."""
 
+from prim.codegen.compiler.native import WORD
 from prim.codegen.tiles.copies import transpose
 from prim.codegen.tiles.matrix import Matrix, pieces
 from prim.codegen.tiles.tensor import COLUMNS
-from prim.codegen.tiles.tile_cache import TileCache
+from prim.codegen.vector.control import when
+from prim.codegen.vector.pointer import Pointer
 from prim.codegen.vector.value import Value
 from prim.impl.simd.attention.call import BLOCK, Call
 from prim.impl.simd.attention.queries import Keys, Queries
+
+MOST_TRANSPOSES = 256
+"""How many transposed blocks a worker can keep."""
 
 
 def as_columns(call: Call, rows: Matrix, queries: Queries, size: Value) -> Matrix:
@@ -37,21 +42,19 @@ class KeyFactors:
         call, packing = self._call, self._call.packing
         block = self.matrix.starting_at(keys.start)
         source = block if rows is None else packing.numbers(rows)
-
-        def pack(tile: Matrix) -> Matrix:
-            return packing.transposed(source, tile, keys.count, self._size)
-
         if not call.multiplier.uses_tile_registers:
-            return pack(self._tile)
+            return packing.transposed(source, self._tile, keys.count, self._size)
+        # These cost much to make, so a direct-mapped cache keeps them for the worker's later tasks.
+        # Its tags are on the stack, so it is empty whenever a kernel starts.
         number = self._head * pieces(call.keys, BLOCK) + keys.block
-        return _cache(call).get(number, block, keys.count, pack)
-
-
-def _cache(call: Call) -> TileCache:
-    slots = call.frame.integer("transposes")
-
-    def tile_of(slot: Value) -> Matrix:
+        slots = call.frame.integer("transposes")
+        addresses, counts = (Pointer.stack(WORD, MOST_TRANSPOSES) for _ in range(2))
+        slot = number % slots
         first = call.scratch("transposes", call.frame.worker * slots + slot)
-        return call.packing.words(Matrix.dense(first, BLOCK // 2))
-
-    return TileCache(slots, tile_of)
+        tile = packing.words(Matrix.dense(first, BLOCK // 2))
+        address = block.first.as_integer()
+        with when((addresses[slot] != address) | (counts[slot] != keys.count)):
+            addresses[slot] = address
+            counts[slot] = keys.count
+            packing.transposed(source, tile, keys.count, self._size)
+        return tile

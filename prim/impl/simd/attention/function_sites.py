@@ -6,8 +6,6 @@ from typing import NamedTuple
 from prim.codegen.elements.analysis import Function, Varies
 from prim.codegen.elements.sites import Computed, Site, frontier
 from prim.codegen.vector.control import loop
-from prim.codegen.vector.emitter import I32
-from prim.codegen.vector.lanes import constants
 from prim.codegen.vector.pointer import Pointer
 from prim.codegen.vector.value import Value, ValueLike
 from prim.desc.data_type import DataType
@@ -53,7 +51,6 @@ class FunctionSites:
         self._function = function
         self._indices = indices
         self._roots = roots
-        self._lane_numbers = constants(I32, range(call.vector.lanes))
         self.diagonals: dict[int, _Hoisted] = {}
 
     def site(self, across: Varies, **leaves: Value) -> Site:
@@ -68,7 +65,7 @@ class FunctionSites:
         return self.site(Varies.QUERY, head=head, query=index)
 
     def of_keys(self, first: Value, **leaves: Value) -> Site:
-        return self.site(Varies.KEY, key=self._lane_numbers + first, **leaves)
+        return self.site(Varies.KEY, key=self._call.lane_numbers + first, **leaves)
 
     def cells(self, first_key: Value, keys: Value) -> Iterator[tuple[Value, Value, Site]]:
         """Loop over the tile's keys and vectors of queries, giving both and their site."""
@@ -91,7 +88,9 @@ class FunctionSites:
             [place for place in hoisted if facts[place].is_diagonal],
             range_of=(diagonal_of(keys - 1, 0), diagonal_of(0, indices.count)),
             site_at=lambda diagonal: self.site(
-                Varies.QUERY, query=self._lane_numbers + (first_query + diagonal), key=first_key
+                Varies.QUERY,
+                query=self._call.lane_numbers + (first_query + diagonal),
+                key=first_key,
             ),
         )
         is_outer = [

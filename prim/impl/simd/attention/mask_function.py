@@ -6,7 +6,6 @@ from prim.codegen.vector.control import Var, loop
 from prim.codegen.vector.emitter import I64
 from prim.codegen.vector.lanes import any_lane, lane_bits
 from prim.codegen.vector.value import Value, where
-from prim.desc.data_type import DataType
 from prim.impl.simd.attention.call import BLOCK, Call
 from prim.impl.simd.attention.function_sites import FunctionSites, QueryIndices
 from prim.impl.simd.attention.mask import Summary
@@ -25,7 +24,7 @@ class MaskFunction:
         lanes = call.vector.lanes
         later = map(sites.of_queries, loop(lanes, indices.count, lanes))
         self._of_queries = over_queries(function, sites.of_queries(0), later)
-        self.verdicts = call.new_tile().cast(DataType.s32, call.vector.of(DataType.s32))
+        self.verdicts = call.new_integer_tile()
         """By key of the block, and query: HIDDEN, or else the bits of any bad indices."""
         self.faults = Var(self.verdicts.first.vector.full(0))
         """Those bits of the latest tile, all together."""

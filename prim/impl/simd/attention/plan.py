@@ -11,7 +11,6 @@ from prim.codegen.tiles.matrix import rounded_up
 from prim.codegen.tiles.multipliers import MULTIPLIERS, MULTIPLY_ADD, Multiplier, fastest_for_bf16
 from prim.codegen.tiles.sharing import yield_address
 from prim.codegen.tiles.tensor import TensorType, table
-from prim.codegen.tiles.tile_cache import MOST_SLOTS
 from prim.codegen.vector.widths import vector_lanes
 from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.errors import Unimplemented
@@ -32,6 +31,7 @@ from prim.engine.registry import register
 from prim.engine.tiers import LINE_BYTES
 from prim.impl.simd.attention import backward, bias_gradients, decode, prefill
 from prim.impl.simd.attention.call import BLOCK, HEADS, SEQUENCES, Options
+from prim.impl.simd.attention.factors import MOST_TRANSPOSES
 from prim.impl.simd.attention.plan_functions import FunctionPlanner
 from prim.impl.simd.attention.prepare import prepare, work_of_keys
 from prim.impl.simd.attention.sequences import Entry, most_decode_rows
@@ -44,18 +44,10 @@ from prim.impl.simd.base import (
     require_moderate,
 )
 
+_OF_SEQUENCES = "key_lengths", "query_starts", "key_starts"
 _SUPPORTS = frozenset(
-    {*FLOAT_TYPES, *WIDE_INTEGER_TYPES, DataType.bool, "strided", "scratchpad"}
-    | {
-        *SCALARS,
-        "mask",
-        "key_lengths",
-        "sinks",
-        "query_starts",
-        "key_starts",
-        *MODIFIERS,
-        *BYTE_TYPES,
-    }
+    {*FLOAT_TYPES, *WIDE_INTEGER_TYPES, *BYTE_TYPES, DataType.bool, "strided", "scratchpad"}
+    | {*SCALARS, *_OF_SEQUENCES, *MODIFIERS, "mask", "sinks"}
 )
 _LARGEST_SCALE = 1e20
 _LEAST_ROWS_FOR_TILES = 3
@@ -66,7 +58,6 @@ _TRANSPOSED_KEY_BYTES = 192 << 10
 _MISSING_AXES = {"logsumexp": 1, "sinks": HEADS, "diff_sinks": HEADS, "key_lengths": SEQUENCES}
 _LONGEST = 2**31 - 128
 """Keys and queries are counted in 32-bit lanes."""
-_OF_SEQUENCES = "key_lengths", "query_starts", "key_starts"
 _BY_ELEMENT = "sinks", "logsumexp", "diff_sinks"
 """The tensors that are read or written an element at a time, whatever their strides."""
 
@@ -91,14 +82,14 @@ class _Stages:
         self.workers = count_workers(launch.threads, launch.threads, self._work)
         arguments = state_of(pd).arguments.items()
         self._mds = {name: md for name, md in arguments if isinstance(md, MemoryDesc)}
-        self.functions = FunctionPlanner(pd, launch)
+        real = arithmetic_type(op.query.data_type)
+        self.functions = FunctionPlanner(pd, launch, real)
         rank = max(op.query.ndims, SEQUENCES)
         launch.values.update(workers=self.workers, rank=rank)
         self.is_ragged = op.query_starts is not None
         for name, md in self._mds.items():
             missing = 0 if self.is_ragged and name in _OF_SEQUENCES else _MISSING_AXES.get(name, 0)
             launch.values[name] = table(launch.slots[name], md, rank, missing)
-        real = arithmetic_type(op.query.data_type)
         self.itemsize = real.itemsize
         self.lanes = vector_lanes(pd.engine.isa, real)
         multiplier = self._fastest_multiplier()
@@ -170,7 +161,7 @@ class _Stages:
         if not MULTIPLIERS[self.options.multiplier].uses_tile_registers:
             return {}
         slot_bytes = rounded_up(size, self.lanes) * BLOCK * DataType.bf16.itemsize
-        slots = minimum(maximum(most_bytes // slot_bytes, 1), MOST_SLOTS)
+        slots = minimum(maximum(most_bytes // slot_bytes, 1), MOST_TRANSPOSES)
         self._launch.values["transposes"] = slots
         return {"transposes": Region(self.workers * slots, slot_bytes)}
 
@@ -193,15 +184,13 @@ class _Stages:
         options = Options(tuple(tensors), DataType.f32, is_ragged=self.is_ragged)
         self._launch.stages.append(Stage(prepare, (options,), {}))
 
-    def add(self, kernel: Kernel, options: Options, *others: Any, **values: int) -> None:
+    def add(self, kernel: Kernel, options: Options, **values: int) -> None:
         """A stage whose workers find their tasks themselves."""
         if self.is_ragged:  # it reads what the first stage has noted instead
             options = _without(options, *_OF_SEQUENCES)
         uses_tiles = MULTIPLIERS[options.multiplier].uses_tile_registers
         tier = self._pd.engine.isa if uses_tiles else None
-        stage = Stage(
-            kernel, (options, *others), values, self.workers, self.workers, self._work, tier
-        )
+        stage = Stage(kernel, (options,), values, self.workers, self.workers, self._work, tier)
         self._launch.stages.append(stage)
 
 
@@ -228,7 +217,7 @@ class SimdAttentionForward(Simd[AttentionForwardPrimitiveDesc]):
             )
             regions["piece_maxima"] = Region(decode.MOST_PIECES, rows * stages.itemsize)
             regions["piece_totals"] = regions["piece_maxima"]
-        options = stages.functions.with_functions(stages.options, decodes=not prefills)
+        options = stages.functions.with_functions(stages.options, mixes_heads=not prefills)
         tiles = max(prefill.TILES, decode.TILES) + options.function_tiles
         stages.begin(tiles, decode.count_counters(stages.workers), **regions)
         if prefills:
@@ -284,7 +273,6 @@ class SimdAttentionBackward(Simd[AttentionBackwardPrimitiveDesc]):
             stages.add(
                 bias_gradients.differentiate_mask,
                 _without(stages.functions.with_functions(stages.options), "diff_sinks"),
-                backward.TILES,
                 mask_counter=mask_counter,
             )
         if op.diff_sinks:

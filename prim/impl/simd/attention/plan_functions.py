@@ -9,6 +9,7 @@ from prim.codegen.planning.launch_plan import LaunchPlan
 from prim.codegen.planning.scratch import Region
 from prim.codegen.programs.elements import Derived, derive
 from prim.codegen.tiles.tensor import table
+from prim.desc.data_type import DataType
 from prim.desc.errors import Unimplemented
 from prim.desc.layout.strides import dense_strides
 from prim.desc.ops.attention.descriptors import AttentionPrimitiveDesc
@@ -22,9 +23,10 @@ _LAST_FAULT = 28
 
 
 class FunctionPlanner:
-    def __init__(self, pd: AttentionPrimitiveDesc[Any], launch: LaunchPlan) -> None:
+    def __init__(self, pd: AttentionPrimitiveDesc[Any], launch: LaunchPlan, real: DataType) -> None:
         self._pd = pd
         self._launch = launch
+        self._real = real
         self._tables = []
         for number, md in enumerate(pd.op_desc.tables):
             name = f"table {number}"
@@ -34,24 +36,16 @@ class FunctionPlanner:
             self._tables.append(Table(name, md.data_type, is_large, fault))
             launch.failures.setdefault(fault, pd.op_desc.describe_bad_index(number))
 
-    def with_functions(self, options: Options, *, decodes: bool = False) -> Options:
-        """For a forward pass. Unless it decodes, most functions get one head to a tile."""
+    def with_functions(self, options: Options, *, mixes_heads: bool = False) -> Options:
+        """For a forward pass. Tiles also mix heads if no function gains from a single one."""
         op = self._pd.op_desc
-        mixes_heads = decodes or not (op.score_mod or self._mask_has_diagonals(options))
-        return options._replace(
-            mixes_heads=mixes_heads,
-            score_mod=op.score_mod
-            and self._analyse("score_mod", op.score_mod.program, options, mixes_heads),
-            mask_mod=op.mask_mod
-            and self._analyse("mask_mod", op.mask_mod.program, options, mixes_heads),
-        )
-
-    def _mask_has_diagonals(self, options: Options) -> bool:
-        """Whether it would gain from tiles of one head, by computing once for each diagonal."""
-        if not (mask_mod := self._pd.op_desc.mask_mod):
-            return False
-        function = self._analyse("mask_mod", mask_mod.program, options, mixes_heads=False)
-        return any(facts.is_diagonal for facts in function.facts)
+        score_mod = op.score_mod and self._analyse("score_mod", op.score_mod.program, mixes_heads)
+        mask_mod = op.mask_mod and self._analyse("mask_mod", op.mask_mod.program, mixes_heads)
+        # A mask gains only by computing once for each diagonal.
+        has_diagonals = mask_mod and any(facts.is_diagonal for facts in mask_mod.facts)
+        if not (mixes_heads or score_mod or has_diagonals):
+            return self.with_functions(options, mixes_heads=True)
+        return options._replace(mixes_heads=mixes_heads, score_mod=score_mod, mask_mod=mask_mod)
 
     def with_derivatives(self, options: Options, workers: int) -> tuple[Options, dict[str, Region]]:
         """For the backward pass, with the scratch that the tables' gradients need."""
@@ -60,7 +54,7 @@ class FunctionPlanner:
         if not op.score_mod:
             return options, {}
         derived = derive(op.score_mod.program, op.diff_tables)
-        function = self._analyse("score_mod", derived.program, options, mixes_heads=False)
+        function = self._analyse("score_mod", derived.program, mixes_heads=False)
         regions = {}
         for output, number in enumerate(op.diff_tables):
             layout = self._gradient_layout(derived, number, output)
@@ -69,23 +63,16 @@ class FunctionPlanner:
         changes = {"partials": derived.partials, "diff_tables": op.diff_tables}
         return options._replace(score_mod=function, **changes), regions
 
-    def _analyse(
-        self, name: str, program: Program, options: Options, mixes_heads: bool
-    ) -> Function:
+    def _analyse(self, name: str, program: Program, mixes_heads: bool) -> Function:
         op = self._pd.op_desc
         tables = self._tables[op.tables_of(name)]
         are_usual = all(extent < _USUAL_INDEX for extent in (*op.query.dims[:-1], self._pd.keys))
         largest = _USUAL_INDEX if are_usual else 2**31 - 1
+        is_mask = name == "mask_mod"
         # Each program of a launch names its own numbers.
         label = f"{name} {len(program.results)}"
         function, numbers = analyse(
-            label,
-            program,
-            tables,
-            options.real,
-            largest,
-            is_mask=name == "mask_mod",
-            mixes_heads=mixes_heads,
+            label, program, tables, self._real, largest, is_mask=is_mask, mixes_heads=mixes_heads
         )
         self._launch.values |= numbers
         return function

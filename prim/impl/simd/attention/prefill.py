@@ -8,7 +8,7 @@ from prim.codegen.tiles.copies import transpose
 from prim.codegen.tiles.product import Add, Size
 from prim.codegen.tiles.sharing import share_tasks
 from prim.codegen.tiles.tensor import ROWS
-from prim.codegen.vector.control import Var, loop
+from prim.codegen.vector.control import Var
 from prim.codegen.vector.lanes import pairwise
 from prim.codegen.vector.maths import exp_nonpositive
 from prim.codegen.vector.value import Value, minimum, muladd, where
@@ -16,7 +16,7 @@ from prim.impl.simd.attention.call import BLOCK, HEADS, Call, Options, Sequence
 from prim.impl.simd.attention.factors import KeyFactors
 from prim.impl.simd.attention.queries import Keys, Place, Queries
 from prim.impl.simd.attention.running import RunningSoftmax
-from prim.impl.simd.attention.scores import KEYS_AT_ONCE, QueriesAcross
+from prim.impl.simd.attention.scores import QueriesAcross
 from prim.impl.simd.attention.sequences import QueryBlocks, place_of, query_blocks
 
 TILES = 9
@@ -75,14 +75,14 @@ def _attend_block(call: Call, place: Place, next_place: Place) -> None:
 def _exponentiate(scores: QueriesAcross, softmax: RunningSoftmax, keys: Keys) -> None:
     """Replace the scores by exp(score - row_max), as the second product's factor."""
     call = scores.call
-    for query in loop(0, scores.queries.count, call.vector.lanes):
+    for query in scores.queries.vectors():
         old_max = softmax.row_max.load(query)
         row_max = scores.maximum(keys, query, old_max)
         total = Var(row_max.zeros())
         for key, weights in scores.exponentials(keys, query, row_max, is_bounded=True):
             total.value += pairwise(operator.add, weights.split())
             if softmax.dropout:
-                is_kept = softmax.dropout.keeps_of_keys(keys.start + key, KEYS_AT_ONCE, query)
+                is_kept = softmax.dropout.keeps_of_keys(keys.start + key, query)
                 weights = where(is_kept, weights, 0.0)
             call.packing.store_down(scores.tile, key, query, weights)
         rescale = exp_nonpositive(old_max - row_max)

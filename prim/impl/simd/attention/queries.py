@@ -95,6 +95,10 @@ class Queries:
         if call.options.mask_mod:
             self.mask_function = MaskFunction(call, call.options.mask_mod, self.indices())
 
+    def vectors(self) -> Iterator[Value]:
+        """Loop over the first row of each vector of queries."""
+        return loop(0, self.count, self._call.vector.lanes)
+
     def indices(self) -> QueryIndices:
         return QueryIndices(self.sequence.index[SEQUENCES], self.head, self.query, self.count)
 

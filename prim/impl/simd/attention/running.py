@@ -1,7 +1,5 @@
 """The online softmax of a block of queries, and the results that it ends in."""
 
-from collections.abc import Iterator
-
 from prim.codegen.tiles.copies import store_rows
 from prim.codegen.tiles.matrix import Matrix
 from prim.codegen.vector.control import Var, loop, when
@@ -39,11 +37,8 @@ class RunningSoftmax:
         self._blocks = Var(0)
         self.reset()
 
-    def _vectors_of_queries(self) -> Iterator[Value]:
-        return loop(0, self._queries.count, self._call.vector.lanes)
-
     def reset(self) -> None:
-        for query in self._vectors_of_queries():
+        for query in self._queries.vectors():
             self.row_max.store(query, self._call.lowest)
             self.row_sum.store(query, 0.0)
         for cell in self._scores.cells(self._call.value_size):
@@ -68,7 +63,7 @@ class RunningSoftmax:
             carried.store(0, both)
             recent.store(0, both if is_last else where(is_nan(lost), 0.0, lost))
 
-        for query in self._vectors_of_queries():
+        for query in self._queries.vectors():
             rescale = exp_nonpositive(self._carried_max.load(query) - self.row_max.load(query))
             self.rescale.store(query, rescale)
             self._carried_max.store(query, self.row_max.load(query))
@@ -82,7 +77,7 @@ class RunningSoftmax:
         sinks = queries.gather("sinks") if "sinks" in call.tensors else None
         has_logsumexp = call.frame.integer("has_logsumexp") != 0
         factors, logsumexps = self.rescale, self.row_max
-        for query in self._vectors_of_queries():
+        for query in self._queries.vectors():
             row_max, total = self.row_max.load(query), self.row_sum.load(query)
             factor = total.like(self.dropout.gain if self.dropout else 1.0)
             if sinks:

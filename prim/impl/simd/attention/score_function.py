@@ -6,9 +6,7 @@ from prim.codegen.elements.sites import Site
 from prim.codegen.programs.elements import Partial
 from prim.codegen.tiles.matrix import Matrix
 from prim.codegen.vector.control import Var
-from prim.codegen.vector.pointer import Pointer
-from prim.codegen.vector.value import Value, ValueLike, where
-from prim.desc.data_type import DataType
+from prim.codegen.vector.value import Value, where
 from prim.impl.simd.attention.call import Call
 from prim.impl.simd.attention.function_sites import FunctionSites, QueryIndices
 
@@ -28,23 +26,21 @@ class ScoreFunction:
 
     def __init__(self, call: Call, indices: QueryIndices) -> None:
         assert call.options.score_mod
-        function = self._function = call.options.score_mod
+        function = call.options.score_mod
+        program = function.program
         self._vector = call.vector
         self._count = indices.count
-        results = function.program.results
-        self.has_slope = len(results) > 1 and not function.is_constant(results[1], 1.0)
-        integers = call.vector.of(DataType.s32)
-        self.fault_tile = call.new_tile().cast(DataType.s32, integers)
+        results = self._results = program.results
+        self.has_slope = len(results) > 1 and program.constant(results[1]) != 1.0
+        self.fault_tile = call.new_integer_tile()
         """For each score, the bits of the tables that an index was outside."""
-        self.faults = Var(integers.full(0))
+        self.faults = Var(self.fault_tile.first.vector.full(0))
         """Those of the latest tile, all together."""
         self.gathered = [
             Gathered(
                 each,
-                None if function.is_constant(each.derivative, 1.0) else call.new_tile(),
-                None
-                if function.facts[each.place].is_diagonal
-                else call.new_tile().cast(DataType.s32, integers),
+                None if program.constant(each.derivative) == 1.0 else call.new_tile(),
+                None if function.facts[each.place].is_diagonal else call.new_integer_tile(),
             )
             for each in call.options.partials
         ]
@@ -59,7 +55,7 @@ class ScoreFunction:
     ) -> tuple[Value, Value | None]:
         """For the vector at this place of a tile: the new scores, and any slopes that are not 1."""
         site = site.extended(score=score)
-        results = self._function.program.results
+        results = self._results
         new, fault = site.real(results[0], score.element), site[results[0]].fault
         if self.sites.diagonals:  # along those, the padding lanes do not repeat the last query
             is_real = self._vector.first(self._count - column)
@@ -75,6 +71,3 @@ class ScoreFunction:
             if places:
                 places.at(row, column).store(0, site[partial.place].value)
         return new, site.real(results[1], score.element) if self.has_slope else None
-
-    def places_of_diagonals(self, gathered: Gathered, first: ValueLike) -> Pointer:
-        return self.sites.diagonals[gathered.partial.place].values + first

@@ -17,7 +17,7 @@ from prim.impl.simd.attention.dropout import Dropout
 from prim.impl.simd.attention.factors import KeyFactors, as_columns
 from prim.impl.simd.attention.faint import Peaks
 from prim.impl.simd.attention.queries import Keys, Queries
-from prim.impl.simd.attention.scores import KEYS_AT_ONCE, QueriesAcross, rows_at_once
+from prim.impl.simd.attention.scores import QueriesAcross, rows_at_once
 
 
 class Step(NamedTuple):
@@ -79,13 +79,13 @@ class ScoreGradients:
         call, queries = self._call, self._queries
         row_max, row_sum = call.new_table(), call.new_table()
         sinks = queries.gather("sinks") if "sinks" in call.tensors else None
-        for query in loop(0, queries.count, call.vector.lanes):
+        for query in queries.vectors():
             sink = sinks.load(query) if sinks else call.vector.full(-math.inf)
             row_max.store(query, maximum(sink, call.lowest))
             row_sum.store(query, exp_nonpositive(sink - row_max.load(query)))
         for keys in queries.key_blocks():
             self.scores.compute(keys)
-            for query in loop(0, queries.count, call.vector.lanes):
+            for query in queries.vectors():
                 old_max = row_max.load(query)
                 new_max = self.scores.maximum(keys, query, old_max)
                 total = Var(row_sum.load(query) * exp_nonpositive(old_max - new_max))
@@ -94,7 +94,7 @@ class ScoreGradients:
                     total.value += exp_nonpositive(scores - new_max)
                 row_max.store(query, new_max)
                 row_sum.store(query, total.value)
-        for query in loop(0, queries.count, call.vector.lanes):
+        for query in queries.vectors():
             logsumexp, sums = self._offsets.load(query), row_sum.load(query)
             is_replaced = _is_coarse(logsumexp) & (sums > 0.0)
             self._offsets.store(query, where(is_replaced, row_max.load(query), logsumexp))
@@ -111,18 +111,17 @@ class ScoreGradients:
             Store(self.tile),
             self.scores.prefetches,
         )
-        for query in loop(0, queries.count, call.vector.lanes):
+        for query in queries.vectors():
             offset, factor = self._offsets.load(query), self._factors.load(query)
             mean = self._means.load(query)
             # The forward pass may have rounded a score differently, so it may pass the offset.
-            for key, unnormalised in self.scores.exponentials(
-                keys, query, offset, is_bounded=False
-            ):
+            exponentials = self.scores.exponentials(keys, query, offset, is_bounded=False)
+            for key, unnormalised in exponentials:
                 plain = unnormalised * factor
                 weights = plain
                 diff_weights = rows_at_once(self.tile, key, query)
                 if self._dropout:
-                    is_kept = self._dropout.keeps_of_keys(keys.start + key, KEYS_AT_ONCE, query)
+                    is_kept = self._dropout.keeps_of_keys(keys.start + key, query)
                     weights = where(is_kept, plain * self._dropout.gain, 0.0)
                     diff_weights = where(is_kept, diff_weights * self._dropout.gain, 0.0)
                 diff_scores = where(plain == 0.0, 0.0, plain * (diff_weights - mean))

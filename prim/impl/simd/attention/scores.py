@@ -13,7 +13,7 @@ from prim.codegen.tiles.prefetch import PrefetchQueue, Streaming
 from prim.codegen.tiles.product import Size, Store
 from prim.codegen.vector.control import Var, loop, when
 from prim.codegen.vector.emitter import I32
-from prim.codegen.vector.lanes import across, any_lane, constants, pairwise
+from prim.codegen.vector.lanes import across, any_lane, pairwise
 from prim.codegen.vector.maths import LN2, exp2, exp_nonpositive, tanh
 from prim.codegen.vector.pointer import Pointer
 from prim.codegen.vector.value import Value, minimum, muladd, quick_maximum, where
@@ -198,7 +198,7 @@ class QueriesAcross(Scores):
         self._bias_columns = call.new_tile() if "mask" in call.tensors else self.tile
 
     def cells(self, others: Value) -> Iterator[Cell]:
-        for query in loop(0, self.queries.count, self.call.vector.lanes):
+        for query in self.queries.vectors():
             for other in loop(0, others):
                 yield Cell(other, query, other, operator.methodcaller("load", query))
 
@@ -287,11 +287,9 @@ class KeysAcross(Scores):
             self._query_columns = as_columns(call, self.query_rows, queries, call.head_size)
 
     def cells(self, others: Value) -> Iterator[Cell]:
-        lanes = self.call.vector.lanes
         for query in loop(0, self.queries.count):
-            for first in loop(0, others, lanes):
-                other = constants(I32, range(lanes)) + first
-                yield Cell(query, first, other, operator.itemgetter(query))
+            for first in loop(0, others, self.call.vector.lanes):
+                yield Cell(query, first, self.call.lane_numbers + first, operator.itemgetter(query))
 
     def _sites(self, function: ScoreFunction, keys: Keys) -> Iterator[tuple[Cell, Site]]:
         queries = self.queries

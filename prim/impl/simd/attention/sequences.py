@@ -9,7 +9,6 @@ from prim.codegen.vector.control import Var, loop_while
 from prim.codegen.vector.emitter import I64
 from prim.codegen.vector.pointer import Pointer
 from prim.codegen.vector.value import Value, ValueLike, as_value, maximum, minimum, where
-from prim.desc.data_type import DataType
 from prim.impl.simd.attention.call import BLOCK, Call, Sequence
 from prim.impl.simd.attention.queries import Place
 
@@ -50,7 +49,7 @@ class Entry(NamedTuple):
 
 
 def entry_words(call: Call, number: ValueLike) -> Pointer:
-    return call.scratch("sequences", 0).cast(DataType.s64, WORD) + number * len(Entry._fields)
+    return call.scratch("sequences", 0, WORD) + number * len(Entry._fields)
 
 
 def sequence_count(call: Call) -> Value:

@@ -35,11 +35,9 @@ class GradientLayout(NamedTuple):
 class _Sums:
     def __init__(self, call: Call, table: int) -> None:
         self.layout = read_record(GradientLayout, call.frame.table(f"gradient {table}"))
-        self.wide = call.vector.of(DataType.f64)
-        self.own = call.scratch(f"table_sums {table}", call.frame.worker).cast(
-            DataType.f64, self.wide
-        )
-        self.output = call.frame.array(self.layout.slot, call.options.real, self.wide)
+        wide = call.vector.of(DataType.f64)
+        self.own = call.scratch(f"table_sums {table}", call.frame.worker, wide)
+        self.output = call.frame.array(self.layout.slot, call.options.real, wide)
 
 
 class TableGradients:
@@ -59,7 +57,7 @@ class TableGradients:
             start = sequence.index[SEQUENCES] * layout.batch_step
             start += kv_head * self._call.group * layout.head_step
             # An index beyond the table has added nothing.
-            for index, count in sweep(sums.wide, minimum(layout.size - start, layout.part)):
+            for index, count in sweep(sums.own.vector, minimum(layout.size - start, layout.part)):
                 total = sums.output.load(start + index, count) + sums.own.load(index)
                 sums.output.store(start + index, total, count)
 
@@ -71,7 +69,7 @@ class TableGradients:
         for gathered in function.gathered:
             sums = self._sums[gathered.partial.table]
             own = sums.own + queries.head[0] % call.group * sums.layout.head_step
-            terms = _terms(gathered, diff_scores, queries, keys, lanes)
+            terms = _terms(gathered, diff_scores, queries, keys)
             if gathered.places:
                 for key in loop(0, keys.count):
                     _scatter(own, gathered.places.at(key), terms.at(key), queries.count)
@@ -81,22 +79,20 @@ class TableGradients:
             # In this order a load matches a recent store exactly, and does not stall on it.
             for phase in loop(0, minimum(keys.count, lanes)):
                 for key in loop(phase, keys.count, lanes):
-                    for query in loop(0, queries.count, lanes):
+                    for query in queries.vectors():
                         place = diagonals + diagonal_of(key, query)
                         place.store(0, place.load() + terms.at(key, query).load())
             first = diagonal_of(keys.count - 1, 0)
-            places = function.places_of_diagonals(gathered, first)
+            places = function.sites.diagonals[gathered.partial.place].values + first
             _scatter(own, places, diagonals + first, keys.count + queries.count - 1)
 
 
-def _terms(
-    gathered: Gathered, diff_scores: Matrix, queries: Queries, keys: Keys, lanes: int
-) -> Matrix:
+def _terms(gathered: Gathered, diff_scores: Matrix, queries: Queries, keys: Keys) -> Matrix:
     """The gradients of the gathered values. They take the place of any derivatives."""
     if not gathered.derivatives:
         return diff_scores
     for key in loop(0, keys.count):
-        for query in loop(0, queries.count, lanes):
+        for query in queries.vectors():
             gradient = diff_scores.at(key, query).load()
             place = gathered.derivatives.at(key, query)
             place.store(0, where(gradient == 0.0, 0.0, gradient * place.load()))
