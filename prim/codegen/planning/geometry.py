@@ -78,6 +78,7 @@ class Planes(NamedTuple):
             records.append(self.offsets[tensor])
             records += [loop.strides[tensor] for loop in (self.rows, *self.outer)]
         return {
+            "planes": self.planes,
             "rows": self.rows.size,
             "length": self.axis.size,
             "segment": segments.size,

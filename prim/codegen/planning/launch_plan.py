@@ -59,8 +59,8 @@ class LaunchPlan:
         self.values[name or field] = self.scalar_slots[field] = slot
         self.scalars += floats
 
-    def restrict(self, field: str, low: float, high: float, index: int = 0) -> None:
-        self.ranges.append(Range(self.scalar_slots[field] + index, low, high))
+    def restrict(self, field: str, low: float, high: float) -> None:
+        self.ranges.append(Range(self.scalar_slots[field], low, high))
 
     def compiled_stages(self) -> list[CompiledStage]:
         return [

@@ -1,37 +1,29 @@
 """What the SIMD implementations share: a plan is a list of kernel stages."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
 from prim.codegen.compiler.object_layout import require_known_layout
 from prim.codegen.compiler.parallel import link
 from prim.codegen.compiler.work import is_small
-from prim.codegen.planning.geometry import (
-    Operand,
-    Planes,
-    boxes,
-    operand,
-    require_plain,
-    row_operand,
-)
-from prim.codegen.planning.launch_plan import LaunchPlan, Stage
+from prim.codegen.planning.geometry import Operand, operand
+from prim.codegen.planning.launch_plan import LaunchPlan
 from prim.codegen.planning.tensors import Role
-from prim.desc.data_type import DataType
+from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.errors import Unimplemented
-from prim.desc.ops.row_options import RowOption
 from prim.desc.pd_state import members
 from prim.desc.primitive_desc import EngineLike, state_of
 from prim.desc.sizes import Trace
 from prim.engine import environment
 from prim.engine.implementation import PD, NativeImplementation
 from prim.engine.runner import NativeRunner, Range
-from prim.impl.simd.range_check import check_range
 
 LAYOUTS = frozenset({"strided", "blocked", "scratchpad"})
 # The types are spelt out, so that a new one is declined until the vector layer converts it.
 FLOAT_TYPES = frozenset({DataType.f32, DataType.bf16, DataType.f16, DataType.f64})
 BYTE_TYPES = frozenset({DataType.s8, DataType.u8, DataType.f8_e4m3, DataType.f8_e5m2})
 WIDE_INTEGER_TYPES = frozenset({DataType.s32, DataType.s64})
+ALL_TYPES = FLOAT_TYPES | BYTE_TYPES | WIDE_INTEGER_TYPES | {DataType.bool}
 
 MODERATE = 1e-9, 1e9  # exp folds up to the fourth power of a temperature into f32 constants
 
@@ -69,30 +61,6 @@ class Simd(NativeImplementation[PD]):
         """One of the pd's arguments, broadcast to `dims`."""
         return operand(name, self.arguments[name], self.launch.slots[name], dims, role)
 
-    def row_operand(self, name: str, ndims: int, axis: int) -> Operand:
-        """One of the pd's arguments that has a value for each row."""
-        return row_operand(name, self.arguments[name], self.launch.slots[name], ndims, axis)
-
-    def add_temperature(self, temperature: float) -> None:
-        require_moderate("the temperature", temperature)
-        self.launch.add_scalars("temperature", temperature)
-        self.launch.restrict("temperature", *MODERATE)
-
-    def check_range(self, option: RowOption, argument: str | None = None) -> None:
-        """Add a stage that fails if a value of the per-row option is out of its range."""
-        argument = argument or option.name
-        md = require_plain(argument, self.arguments[argument])
-        operands = [self.operand(argument, md.dims)]
-        (box,) = boxes(md.dims, operands)
-        planes = Planes.along_innermost(box)
-        values = planes.values(operands) | {
-            "planes": planes.planes,
-            "low": option.low,
-            "high": option.high,
-            "also": 0.0 if option.allows_zero else option.low,
-        }
-        self.launch.stages.append(Stage(check_range, (md.data_type,), values))
-
     def build(self, trace: Trace | None = None, ranges: Sequence[Range] = ()) -> NativeRunner:
         launch = self.launch
         stages = launch.compiled_stages()
@@ -100,6 +68,11 @@ class Simd(NativeImplementation[PD]):
         ranges = [*launch.ranges, *ranges]
         run = link(stages, launch.threads, ranges, trace, self.pd.scratch_bytes)
         return NativeRunner(run, tuple(launch.scalars), small, launch.failures)
+
+
+def arithmetic_type_with_integers(types: Collection[DataType]) -> DataType:
+    """As `arithmetic_type`, but f64 also for integers that f32 cannot hold."""
+    return arithmetic_type(*types) if WIDE_INTEGER_TYPES.isdisjoint(types) else DataType.f64
 
 
 def require_moderate(what: str, value: float) -> None:

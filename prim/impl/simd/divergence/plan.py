@@ -2,7 +2,6 @@
 
 import math
 
-from prim.codegen.planning.tensors import Role
 from prim.desc.data_type import DataType
 from prim.desc.ops.divergence import Divergence, DivergencePrimitiveDesc
 from prim.engine.registry import register
@@ -22,17 +21,15 @@ class SimdDivergence(SimdLoss[DivergencePrimitiveDesc]):
     def plan(self) -> None:
         op = self.pd.op_desc
         self.start_plan("src")
-        self.add_temperature(op.temperature)
+        self.add_temperature()
         require_moderate("beta or 1 - beta", min(op.beta, 1 - op.beta))
         self.launch.values.update(beta=op.beta, log_odds=math.log(op.beta / (1 - op.beta)))
-        self.operands.append(self.operand("target", self.dims))
+        self.add_per_element("target")
         if op.row_mask:  # its bytes are read as labels, of which 0 is ignored
             require_s32("the number of classes", self.pd.axis_size)
             self.plan_labels("row_mask", DataType.u8, classes=256, ignore_index=0)
-        if op.diff_src:
-            self.operands.append(self.operand("diff_src", self.dims, Role.OUT))
-        if op.diff_loss:
-            self.operands.append(self.per_row("diff_loss"))
+        self.add_per_element("diff_src")
+        self.add_per_row("diff_loss")
         options = kernel.Options(
             op.algorithm,
             is_reduced=self.reduces,

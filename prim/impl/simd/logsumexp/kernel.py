@@ -9,13 +9,13 @@ from prim.codegen.rows.reductions import SUM
 from prim.codegen.vector.emitter import F32
 from prim.codegen.vector.maths import exp, log, log1p, log1p_nonnegative
 from prim.codegen.vector.value import Value, maximum, minimum, where
-from prim.impl.simd.shared.logits import Logits, Masking
+from prim.impl.simd.shared.logits import Logits
 from prim.impl.simd.shared.normaliser import Normaliser
 
 
 @row_kernel(lambda _: Passes(reductions=(1, 1, 2), writes=False))
-def plain(rows: Rows, masking: Masking) -> None:
-    logits = Logits(rows, masking)
+def plain(rows: Rows, _: None) -> None:
+    logits = Logits(rows)
     row_max = rows.max(logits)
     total = rows.sum(lambda at: logits.exponential(at, logits(at) - at[row_max]))
     # A row needs one more pass if its maximum is infinite, or if its result is so near 0 that
@@ -34,9 +34,9 @@ def plain(rows: Rows, masking: Masking) -> None:
 
 
 @row_kernel(lambda _: Passes(reductions=(1, 2), writes=False), keeps_subnormals=True)
-def weighted(rows: Rows, masking: Masking) -> None:
+def weighted(rows: Rows, _: None) -> None:
     """The maxima are summed apart, so that the others survive when those cancel."""
-    logits = Logits(rows, masking)
+    logits = Logits(rows)
 
     def counted(at: Step) -> Value:
         return where(at.load("weight") == 0.0, -math.inf, logits(at))

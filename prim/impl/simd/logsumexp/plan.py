@@ -2,18 +2,16 @@
 
 from prim.codegen.planning.geometry import require_plain
 from prim.codegen.planning.tensors import Role
-from prim.codegen.rows.plan import plan_rows
-from prim.codegen.rows.problem import RowProblem
 from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.ops.logsumexp import LogSumExp, LogSumExpPrimitiveDesc
 from prim.engine.registry import register
-from prim.impl.simd.base import BYTE_TYPES, FLOAT_TYPES, LAYOUTS, Simd
+from prim.impl.simd.base import BYTE_TYPES, FLOAT_TYPES, LAYOUTS
 from prim.impl.simd.logsumexp import kernel
-from prim.impl.simd.shared.logits import Masking
+from prim.impl.simd.shared.axis_plan import SimdAlongAxis
 
 
 @register
-class SimdLogSumExp(Simd[LogSumExpPrimitiveDesc]):
+class SimdLogSumExp(SimdAlongAxis[LogSumExpPrimitiveDesc]):
     op = LogSumExp
     supports = LAYOUTS | {
         *(*FLOAT_TYPES, *BYTE_TYPES, DataType.bool),
@@ -22,13 +20,11 @@ class SimdLogSumExp(Simd[LogSumExpPrimitiveDesc]):
 
     def plan(self) -> None:
         op = self.pd.op_desc
-        dims = op.src.dims
-        self.add_temperature(op.temperature)
-        operands = [self.operand(name, dims) for name in self.pd.inputs]
+        self.start_plan("src")
+        self.add_temperature()
+        self.add_per_element("mask", "weight")
         for name in self.pd.outputs:
             require_plain(name, self.arguments[name])
-            operands.append(self.operand(name, dims, Role.ROW))
-        body = kernel.weighted if op.weight else kernel.plain
-        masking = Masking(op.mask.data_type if op.mask else None)
+            self.operands.append(self.operand(name, self.dims, Role.ROW))
         real = arithmetic_type(op.src.data_type, self.pd.dst_md.data_type)
-        plan_rows(self.launch, RowProblem(body, masking, operands, real), dims, op.axis)
+        self.plan_rows(kernel.weighted if op.weight else kernel.plain, None, real)

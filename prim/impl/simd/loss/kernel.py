@@ -26,7 +26,6 @@ class ForwardOptions(NamedTuple):
     """If so, losses are stored halved: a mean may be in range when one of its terms is not."""
     writes_probabilities: bool
     writes_gradient: bool
-    writes_workspace: bool
 
     @property
     def skips_ignored_rows(self) -> bool:
@@ -117,7 +116,7 @@ def forward(rows: Rows, options: ForwardOptions) -> None:
     store("losses", half_loss if options.is_reduced else muladd(half_loss, 2.0, penalty))
     if options.is_reduced and options.recipe.has_z_loss:
         store("penalties", penalty)
-    if options.writes_workspace:
+    if "row_max" in rows.tensors:
         store("row_max", row_max)
         store("log_total", log_total)
 
@@ -140,7 +139,6 @@ class BackwardOptions(NamedTuple):
     recipe: RecipeOptions
     has_logits: bool
     """Whether it starts from the logits and the workspace, rather than from probabilities."""
-    has_diff_loss: bool
 
 
 def _backward_passes(options: BackwardOptions) -> Passes:
@@ -161,7 +159,7 @@ def backward(rows: Rows, options: BackwardOptions) -> None:
     if label:
         skip_ignored_rows(rows, label.indices)
     mass = label.mass if label else rows.sum(targets.spread)
-    incoming = rows.load("diff_loss") if options.has_diff_loss else rows.full(1.0)
+    incoming = rows.load("diff_loss") if "diff_loss" in rows.tensors else rows.full(1.0)
     if not options.has_logits:
         p = Probabilities(lambda at: at.load("dst"), rows.full(1.0))
         gradient = _Gradient(rows, targets, recipe, p, mass, rows.full(0.0), incoming)

@@ -43,7 +43,7 @@ class _SoftmaxLoss(SimdLoss[LossPD]):
         classes = self.pd.axis_size
         self.launch.add_scalars("loss_weight", op.loss_weight)
         self.launch.restrict("loss_weight", -sys.float_info.max, sys.float_info.max)
-        self.add_temperature(op.temperature)
+        self.add_temperature()
         if op.softcap:
             require_moderate("the softcap", op.softcap)
         self.launch.values.update(
@@ -61,7 +61,7 @@ class _SoftmaxLoss(SimdLoss[LossPD]):
         if op.weight:
             self.operands.append(self._class_weights(op.weight))
         if not self.pd.has_class_indices:
-            self.operands.append(self.operand("labels", self.dims))
+            self.add_per_element("labels")
             return
         require_s32("the number of classes", classes)
         self.plan_labels(
@@ -80,9 +80,11 @@ class _SoftmaxLoss(SimdLoss[LossPD]):
         strides = tuple(stride if dim == self.pd.axis else 0 for dim in range(len(self.dims)))
         return Operand("weight", md.data_type, slot, strides, Role.TABLE)
 
-    def workspace(self) -> list[Operand]:
-        pairs = self.per_row("workspace")
-        return [pairs._replace(name="row_max"), pairs._replace(name="log_total", offset=1)]
+    def add_workspace(self) -> None:
+        if "workspace" in self.arguments:
+            pairs = self.per_row("workspace")
+            self.operands.append(pairs._replace(name="row_max"))
+            self.operands.append(pairs._replace(name="log_total", offset=1))
 
 
 @register
@@ -93,20 +95,16 @@ class SimdLossForward(_SoftmaxLoss[SoftmaxLossForwardPrimitiveDesc]):
     def plan(self) -> None:
         self.start_plan("src")
         outputs = self.pd.outputs
-        for name in ("dst", "diff_src"):
-            if name in outputs:
-                self.operands.append(self.operand(name, self.dims, Role.OUT))
+        self.add_per_element("dst", "diff_src")
         if self.reduces and self.recipe.has_z_loss:
             self.add_scratch_rows("penalties", self.real)
-        if "workspace" in outputs:
-            self.operands += self.workspace()
+        self.add_workspace()
         options = kernel.ForwardOptions(
             self.targets,
             self.recipe,
             is_reduced=self.reduces,
             writes_probabilities="dst" in outputs,
             writes_gradient="diff_src" in outputs,
-            writes_workspace="workspace" in outputs,
         )
         self.plan_with_total(kernel.forward, options)
 
@@ -119,15 +117,8 @@ class SimdLossBackward(_SoftmaxLoss[SoftmaxLossBackwardPrimitiveDesc]):
     def plan(self) -> None:
         op = self.pd.op_desc
         self.start_plan("src" if op.src else "dst")
-        self.operands.append(self.operand("diff_src", self.dims, Role.OUT))
-        if op.src:
-            self.operands += self.workspace()
-        if op.diff_loss:
-            self.operands.append(self.per_row("diff_loss"))
-        options = kernel.BackwardOptions(
-            self.targets,
-            self.recipe,
-            has_logits=op.src is not None,
-            has_diff_loss=op.diff_loss is not None,
-        )
-        self.plan_main(kernel.backward, options)
+        self.add_per_element("diff_src")
+        self.add_workspace()
+        self.add_per_row("diff_loss")
+        options = kernel.BackwardOptions(self.targets, self.recipe, has_logits=op.src is not None)
+        self.plan_rows(kernel.backward, options, self.real)

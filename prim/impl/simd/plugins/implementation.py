@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import attrs
 
-from prim.codegen.planning.geometry import Operand, require_plain
+from prim.codegen.planning.geometry import Operand, require_plain, row_operand
 from prim.codegen.planning.tensors import Role
 from prim.codegen.rows import base
 from prim.codegen.rows.contract import BrokenContract
@@ -17,14 +17,13 @@ from prim.codegen.rows.kernel import RowKernel, row_kernel
 from prim.codegen.rows.plan import plan_rows
 from prim.codegen.rows.problem import RowProblem
 from prim.desc import checks
-from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.errors import InvalidArguments, Unimplemented
 from prim.desc.layout.strides import Dims, with_extent, without_axis
 from prim.desc.op_desc import changed_fields
 from prim.desc.primitive_desc import EngineLike, state_of
 from prim.desc.tensors import check_broadcast
 from prim.engine.implementation import Implementation
-from prim.impl.simd.base import FLOAT_TYPES, LAYOUTS, WIDE_INTEGER_TYPES, Simd
+from prim.impl.simd.base import FLOAT_TYPES, LAYOUTS, Simd, arithmetic_type_with_integers
 from prim.impl.simd.plugins.body import Rows, Usage, Variant, run_body
 from prim.impl.simd.plugins.rehearsal import Script, rehearse
 
@@ -132,7 +131,7 @@ class RowImplementation(Simd[Any]):
             outputs=tuple((name, md.data_type) for name, md in pd.outputs.items()),
             options=tuple((n, fields[n]) for n in sorted(others) if _is_option(fields[n])),
             scalars=scalars,
-            real=DataType.f64 if types & WIDE_INTEGER_TYPES else arithmetic_type(*types),
+            real=arithmetic_type_with_integers(types),
         )
 
     def _operands(self, usage: Usage, dims: Dims, axis: int) -> list[Operand]:
@@ -158,7 +157,7 @@ class RowImplementation(Simd[Any]):
             strides = with_extent(md.strides, axis, 0)
             return Operand(name, md.data_type, self.launch.slots[name], strides, Role.ROW)
         _check_dims(name, "per row", md.dims, without_axis(dims, axis))
-        return self.row_operand(name, len(dims), axis)
+        return row_operand(name, md, self.launch.slots[name], len(dims), axis)
 
 
 def _kernel_of(body: Callable[[Rows], None]) -> RowKernel[Script]:

@@ -19,7 +19,7 @@ from prim.desc.ops.reorder import Reorder, ReorderPrimitiveDesc, has_arithmetic
 from prim.desc.sizes import minimum
 from prim.engine.registry import register
 from prim.engine.tiers import COLLIDING_STRIDE, LINE_BYTES
-from prim.impl.simd.base import BYTE_TYPES, FLOAT_TYPES, LAYOUTS, WIDE_INTEGER_TYPES, Simd
+from prim.impl.simd.base import ALL_TYPES, LAYOUTS, Simd
 from prim.impl.simd.reorder import blocks as direct
 from prim.impl.simd.reorder import kernel, quantizing
 from prim.impl.simd.shared.stream_plan import plan_stream
@@ -48,7 +48,7 @@ def _is_large(planes: Planes, itemsize: int) -> bool:
 class SimdReorder(Simd[ReorderPrimitiveDesc]):
     op = Reorder
     supports = LAYOUTS | {
-        *(*FLOAT_TYPES, *BYTE_TYPES, *WIDE_INTEGER_TYPES, DataType.bool),
+        *ALL_TYPES,
         *("runtime_scales", "runtime_zero_points", "vary_along", "post_ops", "saturate"),
     }
 

@@ -5,7 +5,6 @@ from prim.codegen.planning.tensors import Role
 from prim.codegen.rows.plan import plan_rows
 from prim.codegen.rows.problem import RowProblem
 from prim.codegen.rows.row_sums import plan_row_sums
-from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.ops.rowwise.descriptor import (
     Rowwise,
     RowwisePrimitiveDesc,
@@ -16,7 +15,7 @@ from prim.desc.ops.rowwise.program import CASTS
 from prim.desc.pd_state import members
 from prim.desc.primitive_desc import state_of
 from prim.engine.registry import register
-from prim.impl.simd.base import BYTE_TYPES, FLOAT_TYPES, LAYOUTS, WIDE_INTEGER_TYPES, Simd
+from prim.impl.simd.base import ALL_TYPES, LAYOUTS, Simd, arithmetic_type_with_integers
 from prim.impl.simd.rowwise import kernel
 from prim.impl.simd.rowwise.schedule import RowwiseOptions, result_name
 
@@ -24,7 +23,7 @@ from prim.impl.simd.rowwise.schedule import RowwiseOptions, result_name
 @register
 class SimdRowwise(Simd[RowwisePrimitiveDesc]):
     op = Rowwise
-    supports = LAYOUTS | FLOAT_TYPES | BYTE_TYPES | WIDE_INTEGER_TYPES | {DataType.bool}
+    supports = LAYOUTS | ALL_TYPES
 
     def plan(self) -> None:
         op = self.pd.op_desc
@@ -40,7 +39,7 @@ class SimdRowwise(Simd[RowwisePrimitiveDesc]):
         operands += self._results(summed)
         types = {each.data_type for each in operands}
         types |= {CASTS[node.op] for node in op.program.nodes if node.op in CASTS}
-        real = DataType.f64 if types & WIDE_INTEGER_TYPES else arithmetic_type(*types)
+        real = arithmetic_type_with_integers(types)
         options = RowwiseOptions(op.program.without_casts_to(real), tuple(sorted(tables)), summed)
         problem = RowProblem(kernel.evaluate, options, operands, real)
         plan = plan_row_sums if summed else plan_rows

@@ -1,1 +1,1 @@
-"""Top-k, row_max-p and min-p without a sort, and the draw."""
+"""Top-k, top-p and min-p without a sort, and the draw."""

@@ -10,7 +10,6 @@ from prim.codegen.planning.scratch import Region, lay_out
 from prim.codegen.planning.tensors import Access, Role, TensorSpec
 from prim.codegen.vector.widths import BLOCK, UNROLL, vector_lanes
 from prim.desc.data_type import DataType, arithmetic_type
-from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.ops.sampling import (
     FILTER_OPTIONS,
     FilteringPrimitiveDesc,
@@ -20,9 +19,10 @@ from prim.desc.ops.sampling import (
     SamplePrimitiveDesc,
 )
 from prim.engine.registry import register
-from prim.impl.simd.base import FLOAT_TYPES, WIDE_INTEGER_TYPES, Simd
+from prim.impl.simd.base import FLOAT_TYPES, WIDE_INTEGER_TYPES
 from prim.impl.simd.sampling import kernel
 from prim.impl.simd.sampling.selection import MOST_BIN_BITS
+from prim.impl.simd.shared.axis_plan import SimdAlongAxis
 
 _SUPPORTS = {
     *(*FLOAT_TYPES, *WIDE_INTEGER_TYPES, DataType.bool, "strided", "scratchpad"),
@@ -33,20 +33,33 @@ _LARGEST_COUNT = 2**53
 FilteringPD = TypeVar("FilteringPD", bound=FilteringPrimitiveDesc[Any])
 
 
-class _SimdFiltering(Simd[FilteringPD]):
-    def plan_rows(self, body: Kernel, others: list[Operand], real: DataType) -> None:
-        op = self.pd.op_desc
-        dims = op.src.dims
+class _SimdFiltering(SimdAlongAxis[FilteringPD]):
+    def start_plan(self, data_name: str) -> None:
+        """Each option is a number and a tensor, so that one kernel serves whichever is given."""
+        super().start_plan(data_name)
         for option in self.pd.row_options:
             if option.name in self.arguments:
-                self.check_range(option)
-        operands = [self.operand("src", dims), *self._options(), *others]
-        if op.mask:
-            operands.append(self.operand("mask", dims))
-        (box,) = boxes(dims, operands, self.pd.axis)
+                self.check_range(option, option.name)
+        for option in FILTER_OPTIONS:
+            is_tensor = option.name in self.arguments
+            self.launch.values[f"{option.name}_is_tensor"] = is_tensor
+            value = 0.0 if is_tensor else getattr(self.pd.op_desc, option.name)
+            self.launch.add_scalars(
+                option.name, float(min(value, _LARGEST_COUNT) if option.is_count else value)
+            )
+            self.add_optional(option.name, DataType.s64 if option.is_count else DataType.f64)
+
+    def add_optional(self, name: str, data_type: DataType) -> None:
+        """Add a per-row argument, or if the pd lacks it a stand-in that the kernel leaves alone."""
+        stand_in = Operand(name, data_type, 0, (0,) * len(self.dims), Role.ROW)
+        self.operands.append(self.per_row(name) if name in self.arguments else stand_in)
+
+    def plan_tasks(self, body: Kernel, real: DataType) -> None:
+        operands = self.operands
+        (box,) = boxes(self.dims, operands, self.pd.axis)
         rows, *outer = box.loops or [Loop(1, (0,) * len(operands))]
         steps = tuple(each.strides[-1] for each in operands)
-        planes = Planes(box.offsets, outer, rows, Loop(dims[-1], steps))
+        planes = Planes(box.offsets, outer, rows, Loop(self.dims[-1], steps))
         tensors = tuple(
             TensorSpec(
                 each.name, each.data_type, each.role, Access.UNIT if step == 1 else Access.STRIDED
@@ -54,32 +67,11 @@ class _SimdFiltering(Simd[FilteringPD]):
             for each, step in zip(operands, steps, strict=True)
         )
         tasks = planes.planes * rows.size
-        work = op.src.size * _COST
+        work = self.pd.src_md.size * _COST
         workers = count_workers(self.launch.threads, tasks, work)
         values = planes.values(operands) | lay_out(self.launch, self._regions(real), workers)
         layout = kernel.Layout(real, tensors)
         self.launch.stages.append(Stage(body, (layout,), values, tasks, workers, work))
-
-    def _options(self) -> list[Operand]:
-        """Each is both a number and a tensor, so that one kernel serves whichever is given."""
-        operands = []
-        for option in FILTER_OPTIONS:
-            value = getattr(self.pd.op_desc, option.name)
-            is_tensor = isinstance(value, MemoryDesc)
-            self.launch.values[f"{option.name}_is_tensor"] = is_tensor
-            if is_tensor:
-                self.launch.add_scalars(option.name, 0.0)
-                operands.append(self.per_row(option.name))
-                continue
-            self.launch.add_scalars(
-                option.name, float(min(value, _LARGEST_COUNT) if option.is_count else value)
-            )
-            data_type = DataType.s64 if option.is_count else DataType.f64
-            operands.append(Operand(option.name, data_type, 0, (0,) * self.pd.ndims, Role.ROW))
-        return operands
-
-    def per_row(self, name: str) -> Operand:
-        return self.row_operand(name, self.pd.ndims, self.pd.axis)
 
     def _regions(self, real: DataType) -> dict[str, Region]:
         lanes = vector_lanes(self.launch.tier, real)
@@ -98,9 +90,10 @@ class SimdFilterLogits(_SimdFiltering[FilterLogitsPrimitiveDesc]):
     supports = _SUPPORTS
 
     def plan(self) -> None:
-        dst = self.pd.dst_md
-        real = arithmetic_type(self.pd.src_md.data_type, dst.data_type)
-        self.plan_rows(kernel.filter_logits, [self.operand("dst", dst.dims, Role.OUT)], real)
+        self.start_plan("src")
+        self.add_per_element("dst", "mask")
+        real = arithmetic_type(self.pd.src_md.data_type, self.pd.dst_md.data_type)
+        self.plan_tasks(kernel.filter_logits, real)
 
 
 @register
@@ -109,12 +102,10 @@ class SimdSample(_SimdFiltering[SamplePrimitiveDesc]):
     supports = _SUPPORTS | {"return_log_probs"}
 
     def plan(self) -> None:
-        wants_log_probs = self.pd.op_desc.return_log_probs
-        self.launch.values["wants_log_probs"] = wants_log_probs
+        self.start_plan("src")
+        self.launch.values["wants_log_probs"] = self.pd.op_desc.return_log_probs
         real = arithmetic_type(self.pd.src_md.data_type)
-        operands = [self.per_row("uniforms"), self.per_row("tokens")]
-        if wants_log_probs:
-            operands.append(self.per_row("log_probs"))
-        else:
-            operands.append(Operand("log_probs", real, 0, (0,) * self.pd.ndims, Role.ROW))
-        self.plan_rows(kernel.sample, operands, real)
+        self.add_per_row("uniforms", "tokens")
+        self.add_optional("log_probs", real)
+        self.add_per_element("mask")
+        self.plan_tasks(kernel.sample, real)

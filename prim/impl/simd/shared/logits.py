@@ -1,7 +1,6 @@
 """z = x / temperature + mask, in a form that cannot overflow."""
 
 import math
-from typing import NamedTuple
 
 from prim.codegen.rows.base import Rows, Step
 from prim.codegen.vector.emitter import F64
@@ -12,17 +11,13 @@ from prim.desc.data_type import DataType
 _EXPONENT = 0x7FF << 52
 
 
-class Masking(NamedTuple):
-    """Which of the tensors "mask", "diagonal" and "row_temperature" a kernel has."""
-
-    mask: DataType | None = None
-    causal: bool = False
-    row_temperature: bool = False
-
-
 def headroom(inverse_temperature: Value) -> Value:
     """An f64 power of two by which z can be divided so that it is in range, and still exact."""
     return (maximum(inverse_temperature, 1.0).bits & _EXPONENT).view(F64) * 4.0
+
+
+def mask_type(rows: Rows) -> DataType | None:
+    return rows.tensors["mask"].data_type if "mask" in rows.tensors else None
 
 
 def limit_to_diagonal(rows: Rows) -> None:
@@ -30,22 +25,25 @@ def limit_to_diagonal(rows: Rows) -> None:
 
 
 class Logits:
-    """Calling it gives z / scale. Subtract the maximum before multiplying by the scale."""
+    """Calling it gives z / scale. Subtract the maximum before multiplying by the scale.
 
-    def __init__(self, rows: Rows, masking: Masking) -> None:
-        self._mask = masking.mask
-        if masking.row_temperature:
+    It uses the tensors "mask", "diagonal" and "row_temperature", if the kernel has them.
+    """
+
+    def __init__(self, rows: Rows) -> None:
+        self._mask = mask_type(rows)
+        if "row_temperature" in rows.tensors:
             inverse_temperature = 1.0 / rows.load("row_temperature", DataType.f64)
         else:
             inverse_temperature = 1.0 / rows.number("temperature")
         # A float mask is added after the division by the temperature, so that cannot wait.
         adds_mask = self._mask and self._mask.is_float
         scale = headroom(inverse_temperature) if adds_mask else inverse_temperature
-        precision = rows.vector.element if masking.row_temperature else F64
+        precision = rows.vector.element if scale.lanes else F64
         self._scale = scale.to(precision)
         self._src_factor = (inverse_temperature / scale).to(precision)
         self._mask_factor = (1.0 / scale).to(precision)
-        if masking.causal:
+        if "diagonal" in rows.tensors:
             limit_to_diagonal(rows)
 
     def __call__(self, at: Step) -> Value:

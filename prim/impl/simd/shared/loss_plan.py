@@ -13,25 +13,20 @@ from prim.codegen.planning.geometry import (
 )
 from prim.codegen.planning.launch_plan import Stage
 from prim.codegen.rows.kernel import Options, RowKernel
-from prim.codegen.rows.plan import plan_rows
-from prim.codegen.rows.problem import RowProblem
 from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.layout.memory_desc import MemoryDesc
-from prim.engine.implementation import PD
-from prim.impl.simd.base import Simd
 from prim.impl.simd.shared import loss_stages
+from prim.impl.simd.shared.axis_plan import AxisPD, SimdAlongAxis
 
 
-class SimdLoss(Simd[PD]):
-    """For an op with a class axis and a `reduction`. The planner adds to `operands`."""
+class SimdLoss(SimdAlongAxis[AxisPD]):
+    """For an op with a class axis and a `reduction`."""
 
     pd: Any
 
     def start_plan(self, data_name: str) -> None:
-        data = self.arguments[data_name]
-        self.dims = data.dims
-        self.real = arithmetic_type(data.data_type)
-        self.operands = [self.operand(data_name, self.dims)]
+        super().start_plan(data_name)
+        self.real = arithmetic_type(self.arguments[data_name].data_type)
         self.reduces = self.pd.op_desc.reduction != "none"
         is_mean = self.pd.op_desc.reduction == "mean"
         self.launch.values.update(count=math.prod(self.pd.row_dims), is_mean=is_mean)
@@ -51,12 +46,9 @@ class SimdLoss(Simd[PD]):
         operands = [self._in_scratch(copies), self.operand(name, row_dims)]
         (box,) = boxes(row_dims, operands)
         planes = Planes.along_innermost(box)
-        values |= planes.values(operands) | {"planes": planes.planes}
+        values |= planes.values(operands)
         options = loss_stages.LabelOptions(label_type, planes.axis.strides[1] != 1, weight_type)
         self.launch.stages.append(Stage(loss_stages.prepare, (options,), values))
-
-    def per_row(self, name: str) -> Operand:
-        return self.row_operand(name, len(self.dims), self.pd.axis)
 
     def add_scratch_rows(self, name: str, data_type: DataType) -> None:
         """Add a dense operand of the rows' dims, in the scratchpad."""
@@ -68,18 +60,14 @@ class SimdLoss(Simd[PD]):
     def _in_scratch(self, tensor: Operand) -> Operand:
         return tensor._replace(offset=self.launch.values[tensor.name] // tensor.data_type.itemsize)
 
-    def plan_main(self, kernel: RowKernel[Options], options: Options) -> None:
-        problem = RowProblem(kernel, options, self.operands, self.real)
-        plan_rows(self.launch, problem, self.dims, self.pd.axis)
-
     def plan_with_total(self, kernel: RowKernel[Options], options: Options) -> None:
         """For a kernel that stores "losses": halved if they are then reduced."""
         if not self.reduces:
             self.operands.append(self.per_row("loss")._replace(name="losses"))
-            self.plan_main(kernel, options)
+            self.plan_rows(kernel, options, self.real)
             return
         self.add_scratch_rows("losses", self.real)
-        self.plan_main(kernel, options)
+        self.plan_rows(kernel, options, self.real)
         values = self.launch.values
         total_options = self.real, "summary" in values, "penalties" in values
         stage = Stage(loss_stages.total, total_options, {"loss": self.launch.slots["loss"]})

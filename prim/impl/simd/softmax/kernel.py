@@ -12,19 +12,19 @@ from prim.codegen.vector.convert import Narrowing
 from prim.codegen.vector.maths import exp
 from prim.codegen.vector.value import Value, muladd, where
 from prim.desc.data_type import DataType
-from prim.impl.simd.shared.logits import Logits, Masking, limit_to_diagonal
+from prim.impl.simd.shared.logits import Logits, limit_to_diagonal, mask_type
 from prim.impl.simd.shared.normaliser import Normaliser, half_distance, narrowing
 from prim.impl.simd.softmax import post_ops
 
 
 class ForwardOptions(NamedTuple):
     is_log: bool
-    masking: Masking
+    is_causal: bool
     post_steps: tuple[PostStep, ...]
 
 
 def _forward_passes(options: ForwardOptions) -> Passes:
-    limits = options.masking.causal
+    limits = options.is_causal
     if options.is_log:
         return Passes(reductions=(1, 2), limits=limits)
     # A post-op's operand may be dst itself, which must then survive until the last pass.
@@ -34,7 +34,7 @@ def _forward_passes(options: ForwardOptions) -> Passes:
 
 @row_kernel(_forward_passes)
 def forward(rows: Rows, options: ForwardOptions) -> None:
-    logits = Logits(rows, options.masking)
+    logits = Logits(rows)
     row_max = rows.max(logits)
     # A fully masked row may have to give zeros. If it hides a NaN, that still reaches the sum.
     gives_zeros = row_max == where(rows.frame.integer("zero_masked_rows") != 0, -math.inf, math.nan)
@@ -81,24 +81,24 @@ def _log_probabilities(
 
 class BackwardOptions(NamedTuple):
     is_log: bool
-    masking: Masking
+    is_causal: bool
 
 
 def _backward_passes(options: BackwardOptions) -> Passes:
-    passes = Passes(reductions=(1,), limits=options.masking.causal)
+    passes = Passes(reductions=(1,), limits=options.is_causal)
     return passes if options.is_log else passes._replace(cost=0.5, strip=WIDE)
 
 
 @row_kernel(_backward_passes)
 def backward(rows: Rows, options: BackwardOptions) -> None:
     """It works on half the gradient, so that no difference of two floats overflows."""
-    if options.masking.causal:
+    if options.is_causal:
         limit_to_diagonal(rows)
 
     def unless_dropped(at: Step, x: Value) -> Value:
-        if options.masking.mask is DataType.bool:
+        if mask_type(rows) is DataType.bool:
             x = where(at.is_true("mask"), x, 0.0)
-        elif options.masking.mask:
+        elif mask_type(rows):
             x = where(at.load("mask") == -math.inf, 0.0, x)
         return at.visible(x, 0.0)
 

@@ -3,8 +3,6 @@
 from prim.codegen.planning.geometry import Operand, operand
 from prim.codegen.planning.tensors import Role
 from prim.codegen.programs.post_ops import OPERANDS, PostStep, step_of
-from prim.codegen.rows.plan import plan_rows
-from prim.codegen.rows.problem import RowProblem
 from prim.desc.attr import Eltwise, operands_of
 from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.ops.row_options import TEMPERATURE
@@ -16,52 +14,40 @@ from prim.desc.ops.softmax import (
 )
 from prim.desc.sizes import maximum
 from prim.engine.registry import register
-from prim.impl.simd.base import (
-    BYTE_TYPES,
-    FLOAT_TYPES,
-    LAYOUTS,
-    WIDE_INTEGER_TYPES,
-    Simd,
-    require_s32,
-)
-from prim.impl.simd.shared.logits import Masking
+from prim.impl.simd.base import ALL_TYPES, FLOAT_TYPES, LAYOUTS, require_s32
+from prim.impl.simd.shared.axis_plan import SimdAlongAxis
 from prim.impl.simd.softmax import kernel
 
 
 @register
-class SimdSoftmaxForward(Simd[SoftmaxForwardPrimitiveDesc]):
+class SimdSoftmaxForward(SimdAlongAxis[SoftmaxForwardPrimitiveDesc]):
     op = SoftmaxForward
     supports = LAYOUTS | {
-        *(*FLOAT_TYPES, *BYTE_TYPES, *WIDE_INTEGER_TYPES, DataType.bool),
+        *ALL_TYPES,
         *("algorithm", "prop_kind", "temperature", "mask", "causal", "masked_rows"),
         *("row_temperature", "runtime_scales", "post_ops", "select"),
     }
 
     def plan(self) -> None:
         op = self.pd.op_desc
-        dims = op.src.dims
-        self.add_temperature(op.temperature)
+        self.start_plan("src")
+        self.add_temperature()
         self.launch.values["zero_masked_rows"] = op.masked_rows == "zero"
-        operands = [self.operand("src", dims), self.operand("dst", dims, Role.OUT)]
-        if op.mask:
-            operands.append(self.operand("mask", dims))
+        self.add_per_element("dst", "mask")
         if op.row_temperature:
             self.check_range(TEMPERATURE, "row_temperature")
-            operands.append(self.row_operand("row_temperature", len(dims), op.axis))
+            self.add_per_row("row_temperature")
         if op.causal:
-            operands.append(_diagonal(dims))
+            self.operands.append(_diagonal(self.dims))
         options = kernel.ForwardOptions(
             is_log=op.algorithm == "log_softmax",
-            masking=Masking(
-                op.mask.data_type if op.mask else None, op.causal, op.row_temperature is not None
-            ),
-            post_steps=self._plan_post_ops(operands),
+            is_causal=op.causal,
+            post_steps=self._plan_post_ops(),
         )
         real = arithmetic_type(op.src.data_type, self.pd.dst_md.data_type)
-        problem = RowProblem(kernel.forward, options, operands, real)
-        plan_rows(self.launch, problem, dims, op.axis)
+        self.plan_rows(kernel.forward, options, real)
 
-    def _plan_post_ops(self, operands: list[Operand]) -> tuple[PostStep, ...]:
+    def _plan_post_ops(self) -> tuple[PostStep, ...]:
         """Add the post-ops' operands and values, and give the steps."""
         attr = self.pd.attr
         slots = self.launch.slots
@@ -72,7 +58,7 @@ class SimdSoftmaxForward(Simd[SoftmaxForwardPrimitiveDesc]):
         slot = slots.get("post_op_src", 0)
         for number, post_op in enumerate(attr.post_ops, len(steps)):
             for role, md in zip(OPERANDS, operands_of(post_op), strict=False):
-                operands.append(operand(f"{role}{number}", md, slot, self.pd.dst_md.dims))
+                self.operands.append(operand(f"{role}{number}", md, slot, self.dims))
                 slot += 1
             if isinstance(post_op, Eltwise):
                 values[f"alpha{number}"] = post_op.alpha
@@ -92,27 +78,18 @@ def _diagonal(dims: tuple[int, ...]) -> Operand:
 
 
 @register
-class SimdSoftmaxBackward(Simd[SoftmaxBackwardPrimitiveDesc]):
+class SimdSoftmaxBackward(SimdAlongAxis[SoftmaxBackwardPrimitiveDesc]):
     op = SoftmaxBackward
     supports = LAYOUTS | FLOAT_TYPES | {DataType.bool, "algorithm", "temperature", "mask", "causal"}
 
     def plan(self) -> None:
         op = self.pd.op_desc
-        dims = op.dst.dims
-        self.add_temperature(op.temperature)
-        operands = [
-            self.operand("dst", dims),
-            self.operand("diff_dst", dims),
-            self.operand("diff_src", dims, Role.OUT),
-        ]
-        real = arithmetic_type(*(each.data_type for each in operands))
-        if op.mask:
-            operands.append(self.operand("mask", dims))
+        self.start_plan("dst")
+        self.add_temperature()
+        self.add_per_element("diff_dst", "diff_src")
+        real = arithmetic_type(*(each.data_type for each in self.operands))
+        self.add_per_element("mask")
         if op.causal:
-            operands.append(_diagonal(dims))
-        options = kernel.BackwardOptions(
-            is_log=op.algorithm == "log_softmax",
-            masking=Masking(op.mask.data_type if op.mask else None, op.causal),
-        )
-        problem = RowProblem(kernel.backward, options, operands, real)
-        plan_rows(self.launch, problem, dims, op.axis)
+            self.operands.append(_diagonal(self.dims))
+        options = kernel.BackwardOptions(is_log=op.algorithm == "log_softmax", is_causal=op.causal)
+        self.plan_rows(kernel.backward, options, real)
