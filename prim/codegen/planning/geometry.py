@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from prim.codegen.planning.tensors import Role
+from prim.codegen.planning.tensors import Access, Role, TensorSpec
 from prim.desc.data_type import DataType
 from prim.desc.errors import Unimplemented
 from prim.desc.layout.blocking import block_cuts, index_offset, runs
@@ -37,6 +37,9 @@ class Operand(NamedTuple):
 
     def index_offset(self, dim: int, index: int) -> int:
         return index_offset(self.strides, self.blocks, dim, index)
+
+    def spec(self, access: Access) -> TensorSpec:
+        return TensorSpec(self.name, self.data_type, self.role, access)
 
 
 class Box(NamedTuple):

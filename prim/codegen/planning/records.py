@@ -1,11 +1,11 @@
 """The kernel's side of `geometry` and `scratch`: reads the loops and regions that they planned."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from prim.codegen.compiler.frame import Frame
 from prim.codegen.planning import geometry
 from prim.codegen.planning.geometry import OFFSET, RECORD
-from prim.codegen.planning.tensors import Role, TensorSpec
+from prim.codegen.planning.tensors import Access, Role, TensorSpec
 from prim.codegen.vector.control import Var, loop
 from prim.codegen.vector.pointer import Pointer, VectorType
 from prim.codegen.vector.value import Value, ValueLike
@@ -61,3 +61,18 @@ class Tensor:
     def row(self, index: ValueLike) -> Pointer:
         """The first element of a row of the present plane."""
         return self.data + (self.offset + index * self.row_stride)
+
+    def along(self, index: ValueLike) -> Pointer:
+        """As `row`, but its indices run along the row. Not for a segmented tensor."""
+        known_steps = {Access.UNIT: 1, Access.BROADCAST: 0}
+        return self.row(index).every(known_steps.get(self.access, self.step))
+
+
+def tensors_of(frame: Frame, vector: VectorType, specs: Sequence[TensorSpec]) -> dict[str, Tensor]:
+    return {spec.name: Tensor(frame, place, vector, spec) for place, spec in enumerate(specs)}
+
+
+def move_to_plane(frame: Frame, plane: Value, tensors: Collection[Tensor]) -> None:
+    offsets = plane_offsets(frame, plane, [tensor.record for tensor in tensors])
+    for tensor, offset in zip(tensors, offsets, strict=True):
+        tensor.offset = offset

@@ -60,7 +60,6 @@ class Across(Rows):
                 self._stage([tensor for tensor in staged if tensor.role.is_read])
                 body(self)
                 self._stage([tensor for tensor in staged if not tensor.role.is_read])
-        self.contract.check_complete()
 
     def part(self, number: ValueLike) -> Part:
         if not self.overlaps:

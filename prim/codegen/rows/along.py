@@ -28,7 +28,6 @@ class Along(Rows):
                 self.start = group * size
                 self.stop = minimum(self.start + size, rows)
                 body(self)
-        self.contract.check_complete()
         if self.layout.streamed:
             fence()
 

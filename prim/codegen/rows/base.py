@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from prim.codegen.compiler.frame import Frame, number
-from prim.codegen.planning.records import Tensor, plane_offsets, scratch_slot
+from prim.codegen.planning.records import Tensor, move_to_plane, scratch_slot, tensors_of
 from prim.codegen.planning.tensors import Role
 from prim.codegen.rows.contract import Contract
 from prim.codegen.rows.layout import Keep, Passes, RowLayout
@@ -125,10 +125,7 @@ class Rows:
         self.lanes = self.vector.lanes
         self.length = frame.integer("length")
         self.share = Share(frame, layout.long)
-        self.tensors = {
-            spec.name: Tensor(frame, place, self.vector, spec)
-            for place, spec in enumerate(layout.tensors)
-        }
+        self.tensors = tensors_of(frame, self.vector, layout.tensors)
         self.limits: Value | None = None
 
     def max(self, term: Term) -> Value:
@@ -158,7 +155,14 @@ class Rows:
 
     def pick(self, name: str, indices: Value) -> Value:
         """Each row's element at its s32 index. A negative index gives any value."""
-        return self._pick_once(self.contract.pick(), name, indices)
+        which = self.contract.pick()
+        if not self.layout.long or not self.contract.declared.reductions:
+            return self._pick(name, indices)
+        # In the later phases of shared rows the element may have been overwritten.
+        saved = self.scratch("picked", which)
+        with when(self.share.runs(0)):
+            saved.store(0, self._pick(name, indices))
+        return saved.load(parts=self.layout.width)
 
     def limit(self, counts: Value) -> None:
         """Only so many leading elements of each row count; see `Step.visible`."""
@@ -176,20 +180,18 @@ class Rows:
             return at.computed[which]
 
         def compute(at: Step) -> Value:
-            is_first = self.contract.passes_done == first_pass
-            if self.layout.keep is Keep.NOWHERE:
-                return term(at) if is_first else self._recomputed(term, at)
-            if not is_first:
+            has_room = self.layout.keep is not Keep.NOWHERE
+            if self.contract.passes_done == first_pass:
+                x = term(at)
+                if has_room:
+                    at.pending.append(Store(lambda kept: at.kept(which).store(0, kept), x))
+                return x
+            if has_room:
                 return at.kept(which).load(parts=at.parts)
-            x = term(at)
-            at.pending.append(Store(lambda kept: at.kept(which).store(0, kept), x))
-            return x
+            with self.contract.nothing_kept():
+                return term(at)
 
         return value
-
-    def _recomputed(self, term: Term, at: Step) -> Value:
-        with self.contract.nothing_kept():
-            return term(at)
 
     def number(self, name: str) -> Value:
         """One of the launch's numbers, as an f64 scalar."""
@@ -238,15 +240,6 @@ class Rows:
     def _pick(self, name: str, indices: Value) -> Value:
         raise NotImplementedError
 
-    def _pick_once(self, which: int, name: str, indices: Value) -> Value:
-        """In the later phases of shared rows the element may have been overwritten."""
-        if not self.layout.long or not self.contract.declared.reductions:
-            return self._pick(name, indices)
-        saved = self.scratch("picked", which)
-        with when(self.share.runs(0)):
-            saved.store(0, self._pick(name, indices))
-        return saved.load(parts=self.layout.width)
-
     def planes(self, groups_per_plane: Value) -> Iterator[tuple[Value, Value]]:
         """Move the tensors from plane to plane, giving this thread's range of groups in each."""
         tensors = self.tensors.values()
@@ -255,9 +248,7 @@ class Rows:
         if sums:  # the tasks are whole planes
             first, last = first * groups_per_plane, last * groups_per_plane
         for plane, start, stop in spans(first, last, groups_per_plane):
-            offsets = plane_offsets(self.frame, plane, [tensor.record for tensor in tensors])
-            for tensor, offset in zip(tensors, offsets, strict=True):
-                tensor.offset = offset
+            move_to_plane(self.frame, plane, tensors)
             for tensor in sums:  # its row is padded to whole steps
                 for position in loop(0, self.length, UNROLL * self.lanes):
                     tensor.row(0).store(position, self.vector.full(0.0, UNROLL))

@@ -31,6 +31,7 @@ class RowKernel(Kernel, Generic[Options]):
                 frame.flush_subnormals()
             walker = _WALKERS[layout.walk](frame, layout, passes(options))
             walker.walk(lambda rows: body(rows, options))
+            walker.contract.check_complete()
 
         super().__init__(walk)
         self.passes = passes

@@ -34,14 +34,13 @@ class Row:
     def element(self, name: str, index: ValueLike) -> Pointer:
         """The element at `index`. Unless the tensor is segmented, the next ones follow from it."""
         tensor = self.rows.tensors[name]
-        first = tensor.row(self.rows.start + self.number)
-        if tensor.access is Access.SEGMENTED:
-            segment = self.rows.frame.integer("segment")
-            jumps = as_value(index) // segment * tensor.record[SEGMENT_STRIDE]
-            return first + (jumps + as_value(index) % segment * tensor.step)
-        if tensor.access is Access.STRIDED:
-            return first.every(tensor.step) + index
-        return first.every(1 if tensor.access is Access.UNIT else 0) + index
+        row = self.rows.start + self.number
+        if tensor.access is not Access.SEGMENTED:
+            return tensor.along(row) + index
+        first = tensor.row(row)
+        segment = self.rows.frame.integer("segment")
+        jumps = as_value(index) // segment * tensor.record[SEGMENT_STRIDE]
+        return first + (jumps + as_value(index) % segment * tensor.step)
 
     def prefetch(self, position: Value) -> None:
         """The inputs of a later group, and the outputs of this one."""
@@ -50,14 +49,10 @@ class Row:
             if tensor.access is not Access.UNIT or name == rows.layout.streamed:
                 continue
             if tensor.role is Role.IN:
-                start = self.element(
-                    name, position + rows.frame.integer("ahead") * tensor.row_stride
-                )
+                later = position + rows.frame.integer("ahead") * tensor.row_stride
+                self.element(name, later).prefetch(count=UNROLL * rows.lanes)
             elif tensor.role is Role.OUT:
-                start = self.element(name, position)
-            else:
-                continue
-            start.prefetch(count=UNROLL * rows.lanes)
+                self.element(name, position).prefetch(count=UNROLL * rows.lanes)
 
 
 class Place(enum.Enum):

@@ -41,8 +41,6 @@ def plan_box(
 
 def _segments(operands: Sequence[Operand], axis: int, along_axis: Loop) -> Loop | None:
     """The blocks of the axis, unless in every tensor each follows on from the one before."""
-    if not any(each.blocks for each in operands):
-        return None
     _, *blocks = shared_cuts(operands, axis)
     if len(blocks) > 1:
         raise Unimplemented(f"the axis has more than one level of blocks: {blocks}")

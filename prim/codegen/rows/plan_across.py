@@ -23,7 +23,7 @@ def plan_across(
     rows = outer.pop(0 if problem.sums_rows else first_or_longest(outer, lanes))
     planes = Planes(box.offsets, outer, rows, axis, segments)
     tensors = tuple(
-        TensorSpec(each.name, each.data_type, each.role, _access(problem, planes, number, lanes))
+        each.spec(_access(problem, planes, number, lanes))
         for number, each in enumerate(problem.operands)
     )
     staged = [each for each in tensors if each.access is Access.STAGED and each.role.has_elements]

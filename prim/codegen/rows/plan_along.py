@@ -68,10 +68,7 @@ def _bytes_per_element(operands: list[Operand]) -> int:
 
 def _layout(problem: RowProblem, planes: Planes, is_long: bool, is_shared: bool) -> RowLayout:
     passes = problem.passes
-    tensors = tuple(
-        TensorSpec(each.name, each.data_type, each.role, _access(planes, number))
-        for number, each in enumerate(problem.operands)
-    )
+    tensors = tuple(each.spec(_access(planes, n)) for n, each in enumerate(problem.operands))
     streamed = "" if is_shared else _streamed_output(problem, planes, tensors)
     row_bytes = planes.axis.size * problem.real.itemsize
     keep = Keep.NOWHERE

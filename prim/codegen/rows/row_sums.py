@@ -13,7 +13,7 @@ from prim.codegen.compiler.kernel import Kernel
 from prim.codegen.compiler.work import count_workers
 from prim.codegen.planning.geometry import Box, Loop, Operand, Planes, boxes, first_or_longest
 from prim.codegen.planning.launch_plan import LaunchPlan, Stage
-from prim.codegen.planning.records import Tensor, plane_offsets, scratch_start
+from prim.codegen.planning.records import Tensor, move_to_plane, scratch_start
 from prim.codegen.planning.tensors import Access, Role, TensorSpec
 from prim.codegen.rows.plan import plan_box
 from prim.codegen.rows.problem import RowProblem
@@ -128,6 +128,5 @@ def _add_blocks(frame: Frame, real: DataType, spec: TensorSpec) -> None:
         total = Total(SUM, vector.full(0.0, UNROLL))
         for term in loop(0, terms):
             total.add(partials.load((plane * terms + term) * pitch + start, parts=UNROLL))
-        (offset,) = plane_offsets(frame, plane, [output.record])
-        row = (output.data + offset).every(1 if spec.access is Access.UNIT else output.step)
-        row.store(start, total.result(), frame.integer("length") - start)
+        move_to_plane(frame, plane, [output])
+        output.along(0).store(start, total.result(), frame.integer("length") - start)

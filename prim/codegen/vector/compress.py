@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from prim.codegen.vector import arm, x86
 from prim.codegen.vector.emitter import F32, I8, I32, I64, builder, can, current, mangled
-from prim.codegen.vector.lanes import table_entry
+from prim.codegen.vector.lanes import lane_bits, table_entry
 from prim.codegen.vector.value import Value, intrinsic
 from prim.engine.tiers import Can
 
@@ -19,7 +19,7 @@ class Compressed(NamedTuple):
 
 
 def compress(x: Value, is_chosen: Value) -> Compressed:
-    chosen = Value(builder().bitcast(is_chosen.ir, ir.IntType(x.lanes))).to(I64, signed=False)
+    chosen = lane_bits(is_chosen).to(I64, signed=False)
     size = intrinsic("ctpop", chosen)
     # Without an instruction for it, LLVM would move the lanes one by one.
     if can(Can.PERMUTE_BYTES) and x.element == F32:

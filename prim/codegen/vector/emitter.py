@@ -54,14 +54,14 @@ _current: ContextVar[Emitter] = ContextVar("emitter")
 
 
 @contextlib.contextmanager
-def emitting(function: ir.Function, tier: str) -> Iterator[Emitter]:
+def emitting(function: ir.Function, tier: str) -> Iterator[None]:
     """Write the body of a new function."""
     # Stack slots must be in the first block. The prologue follows it, and so may have loops.
     slots, prologue, body = (ir.IRBuilder(function.append_basic_block()) for _ in range(3))
     slots.position_before(slots.branch(prologue.block))
     start = body.block
-    with _using(Emitter(body, prologue, slots, tier)) as emitter:
-        yield emitter
+    with _using(Emitter(body, prologue, slots, tier)):
+        yield
     prologue.branch(start)
 
 

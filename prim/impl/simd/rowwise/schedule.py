@@ -20,7 +20,7 @@ class RowwiseOptions(NamedTuple):
     program: Program
     tables: tuple[str, ...]
     """The tensors that never share memory with an output."""
-    summed: tuple[int, ...] = ()
+    summed: tuple[int, ...]
     """The results that are summed over rows."""
 
 

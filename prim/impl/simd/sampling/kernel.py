@@ -1,6 +1,7 @@
 """filter_logits and sample."""
 
 import math
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,8 +9,8 @@ import numpy as np
 
 from prim.codegen.compiler.frame import Frame, number
 from prim.codegen.compiler.kernel import Kernel
-from prim.codegen.planning.records import Tensor, plane_offsets, scratch_slot
-from prim.codegen.planning.tensors import Access, TensorSpec
+from prim.codegen.planning.records import move_to_plane, scratch_slot, tensors_of
+from prim.codegen.planning.tensors import TensorSpec
 from prim.codegen.vector.control import Var, loop, spans, when
 from prim.codegen.vector.emitter import F64
 from prim.codegen.vector.maths import log
@@ -17,7 +18,7 @@ from prim.codegen.vector.pointer import Pointer, VectorType
 from prim.codegen.vector.sweep import sweep
 from prim.codegen.vector.value import Value, maximum, minimum, where
 from prim.desc.data_type import DataType
-from prim.impl.simd.sampling.row import HeldRow
+from prim.impl.simd.sampling.row import HeldRow, find_target
 from prim.impl.simd.sampling.selection import Selection
 
 _SCALAR = VectorType(DataType.f64, 0)
@@ -35,26 +36,18 @@ class _Rows:
         self.frame = frame
         self.vector = frame.vector(layout.real)
         self.length = frame.integer("length")
-        self._tensors = {
-            spec.name: Tensor(frame, place, self.vector, spec)
-            for place, spec in enumerate(layout.tensors)
-        }
+        self._tensors = tensors_of(frame, self.vector, layout.tensors)
 
     def __iter__(self) -> Iterator[None]:
         frame = self.frame
-        tensors = self._tensors.values()
         for plane, first, last in spans(frame.first, frame.last, frame.integer("rows")):
-            offsets = plane_offsets(frame, plane, [tensor.record for tensor in tensors])
-            for tensor, offset in zip(tensors, offsets, strict=True):
-                tensor.offset = offset
+            move_to_plane(frame, plane, self._tensors.values())
             for self._number in loop(first, last):
                 yield None
 
     def __getitem__(self, name: str) -> Pointer:
         """A tensor's part of the present row."""
-        tensor = self._tensors[name]
-        start = tensor.row(self._number)
-        return start if tensor.access is Access.UNIT else start.every(tensor.step)
+        return self._tensors[name].along(self._number)
 
     def scalar(self, name: str) -> Value:
         return self[name].cast(self._tensors[name].data_type, _SCALAR)[0]
@@ -144,31 +137,12 @@ def _draw(row: HeldRow, threshold: Value, uniform: Value, block_sums: Pointer) -
         )
         block_sums[block] = amount
         total.value += amount
-    found = _first_beyond(block_sums, blocks, uniform * total.value)
+    found = find_target(block_sums, blocks, uniform * total.value, operator.le)
 
     start = found.place * row.block_size
     size = minimum(row.run.size - start, row.block_size)
     weights = Pointer.stack(row.vector, row.block_size)
     for offset in loop(0, size, row.vector.lanes):
         weights.store(offset, kept_weights(row.run.values.load(start + offset)))
-    within = _first_beyond(weights.cast(row.vector.data_type, _SCALAR), size, found.rest)
+    within = find_target(weights.cast(row.vector.data_type, _SCALAR), size, found.rest, operator.le)
     return _Draw(start + within.place, total.value)
-
-
-class _Found(NamedTuple):
-    place: Value
-    rest: Value
-    """The target, less all that comes before that place."""
-
-
-def _first_beyond(amounts: Pointer, size: Value, target: Value) -> _Found:
-    """Where the running sum first exceeds the target, or else the last positive amount."""
-    place = Var(0)
-    before = Var(0.0)
-    passed = Var(0.0)
-    for index in loop(0, size):
-        is_later = (amounts[index] > 0.0) & (passed.value <= target)
-        place.value = where(is_later, index, place.value)
-        before.value = where(is_later, passed.value, before.value)
-        passed.value += amounts[index]
-    return _Found(place.value, target - before.value)

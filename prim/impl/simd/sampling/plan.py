@@ -7,7 +7,7 @@ from prim.codegen.compiler.work import count_workers
 from prim.codegen.planning.geometry import Loop, Operand, Planes, boxes
 from prim.codegen.planning.launch_plan import Stage
 from prim.codegen.planning.scratch import Region, lay_out
-from prim.codegen.planning.tensors import Access, Role, TensorSpec
+from prim.codegen.planning.tensors import Access, Role
 from prim.codegen.vector.widths import BLOCK, UNROLL, vector_lanes
 from prim.desc.data_type import DataType, arithmetic_type
 from prim.desc.ops.sampling import (
@@ -61,9 +61,7 @@ class _SimdFiltering(SimdAlongAxis[FilteringPD]):
         steps = tuple(each.strides[-1] for each in operands)
         planes = Planes(box.offsets, outer, rows, Loop(self.dims[-1], steps))
         tensors = tuple(
-            TensorSpec(
-                each.name, each.data_type, each.role, Access.UNIT if step == 1 else Access.STRIDED
-            )
+            each.spec(Access.UNIT if step == 1 else Access.STRIDED)
             for each, step in zip(operands, steps, strict=True)
         )
         tasks = planes.planes * rows.size

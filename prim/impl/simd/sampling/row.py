@@ -115,3 +115,24 @@ class HeldRow:
                 for partial, term in zip(partials, terms(z), strict=True):
                     partial.value += pairwise(Value.__add__, term.split())
         return [sum_lanes(partial.value).lane(0).to(F64) for partial in partials]
+
+
+class Found(NamedTuple):
+    place: Value
+    rest: Value
+    """The target, less all that comes before that place."""
+
+
+def find_target(
+    amounts: Pointer, size: Value, target: Value, goes_on: Callable[[Value, Value], Value]
+) -> Found:
+    """The last positive amount for which `goes_on(the sum before it, target)` holds."""
+    place = Var(0)
+    before = Var(0.0)
+    passed = Var(0.0)
+    for index in loop(0, size):
+        is_later = (amounts[index] > 0.0) & goes_on(passed.value, target)
+        place.value = where(is_later, index, place.value)
+        before.value = where(is_later, passed.value, before.value)
+        passed.value += amounts[index]
+    return Found(place.value, target - before.value)

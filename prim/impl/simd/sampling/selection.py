@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 from prim.codegen.vector.compress import compress
 from prim.codegen.vector.control import Var, loop, when
-from prim.codegen.vector.emitter import I1, I64, current, width
+from prim.codegen.vector.emitter import I64, width
 from prim.codegen.vector.lanes import across, max_lanes
 from prim.codegen.vector.pointer import Pointer
-from prim.codegen.vector.value import Value, as_value, intrinsic, maximum, minimum, where
+from prim.codegen.vector.value import Value, count_zeros, intrinsic, maximum, minimum, where
 from prim.codegen.vector.widths import UNROLL
 from prim.desc.data_type import DataType
-from prim.impl.simd.sampling.row import HeldRow, Run
+from prim.impl.simd.sampling.row import HeldRow, Run, find_target
 
 MOST_BIN_BITS = 11
 _FEWEST_BIN_BITS = 4
@@ -115,19 +115,11 @@ class Selection:
         )
 
         # Rounding may leave the target just out of reach. The last bin with anything then serves.
-        chosen = Var(0)
-        above = Var(0.0)
-        passed = Var(0.0)
-        for number in loop(0, bins):
-            amount = self._histogram[number]
-            is_later = (amount > 0.0) & ((passed.value < target.value) | (passed.value == 0.0))
-            chosen.value = where(is_later, number, chosen.value)
-            above.value = where(is_later, passed.value, above.value)
-            passed.value += amount
-        target.value -= above.value
+        chosen = find_target(self._histogram, bins, target.value, _needs_more)
+        target.value = chosen.rest
 
-        nearest = chosen.value << shift
-        furthest = intrinsic("umin", nearest | ((as_value(1) << shift) - 1), span)
+        nearest = chosen.place << shift
+        furthest = intrinsic("umin", nearest | ((shift.like(1) << shift) - 1), span)
         low, high = (
             _ordered(highest - each.to(highest.element)).view(left.high.element)
             for each in (furthest, nearest)
@@ -156,6 +148,10 @@ class Selection:
                     self._histogram[bin_indices[first + lane]] += amounts[first + lane]
 
 
+def _needs_more(passed: Value, target: Value) -> Value:
+    return (passed < target) | (passed == 0.0)
+
+
 def _ordered(bits: Value) -> Value:
     """A float's bits as an integer that rises with it. The same turns such an integer back.
 
@@ -166,4 +162,4 @@ def _ordered(bits: Value) -> Value:
 
 
 def _bit_length(x: Value) -> Value:
-    return 64 - Value(current().call("llvm.ctlz.i64", I64, x.ir, I1(0)))
+    return 64 - count_zeros(x, leading=True)
