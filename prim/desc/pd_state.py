@@ -5,10 +5,8 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from prim.desc.errors import InvalidArguments, Unimplemented
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc
-from prim.desc.tensors import tensor, writable
 
 SCRATCH_ALIGNMENT = 64
 
@@ -49,27 +47,6 @@ class PdState:
         """Whether the descriptor left this tensor's layout open."""
         given = getattr(self.op_desc, name, False)
         return given is None or (isinstance(given, MemoryDesc) and given.is_any)
-
-    def choose_layout(self, name: str, md: MemoryDesc) -> None:
-        current = self.arguments.get(name)
-        if not isinstance(current, MemoryDesc):
-            kind = self.op_desc.kind
-            raise InvalidArguments(f"choose_layout: {kind} has no tensor {name!r} here")
-        tensor(f"choose_layout({name!r})", md, (current.data_type,), current.dims)
-        if not self.was_any(name):
-            if not md.same_layout(current):
-                raise Unimplemented(f"{name} must be {md}")
-        elif name in self.inputs:
-            self.inputs[name] = md
-        else:
-            writable(name, md)
-            self.outputs[name] = md
-
-    def book_scratch(self, name: str, md: MemoryDesc) -> None:
-        if name in self.bookings:
-            raise InvalidArguments(f"book_scratch: {name!r} is booked already")
-        nbytes = tensor(f"book_scratch({name!r})", md).nbytes
-        self.bookings[name] = Booking(self.reserve(nbytes), md)
 
     def reserve(self, nbytes: int) -> int:
         """Set scratch aside without a name, and return its offset in bytes."""

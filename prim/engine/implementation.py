@@ -3,11 +3,13 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
+from prim.desc.errors import InvalidArguments, Unimplemented
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.op_desc import OpDesc
-from prim.desc.pd_state import PdState
+from prim.desc.pd_state import Booking, PdState
 from prim.desc.primitive_desc import EngineLike, PrimitiveDesc, state_of
 from prim.desc.sizes import Trace
+from prim.desc.tensors import tensor, writable
 from prim.engine.context import ExecContext
 from prim.engine.runner import NativeRunner, Range
 
@@ -43,11 +45,27 @@ class Implementation(Generic[PD]):
 
     def choose_layout(self, name: str, md: MemoryDesc) -> None:
         """Set the layout of a tensor left as "any". Declines if the user fixed another layout."""
-        self._open_state("choose_layout").choose_layout(name, md)
+        state = self._open_state("choose_layout")
+        current = state.arguments.get(name)
+        if not isinstance(current, MemoryDesc):
+            raise InvalidArguments(f"choose_layout: {self.pd.kind} has no tensor {name!r} here")
+        tensor(f"choose_layout({name!r})", md, (current.data_type,), current.dims)
+        if not state.was_any(name):
+            if not md.same_layout(current):
+                raise Unimplemented(f"{name} must be {md}")
+        elif name in state.inputs:
+            state.inputs[name] = md
+        else:
+            writable(name, md)
+            state.outputs[name] = md
 
     def book_scratch(self, name: str, md: MemoryDesc) -> None:
         """Reserve `ctx.scratch(name)`. It is 64-byte aligned and holds anything at first."""
-        self._open_state("book_scratch").book_scratch(name, md)
+        state = self._open_state("book_scratch")
+        if name in state.bookings:
+            raise InvalidArguments(f"book_scratch: {name!r} is booked already")
+        nbytes = tensor(f"book_scratch({name!r})", md).nbytes
+        state.bookings[name] = Booking(state.reserve(nbytes), md)
 
     def _open_state(self, action: str) -> PdState:
         state = state_of(self.pd)
