@@ -6,6 +6,7 @@ from typing import Any
 from prim.desc import checks
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
+from prim.desc.layout.strides import Dims, without_axis
 from prim.desc.pd_state import members
 from prim.desc.primitive_desc import Op, PrimitiveDesc
 
@@ -108,3 +109,19 @@ class AxisPrimitiveDesc(PrimitiveDesc[Op]):
 def _check_same(name: str, own: Any, hinted: Any) -> None:
     if own != hinted:
         raise InvalidArguments(f"hint: expected {name} {own!r}, got {hinted!r}")
+
+
+class LogitsPrimitiveDesc(AxisPrimitiveDesc[Op]):
+    """The pd of an op on the logits `src` that has no backward op of its own."""
+
+    src_md: MemoryDesc
+
+    @property
+    def row_dims(self) -> Dims:
+        """The dims of the logits without the axis."""
+        return without_axis(self._op_desc.src.dims, self.axis)  # type: ignore[attr-defined]
+
+    @property
+    def prop_kind(self) -> str:
+        """It is "forward_training" if the gradient is computed too."""
+        return "forward_training" if self.diff_src_md else "forward_inference"

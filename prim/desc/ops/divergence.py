@@ -5,11 +5,11 @@ from typing import Any
 import attrs
 
 from prim.desc import checks
-from prim.desc.axis_desc import AxisPrimitiveDesc
+from prim.desc.axis_desc import LogitsPrimitiveDesc
 from prim.desc.data_type import FLOATS, DataType, arithmetic_type
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
-from prim.desc.layout.strides import Dims, without_axis
+from prim.desc.layout.strides import without_axis
 from prim.desc.op_desc import OpDesc
 from prim.desc.ops.labels import checked_reduction, class_axis
 from prim.desc.ops.softmax import checked_temperature
@@ -33,9 +33,7 @@ def checked_beta(value: Any) -> float:
     return beta
 
 
-class DivergencePrimitiveDesc(AxisPrimitiveDesc["Divergence"]):
-    src_md: MemoryDesc
-
+class DivergencePrimitiveDesc(LogitsPrimitiveDesc["Divergence"]):
     def declare(self) -> tuple[Declared, Declared]:
         op = self._op_desc
         loss_dims = self.row_dims if op.reduction == "none" else ()
@@ -55,19 +53,9 @@ class DivergencePrimitiveDesc(AxisPrimitiveDesc["Divergence"]):
         return frozenset({"diff_loss"})
 
     @property
-    def row_dims(self) -> Dims:
-        """The dims of the logits without the class axis."""
-        return without_axis(self._op_desc.src.dims, self.axis)
-
-    @property
     def algorithm(self) -> str:
         """Which of "kl", "reverse_kl" and "js" is computed."""
         return self._op_desc.algorithm
-
-    @property
-    def prop_kind(self) -> str:
-        """It is "forward_training" if the gradient is computed too."""
-        return "forward_training" if self._op_desc.diff_src else "forward_inference"
 
 
 @attrs.frozen(repr=False, cache_hash=True)

@@ -5,19 +5,18 @@ from typing import Any
 import attrs
 
 from prim.desc import checks
-from prim.desc.axis_desc import AxisPrimitiveDesc
+from prim.desc.axis_desc import LogitsPrimitiveDesc
 from prim.desc.data_type import FLOATS, arithmetic_type
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
-from prim.desc.layout.strides import Dims, without_axis
+from prim.desc.layout.strides import without_axis
 from prim.desc.op_desc import OpDesc
 from prim.desc.ops.softmax import checked_temperature
 from prim.desc.primitive_desc import Declared
 from prim.desc.tensors import tensor
 
 
-class EntropyPrimitiveDesc(AxisPrimitiveDesc["Entropy"]):
-    src_md: MemoryDesc
+class EntropyPrimitiveDesc(LogitsPrimitiveDesc["Entropy"]):
     dst_md: MemoryDesc
 
     def declare(self) -> tuple[Declared, Declared]:
@@ -28,16 +27,6 @@ class EntropyPrimitiveDesc(AxisPrimitiveDesc["Entropy"]):
 
     def _never_in_place(self) -> frozenset[str]:
         return frozenset({"diff_dst"})
-
-    @property
-    def row_dims(self) -> Dims:
-        """The dims of the logits without the axis."""
-        return without_axis(self._op_desc.src.dims, self.axis)
-
-    @property
-    def prop_kind(self) -> str:
-        """It is "forward_training" if the gradient is computed too."""
-        return "forward_training" if self._op_desc.diff_src else "forward_inference"
 
 
 @attrs.frozen(repr=False, cache_hash=True)

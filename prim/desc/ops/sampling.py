@@ -7,11 +7,10 @@ import attrs
 import numpy as np
 
 from prim.desc import checks
-from prim.desc.axis_desc import AxisPrimitiveDesc
+from prim.desc.axis_desc import LogitsPrimitiveDesc
 from prim.desc.data_type import FLOATS, DataType, arithmetic_type
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
-from prim.desc.layout.strides import Dims
 from prim.desc.op_desc import OpDesc
 from prim.desc.ops.row_options import (
     MIN_P,
@@ -32,24 +31,14 @@ SAMPLE_OPTIONS = (TEMPERATURE_OR_ZERO, TOP_K, TOP_P, MIN_P)
 Filtering = TypeVar("Filtering", bound="FilterLogits | Sample")
 
 
-class FilteringPrimitiveDesc(AxisPrimitiveDesc[Filtering]):
+class FilteringPrimitiveDesc(LogitsPrimitiveDesc[Filtering]):
     """What the pds of the two ops share. Their axis is the last."""
 
-    src_md: MemoryDesc
     row_options: tuple[RowOption, ...]
 
     @property
     def axis(self) -> int:
         return self._op_desc.src.ndims - 1
-
-    @property
-    def prop_kind(self) -> str:
-        return "forward_inference"
-
-    @property
-    def row_dims(self) -> Dims:
-        """The dims of the logits without the last."""
-        return self._op_desc.src.dims[:-1]
 
     def _shared_inputs(self) -> dict[str, MemoryDesc | None]:
         op = self._op_desc
@@ -113,26 +102,6 @@ class SamplePrimitiveDesc(FilteringPrimitiveDesc["Sample"]):
                 raise InvalidArguments(f"logits: {checks.row_name(row)} {fault}")
 
 
-def _temperature(value: Any) -> Any:
-    return TEMPERATURE.checked(value)
-
-
-def _temperature_or_zero(value: Any) -> Any:
-    return TEMPERATURE_OR_ZERO.checked(value)
-
-
-def _top_k(value: Any) -> Any:
-    return TOP_K.checked(value)
-
-
-def _top_p(value: Any) -> Any:
-    return TOP_P.checked(value)
-
-
-def _min_p(value: Any) -> Any:
-    return MIN_P.checked(value)
-
-
 def _return_log_probs(value: Any) -> bool:
     return checks.flag("return_log_probs", value)
 
@@ -156,14 +125,14 @@ class FilterLogits(OpDesc[FilterLogitsPrimitiveDesc]):
 
     src: MemoryDesc
     dst: MemoryDesc | None = None
-    temperature: float | MemoryDesc = attrs.field(default=1.0, kw_only=True, converter=_temperature)
-    top_k: int | MemoryDesc = attrs.field(default=0, kw_only=True, converter=_top_k)
-    top_p: float | MemoryDesc = attrs.field(default=1.0, kw_only=True, converter=_top_p)
-    min_p: float | MemoryDesc = attrs.field(default=0.0, kw_only=True, converter=_min_p)
+    temperature: float | MemoryDesc = attrs.field(default=1.0, kw_only=True)
+    top_k: int | MemoryDesc = attrs.field(default=0, kw_only=True)
+    top_p: float | MemoryDesc = attrs.field(default=1.0, kw_only=True)
+    min_p: float | MemoryDesc = attrs.field(default=0.0, kw_only=True)
     mask: MemoryDesc | None = attrs.field(default=None, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
-        _check_shared_fields(self)
+        _check_shared_fields(self, FILTER_OPTIONS)
         self._set_output("dst", FLOATS, self.src.dims, self.src.data_type)
 
 
@@ -182,28 +151,28 @@ class Sample(OpDesc[SamplePrimitiveDesc]):
     optional_tensors = _OPTIONAL_TENSORS
 
     src: MemoryDesc
-    temperature: float | MemoryDesc = attrs.field(
-        default=1.0, kw_only=True, converter=_temperature_or_zero
-    )
-    top_k: int | MemoryDesc = attrs.field(default=0, kw_only=True, converter=_top_k)
-    top_p: float | MemoryDesc = attrs.field(default=1.0, kw_only=True, converter=_top_p)
-    min_p: float | MemoryDesc = attrs.field(default=0.0, kw_only=True, converter=_min_p)
+    temperature: float | MemoryDesc = attrs.field(default=1.0, kw_only=True)
+    top_k: int | MemoryDesc = attrs.field(default=0, kw_only=True)
+    top_p: float | MemoryDesc = attrs.field(default=1.0, kw_only=True)
+    min_p: float | MemoryDesc = attrs.field(default=0.0, kw_only=True)
     mask: MemoryDesc | None = attrs.field(default=None, kw_only=True)
     return_log_probs: bool = attrs.field(default=False, kw_only=True, converter=_return_log_probs)
 
     def __attrs_post_init__(self) -> None:
-        _check_shared_fields(self)
+        _check_shared_fields(self, SAMPLE_OPTIONS)
         *row_dims, length = self.src.dims
         if length == 0 and 0 not in row_dims:
             raise InvalidArguments(f"logits: rows of {self.src.dims} have nothing left to draw")
 
 
-def _check_shared_fields(op: FilterLogits | Sample) -> None:
+def _check_shared_fields(op: FilterLogits | Sample, options: tuple[RowOption, ...]) -> None:
+    for option in options:
+        op._set(option.name, option.checked(getattr(op, option.name)))
     src = tensor("src", op.src, FLOATS)
     if not src.ndims:
         raise InvalidArguments("logits: expected at least one dimension, got a scalar")
     if op.mask is not None:
         check_mask(op.mask, src.dims)
-    for option in FILTER_OPTIONS:
+    for option in options:
         if isinstance(value := getattr(op, option.name), MemoryDesc):
             tensor(option.name, value, option.data_types, src.dims[:-1])
