@@ -81,12 +81,12 @@ class MemoryDesc:
 
     def _fill_dense(
         self, dims: Dims, data_type: DataType, order: Sequence[int], blocks: Blocks, offset: int
-    ) -> None:
-        sizes = [math.prod(size for d, size in blocks if d == dim) for dim in range(len(dims))]
+    ) -> "MemoryDesc":
+        sizes = [block_cuts(blocks, dim)[-1] for dim in range(len(dims))]
         counts = [-(-extent // size) for extent, size in zip(dims, sizes, strict=True)]
         padded = tuple(count * size for count, size in zip(counts, sizes, strict=True))
         strides = dense_strides(counts, order, math.prod(sizes))
-        self._fill(dims, data_type, strides, offset, blocks, padded)
+        return self._fill(dims, data_type, strides, offset, blocks, padded)
 
     def _fill(
         self,
@@ -152,7 +152,10 @@ class MemoryDesc:
             )
         data_type = data_type_of(array.dtype, "array's dtype")
         dims = array.shape
-        _check_rank(dims)
+        if len(dims) > MAX_NDIMS:
+            raise InvalidArguments(
+                f"dims: expected at most {MAX_NDIMS} dimensions, got {len(dims)}"
+            )
         if array.flags.c_contiguous:  # valid as it is, and common enough to skip the checks
             strides = dense_strides(dims, range(len(dims)))
             return _blank()._set(dims, data_type, strides, nbytes=array.nbytes, is_row_major=True)
@@ -195,9 +198,7 @@ class MemoryDesc:
         data_type = self.data_type if data_type is None else data_type_of(data_type)
         if self.is_row_major and not self.offset and data_type is self.data_type:
             return self
-        md = _blank()
-        md._fill_dense(self.dims, data_type, self._order(), self.inner_blocks, 0)
-        return md
+        return _blank()._fill_dense(self.dims, data_type, self._order(), self.inner_blocks, 0)
 
     def same_layout(self, other: "MemoryDesc") -> bool:
         """Whether both put the same type at the same places, counted from the first element."""
@@ -296,11 +297,6 @@ class MemoryDesc:
 
 def _blank() -> MemoryDesc:
     return object.__new__(MemoryDesc)
-
-
-def _check_rank(dims: Dims) -> None:
-    if len(dims) > MAX_NDIMS:
-        raise InvalidArguments(f"dims: expected at most {MAX_NDIMS} dimensions, got {len(dims)}")
 
 
 def _checked_dims(values: Any) -> Dims:

@@ -11,7 +11,7 @@ from prim.desc.data_type import FLOATS, arithmetic_type
 from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.layout.strides import without_axis
-from prim.desc.op_desc import OpFamily
+from prim.desc.op_desc import OpFamily, fields_by_name
 from prim.desc.ops.rowwise.definition import Definition
 from prim.desc.ops.rowwise.program import Program
 from prim.desc.pd_state import Argument
@@ -102,7 +102,7 @@ class Rowwise(OpFamily[RowwisePrimitiveDesc]):
         return found
 
     def __reduce__(self) -> tuple[Any, ...]:
-        fields = {name: getattr(self, name) for name in attrs.fields_dict(type(self))}  # type: ignore[arg-type]
+        fields = fields_by_name(self)
         del fields["program"]
         return functools.partial(self.definition.owner.descriptor, **fields), ()
 

@@ -93,8 +93,6 @@ def held_type(function: Callable[..., Any], *operands: Held) -> np.dtype:
     samples = [each(1) if isinstance(each, type) else np.ones(2, each) for each in operands]
     try:
         return np.asarray(function(*samples)).dtype
-    except (
-        TypeError,
-        ValueError,
-    ):  # NumPy lacks a few that a row function has, such as - of booleans
+    except (TypeError, ValueError):
+        # NumPy lacks a few that a row function has, such as - of booleans.
         return np.dtype(np.float32)
