@@ -14,9 +14,7 @@ from prim.desc.errors import InvalidArguments
 from prim.desc.pd_state import flatten
 from prim.engine.context import ExecContext
 from prim.engine.engine import Engine
-from prim.engine.memory import Memory
-from prim.engine.primitive import Primitive
-from prim.testing.data import input_values, map_arguments
+from prim.testing.data import bind_values, input_values
 
 _ROUNDS = 10
 _MOST_ELEMENTS = 2**40
@@ -42,13 +40,6 @@ class _Progress:
             bar = f"[{'#' * (30 * self._done // self._steps):<30}] {self._done}/{self._steps}"
             shown = bar if self._done < self._steps else " " * len(bar) + "\r"
             print(f"\r{shown}", end="", file=sys.stderr, flush=True)
-
-
-def _bind(pd: Any, values: dict[str, Any]) -> ExecContext:
-    memories = map_arguments(lambda _, md: Memory(md), {**pd.inputs, **pd.outputs})
-    for name, memory in flatten({name: memories[name] for name in pd.inputs}):
-        memory.write(values[name])
-    return Primitive(pd).bind(**memories)
 
 
 def _seconds_per_call(context: ExecContext, budget: float) -> float:
@@ -84,11 +75,11 @@ def run(engine: Engine, arguments: argparse.Namespace) -> tuple[Any, str]:
         raise InvalidArguments(f"shape: expected at most 2^40 elements, got {arguments.shape}")
     progress = _Progress(len(pds) * (_ROUNDS + 1))
     values = input_values(reference_pd, np.random.default_rng(0))
-    reference = _bind(reference_pd, values)
+    reference = bind_values(reference_pd, values)
     contexts = []
     reference.execute()
     for pd in pds:
-        contexts.append(_bind(pd, values))
+        contexts.append(bind_values(pd, values))
         contexts[-1].execute()
         progress.advance()
     samples: list[list[float]] = [[] for _ in pds]

@@ -23,7 +23,7 @@ from prim.testing.data import input_values
 from prim.testing.problems import SHAPES, generate, has_problems, problems_of
 from prim.testing.problems.draws import Unavailable
 from prim.testing.scratch import POISONS
-from prim.testing.trial import Alias, Allocate, Trial, Values, possible_aliases, with_guard_bytes
+from prim.testing.trial import Alias, Trial, Values, possible_aliases
 
 Reference = Callable[[Any, Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
 Inputs = Callable[[Any, np.random.Generator], Mapping[str, Any]]
@@ -114,7 +114,6 @@ class Checker:
         engine: Engine,
         reference: Reference | None = None,
         seed: int = 0,
-        allocate: Allocate = with_guard_bytes,
         op: type | None = None,
         inputs: Inputs | None = None,
     ) -> None:
@@ -124,7 +123,6 @@ class Checker:
         self.reference = reference
         self.inputs = inputs
         self.seed = seed
-        self.allocate = allocate
         self.accepted = 0
         self.declined: list[Verdict] = []
 
@@ -184,9 +182,9 @@ class Checker:
 
     def _fault(self, pd: Any, run: _Run) -> str | None:
         if not pd.scratch_bytes:
-            return Trial(pd, run.values, run.alias, self.allocate).fault(run.expected)
+            return Trial(pd, run.values, run.alias).fault(run.expected)
         for poison in POISONS:
-            if fault := Trial(pd, run.values, run.alias, self.allocate, poison).fault(run.expected):
+            if fault := Trial(pd, run.values, run.alias, poison=poison).fault(run.expected):
                 return f"{fault}; its scratch started full of {poison}"
         return None
 

@@ -8,9 +8,9 @@ import numpy as np
 from prim.desc.axis_desc import AxisPrimitiveDesc
 from prim.desc.data_type import DataType
 from prim.desc.layout.memory_desc import MemoryDesc
-from prim.desc.op_desc import OpDesc
 from prim.desc.pd_state import flatten
 from prim.desc.rounding import cast
+from prim.engine.context import ExecContext
 from prim.engine.engine import Engine
 from prim.engine.memory import Memory
 from prim.engine.primitive import Primitive
@@ -27,6 +27,14 @@ def map_arguments(
         else function(name, value)
         for name, value in arguments.items()
     }
+
+
+def bind_values(pd: Any, values: Mapping[str, np.ndarray]) -> ExecContext:
+    """A context on new memory, whose inputs hold these values."""
+    memories = map_arguments(lambda _, md: Memory(md), {**pd.inputs, **pd.outputs})
+    for name, memory in flatten({name: memories[name] for name in pd.inputs}):
+        memory.write(values[name])
+    return Primitive(pd).bind(**memories)
 
 
 @np.errstate(all="ignore")
@@ -50,18 +58,10 @@ def input_values(
         once = tuple(slice(None if stride else 1) for stride in md.strides)  # of a broadcast tensor
         values[name] = np.broadcast_to(cast(np.asarray(drawn), md.data_type)[once], md.dims)
     if forward := problems.forward_pass(pd.op_desc):
-        outputs = _outputs_of(forward, values)
-        values |= {name: outputs[name] for name in outputs if name not in given}
+        context = bind_values(Engine().primitive_desc(forward, impl="ref"), values)
+        context.execute()
+        values |= {name: context[name].numpy() for name in context.pd.outputs if name not in given}
     return values
-
-
-def _outputs_of(desc: OpDesc[Any], values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    pd = Engine().primitive_desc(desc, impl="ref")
-    memories = {name: Memory(md) for name, md in {**pd.inputs, **pd.outputs}.items()}
-    for name in pd.inputs:
-        memories[name].write(values[name])
-    Primitive(pd).execute(**memories)
-    return {name: memories[name].numpy() for name in pd.outputs}
 
 
 def _like_logits(md: MemoryDesc, rng: np.random.Generator) -> np.ndarray:

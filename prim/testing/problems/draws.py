@@ -7,7 +7,7 @@ from typing import Any
 from prim.desc.attr import Attr
 from prim.desc.data_type import FLOATS, DataType
 from prim.desc.layout.memory_desc import MemoryDesc
-from prim.desc.layout.strides import Dims, dense_strides, with_extent, without_axis
+from prim.desc.layout.strides import Dims, dense_strides, without_axis
 from prim.desc.layout.tags import format_tag
 
 
@@ -27,7 +27,6 @@ class Draws:
         self.dims = dims
         self.axis = axis
         self.row_dims = without_axis(dims, axis)
-        self.reduced_dims = with_extent(dims, axis, 1)
 
     def rng(self, name: str) -> random.Random:
         return random.Random(f"{self.seed} {name}")

@@ -23,7 +23,7 @@ class LogSumExpProblems(Problems):
 
     def draw(self, op: Any, draws: Draws) -> Problem:
         src = draws.tensor("src", FORWARD_TYPES)
-        dst = draws.tensor("dst", FLOATS, draws.reduced_dims)
+        dst = draws.tensor("dst", FLOATS, with_extent(draws.dims, draws.axis, 1))
         options = draws.options(temperature=[0.7, 2.0])
         if draws.uses("weight"):
             options["weight"] = draws.broadcast("weight", FLOATS)

@@ -25,20 +25,18 @@ from prim.testing.problems.base import (
 )
 from prim.testing.problems.draws import Draws, Unavailable
 
-_OPTIONS = (
-    AXIS,
-    TEMPERATURE,
-    REDUCTION,
-    Option("ignore_index", int, "the label of the rows to leave out"),
-    Option("label_smoothing", float, "from 0 to 1"),
-    Option("loss_weight", float, "what the gradient is multiplied by"),
-    Option("softcap", float, "the bound on the logits"),
-    Option("z_loss", float, "the factor of the squared logsumexp"),
-)
-
 
 class _LossProblems(Problems):
-    command_options = _OPTIONS
+    command_options = (
+        AXIS,
+        TEMPERATURE,
+        REDUCTION,
+        Option("ignore_index", int, "the label of the rows to leave out"),
+        Option("label_smoothing", float, "from 0 to 1"),
+        Option("loss_weight", float, "what the gradient is multiplied by"),
+        Option("softcap", float, "the bound on the logits"),
+        Option("z_loss", float, "the factor of the squared logsumexp"),
+    )
 
     def shared_fields(self, draws: Draws, has_logits: bool = True) -> dict[str, Any]:
         fields = draws.options(
