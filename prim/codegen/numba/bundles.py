@@ -24,6 +24,7 @@ from numba.extending import (
 from prim.codegen.numba.lanes import Lanes, common_type, element_of, shaped_like
 from prim.codegen.numba.sizes import LANES, SHORT_ROW
 from prim.codegen.vector.emitter import I32, I64, VOID, builder, current, emitting_into, mangled
+from prim.codegen.vector.lanes import constants
 from prim.codegen.vector.value import Value, maximum, minimum, where
 
 _BYTES = ir.IntType(8).as_pointer()
@@ -135,7 +136,7 @@ class _Access:
         return addresses
 
     def _has_row(self) -> Value:
-        return Value(ir.VectorType(I32, LANES)(list(range(LANES)))) < self.count
+        return constants(I32, range(LANES)) < self.count
 
     def _masked_load(self, address: Any) -> Any:
         name = f"llvm.masked.load.{mangled(self.vector)}.p0"

@@ -79,14 +79,13 @@ class _AlongAxis(_Njit):
         task_rows = min(LANES, self.count) if self.in_bundles else 1
         tasks = math.ceil(self.count / task_rows)
         self.threads = min(self.threads_for(self.count * pd.axis_size), tasks)
-        self._outer_size = pd.outer_size
-        self._inner_size = pd.inner_size
+        self._dims = pd.outer_size, -1, pd.inner_size
         lanes = (task_rows,) if self.in_bundles else ()
         self._scratch_dims = (self.threads, pd.axis_size, *lanes)
 
     def shaped(self, array: np.ndarray) -> np.ndarray:
         """A tensor, or a value for each row, as the kernels take it."""
-        return array.reshape(self._outer_size, -1, self._inner_size)
+        return array.reshape(self._dims)
 
     def rows(self, memory: Memory) -> np.ndarray:
         return self.shaped(_flat(memory))

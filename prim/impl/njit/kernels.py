@@ -23,7 +23,7 @@ from prim.codegen.numba.scalars import (
 from prim.codegen.numba.threads import prange_threads
 from prim.impl.njit import rows
 from prim.impl.njit.rows import Real
-from prim.impl.njit.walk import Row, Task, inlined, row_of, share_of, stack_of, walker
+from prim.impl.njit.walk import Row, Task, inlined, named_after, row_of, share_of, stack_of, walkers
 
 Tensor = np.ndarray
 
@@ -65,8 +65,7 @@ class RowKernel:
     """Calls `body(task, *arguments)` for the rows of the first argument, by either walk."""
 
     def __init__(self, body: Callable[..., None]) -> None:
-        self.along = self._kernel(walker(inlined(body), in_bundles=False))
-        self.across = self._kernel(walker(body, in_bundles=True))
+        self.along, self.across = map(self._kernel, walkers(body))
 
     @staticmethod
     def _kernel(walk: Any) -> Kernel:
@@ -102,22 +101,15 @@ def log_softmax(task: Task, src: Tensor, dst: Tensor, inverse_temperature: Real)
     rows.log_softmax(row_of(src, task), row_of(dst, task), inverse_temperature)
 
 
-@RowKernel
-def softmax_backward(
-    task: Task, y: Tensor, gradient: Tensor, out: Tensor, inverse_temperature: Real
-) -> None:
-    rows.softmax_backward(
-        row_of(y, task), row_of(gradient, task), row_of(out, task), inverse_temperature
-    )
+def _backward(of_row: Callable[..., None]) -> RowKernel:
+    def body(task: Task, y: Tensor, grad: Tensor, out: Tensor, inverse_temperature: Real) -> None:
+        of_row(row_of(y, task), row_of(grad, task), row_of(out, task), inverse_temperature)
+
+    return RowKernel(named_after(of_row, body))
 
 
-@RowKernel
-def log_softmax_backward(
-    task: Task, y: Tensor, gradient: Tensor, out: Tensor, inverse_temperature: Real
-) -> None:
-    rows.log_softmax_backward(
-        row_of(y, task), row_of(gradient, task), row_of(out, task), inverse_temperature
-    )
+softmax_backward = _backward(rows.softmax_backward)
+log_softmax_backward = _backward(rows.log_softmax_backward)
 
 
 @RowKernel

@@ -108,23 +108,15 @@ def stack_of(x: Any, y: Any, axis: int) -> Stack:
     return Stack(shape, count, down, height, axis, is_interleaved)
 
 
-class RowTask(NamedTuple):
+class Task(NamedTuple):
     stack: Stack
     matrix: int
     row: int
     thread: int
 
 
-class BundleTask(NamedTuple):
-    """The same, for the bundle that starts at `row`. Numba chooses the code by the task's type."""
-
-    stack: Stack
-    matrix: int
-    row: int
-    thread: int
-
-
-Task = RowTask | BundleTask
+class BundleTask(Task):
+    """For the bundle that starts at `row`. Numba chooses the code by the task's type."""
 
 
 @inlined
@@ -172,14 +164,17 @@ def share_of(count: int, thread: int, threads: int) -> range:
     return range(count * thread // threads, count * (thread + 1) // threads)
 
 
-def walker(body: Callable[..., None], *, in_bundles: bool) -> Any:
-    """An @njit function that calls `body(task, *arguments)` for one thread's share of a stack.
+def walkers(body: Callable[..., None]) -> tuple[Any, Any]:
+    """Two @njit functions that call `body(task, *arguments)` for one thread's share of a stack.
 
-    The body is not its argument, since Numba cannot cache code that passes functions.
+    The first goes along each row, and the second across bundles. The body is not their argument,
+    since Numba cannot cache code that passes functions.
     """
-    task_type = BundleTask if in_bundles else RowTask
-    task_rows = LANES if in_bundles else 1
+    inlined(body)
+    return _walker(body, Task, 1), _walker(body, BundleTask, LANES)
 
+
+def _walker(body: Callable[..., None], task_type: type[Task], task_rows: int) -> Any:
     def walk(stack: Stack, thread: int, threads: int, arguments: tuple[Any, ...]) -> None:
         per_matrix = (stack.height + task_rows - 1) // task_rows
         for number in share_of(stack.matrices * per_matrix, thread, threads):
@@ -207,9 +202,7 @@ def for_each_row(row_function: Any, ndims: int, known_contiguous: bool) -> Any:
     def body(task: Task, x: Any, y: Any, option: Any) -> None:
         row_function(row_of(x, task), row_of(y, task), option)
 
-    inlined(named_after(row_function, body))
-    along = walker(body, in_bundles=False)
-    across = walker(body, in_bundles=True)
+    along, across = walkers(named_after(row_function, body))
 
     def contiguous_vector(x: Any, y: Any, axis: int, option: Any) -> None:
         row_function(x, y, option)

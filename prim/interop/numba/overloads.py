@@ -17,6 +17,7 @@ from numba.np.numpy_support import as_dtype
 from prim.codegen.numba.bundles import bundle
 from prim.codegen.numba.scalars import lane, where
 from prim.codegen.numba.sizes import LANES
+from prim.desc.ops.labels import DEFAULT_IGNORE_INDEX
 from prim.functions.logsumexp import logsumexp
 from prim.functions.loss import cross_entropy
 from prim.functions.softmax import log_softmax, softmax
@@ -29,8 +30,6 @@ from prim.impl.njit.walk import (
     strided_view,
 )
 from prim.interop.numba.checks import filled_with_nan, has_axis, has_row_labels, is_valid_out
-
-_IGNORE_INDEX = -100
 
 
 def _is_absent(argument: Any) -> bool:
@@ -277,7 +276,7 @@ def _(logits: Any, labels: Any) -> Any:
             return real(np.nan)
         counted = 0
         for label in labels:
-            if label != _IGNORE_INDEX:
+            if label != DEFAULT_IGNORE_INDEX:
                 if not 0 <= label < classes:
                     return real(np.nan)
                 counted += 1
@@ -285,7 +284,7 @@ def _(logits: Any, labels: Any) -> Any:
         step = logits.strides[1]
         if step == logits.itemsize and goes_along(height, classes):
             for row in range(height):
-                if labels[row] != _IGNORE_INDEX:
+                if labels[row] != DEFAULT_IGNORE_INDEX:
                     x = contiguous_view(logits, row * logits.strides[0], (classes,), (step,))
                     mean += loss_of(x, labels[row], real(1)).half_loss * (2 / counted)
         elif counted:
@@ -294,7 +293,7 @@ def _(logits: Any, labels: Any) -> Any:
                 given = bundle(column, first)[0]
                 losses = loss_of(bundle(logits, first), where(given < 0, 0, given), real(1))
                 for row in range(first, min(first + LANES, height)):
-                    if labels[row] != _IGNORE_INDEX:
+                    if labels[row] != DEFAULT_IGNORE_INDEX:
                         mean += lane(losses.half_loss, row) * (2 / counted)
         return real(mean)
 
