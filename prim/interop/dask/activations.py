@@ -99,11 +99,11 @@ def _normalise(
 ) -> Any:
     x = lazy("x", x)
     mask = None if mask is None else _spread(lazy("mask", mask), x)
-    options: dict[str, Any] = {"masked_rows": masked_rows}
-    if not is_per_row(temperature):
-        options["temperature"] = checks.real("temperature", temperature)
+    number = 1.0 if is_per_row(temperature) else checks.real("temperature", temperature)
     masking = {"mask": None if mask is None else sample(mask), "causal": causal}
-    result = function(sample(x), axis, dtype=dtype, **options, **masking).dtype
+    result = function(
+        sample(x), axis, temperature=number, masked_rows=masked_rows, dtype=dtype, **masking
+    ).dtype
     wide = np.float64 in (result, as_floats("x", sample(x)).dtype)
     axes = axes_of(axis, x.ndim)
     real = np.dtype(np.float64 if wide else np.float32)
@@ -112,20 +112,18 @@ def _normalise(
         x = blockwise(_kept, x, visible, result=real, real=real)
         if mask is not None:  # what is hidden has no effect, even a NaN in the mask
             mask = da.where(visible, mask, np.zeros((), mask.dtype))
+    whole = functools.partial(function, axis=axes, masked_rows=masked_rows, dtype=result)
     if is_per_row(temperature):
-        whole = functools.partial(function, axis=axes, dtype=result, **options)
         return _with_row_temperature(whole, x, axes, temperature, mask, result)
-    x, options["temperature"] = _masked(x, mask, options["temperature"], real)
+    x, temperature = _masked(x, mask, number, real)
     if not _is_split(x, axes):
-        whole = functools.partial(function, axis=axes, dtype=result, **options)
-        return blockwise(whole, x, result=result)
-    statistics = _statistics(x, axes, options["temperature"], real)
-    shares = blockwise(_shares, statistics, result=np.float64, using=function, axis=axes, **options)
-    scale = functools.partial(_scaled, using=function, real=real, result=result, axis=axes)
+        return blockwise(whole, x, result=result, temperature=temperature)
+    options = {"using": function, "axis": axes, "temperature": temperature}
+    statistics = _statistics(x, axes, temperature, real)
+    shares = blockwise(_shares, statistics, result=np.float64, masked_rows=masked_rows, **options)
     shares = shares.rechunk(one_per_block(x, axes))
-    return blockwise(
-        scale, x, shares, result=result, chunks=x.chunks, temperature=options["temperature"]
-    )
+    scale = functools.partial(_scaled, real=real, result=result, **options)
+    return blockwise(scale, x, shares, result=result, chunks=x.chunks)
 
 
 def _visible(x: Any) -> Any:

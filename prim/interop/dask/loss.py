@@ -7,6 +7,7 @@ import numpy as np
 
 import prim
 from prim.desc.errors import InvalidArguments
+from prim.desc.layout.strides import without_axis
 from prim.desc.ops.labels import (
     DEFAULT_IGNORE_INDEX,
     check_labels,
@@ -47,7 +48,7 @@ def cross_entropy(
     axis = class_axis(axis, logits.ndim)
     is_soft = labels.dtype.kind not in "iub"
     classes = logits.shape[axis]
-    rows = logits.shape[:axis] + logits.shape[axis + 1 :]
+    rows = without_axis(logits.shape, axis)
     if labels.shape != (expected := logits.shape if is_soft else rows):
         raise InvalidArguments(f"labels: expected dims {expected}, got {labels.shape}")
     weights = None if weight is None else as_floats("weight", weight).astype(np.float64)
@@ -62,10 +63,7 @@ def cross_entropy(
     if is_soft:
         warn_if_nothing_to_ignore(ignore_index, stacklevel=2)
         ignore_index = DEFAULT_IGNORE_INDEX
-    options: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
-    real = prim.cross_entropy(
-        sample(logits), sample(labels), axis=axis, reduction=reduction, **options
-    ).dtype
+    real = prim.cross_entropy(sample(logits), sample(labels), axis=axis).dtype
 
     logits = da.moveaxis(logits, axis, -1)
     if is_soft:
@@ -73,10 +71,11 @@ def cross_entropy(
     else:
         labels = labels[..., None].rechunk((*logits.chunks[:-1], 1))
         labels = blockwise(_checked, labels, result=np.int64, classes=classes, ignored=ignore_index)
+    options: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
     options |= {"weight": weights, "chunks": one_per_block(logits, (logits.ndim - 1,))}
-    capped = (
-        blockwise(_capped, logits, result=real, softcap=softcap, real=real) if softcap else logits
-    )
+    capped = logits
+    if softcap:
+        capped = blockwise(_capped, logits, result=real, softcap=softcap, real=real)
     if logits.numblocks[-1] == 1:
         options |= {"softcap": softcap, "temperature": temperature}
         terms = blockwise(_whole_rows, logits, labels, result=np.float64, **options)
