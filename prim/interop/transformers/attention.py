@@ -76,8 +76,9 @@ def attention(
         key = key[..., : pattern.used_keys, :]
         value = value[..., : pattern.used_keys, :]
         mask = None if mask is None else _cropped(mask, pattern.used_keys)
-    options = {
+    options: dict[str, Any] = {
         "dropout_p": dropout if dropout and getattr(module, "training", True) else 0.0,
+        "is_causal": pattern.is_causal,
         "scale": scaling,
         "window": pattern.window,
         "softcap": softcap,
@@ -85,13 +86,11 @@ def attention(
     }
     starts = packed.starts_of(cu_seq_lens_q, cu_seq_lens_k, pattern.starts)
     if starts is None:
-        result = _attend(query, key, value, mask, sinks, pattern.is_causal, options)
+        result = _attend(query, key, value, mask, sinks, options)
     elif mask is None and sinks is None:
-        result = packed.attend_ragged(
-            query, key, value, starts, causal=pattern.is_causal, **options
-        )
+        result = packed.attend_ragged(query, key, value, starts, **options)
     else:
-        result = _attend_to_each(starts, query, key, value, mask, sinks, pattern.is_causal, options)
+        result = _attend_to_each(starts, query, key, value, mask, sinks, options)
     return result.contiguous(), None
 
 
@@ -101,7 +100,6 @@ def _attend(
     value: Tensor,
     mask: Tensor | None,
     sinks: Tensor | None,
-    is_causal: bool,
     options: dict[str, Any],
     query_offset: int | None = None,
 ) -> Tensor:
@@ -112,14 +110,7 @@ def _attend(
         key, value, mask = _with_sink_key(query, key, value, mask, sinks)
         query_offset = (query_offset or 0) + 1
     result = scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        mask,
-        is_causal=is_causal,
-        enable_gqa=True,
-        query_offset=query_offset,
-        **options,
+        query, key, value, mask, enable_gqa=True, query_offset=query_offset, **options
     )
     return result.transpose(1, 2)
 
@@ -132,7 +123,6 @@ def _attend_to_each(
     value: Tensor,
     mask: Tensor | None,
     sinks: Tensor | None,
-    is_causal: bool,
     options: dict[str, Any],
 ) -> Tensor:
     """A ragged call takes no mask, so each sequence gets a call, with its own part of the mask."""
@@ -147,9 +137,7 @@ def _attend_to_each(
         tensors = query[of_queries], key[of_keys], value[of_keys]
         own_mask = None if mask is None else mask[of_queries][..., span.keys]
         own_sinks = None if sinks is None else sinks[of_queries]
-        results.append(
-            _attend(*tensors, own_mask, own_sinks, is_causal, options, span.query_offset)
-        )
+        results.append(_attend(*tensors, own_mask, own_sinks, options, span.query_offset))
     return torch.cat(results, 1).view(batch, queries, *results[0].shape[2:])
 
 

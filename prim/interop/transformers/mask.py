@@ -104,21 +104,20 @@ def make_mask(
     It never gives None, which would leave the pattern to a module's `is_causal`. Some modules
     have that wrong.
     """
-    if torch.compiler.is_compiling() or not is_eager([arguments.get("attention_mask")]):
-        return _plain_mask(batch_size, q_length, kv_length, mask_function, dtype, arguments)
-    is_known_pattern = mask_function is causal_mask_function or bool(arguments.get("local_size"))
-    rule = _rule(mask_function, q_length, kv_length, arguments)
-    may_be_causal = allow_is_causal_skip and is_known_pattern and rule is None
     make_visible = functools.partial(
         sdpa_mask,
         batch_size=batch_size,
         q_length=q_length,
         kv_length=kv_length,
         mask_function=mask_function,
-        allow_is_causal_skip=may_be_causal,
         **arguments,
     )
-    visible = make_visible() if rule is None else None
+    if torch.compiler.is_compiling() or not is_eager([arguments.get("attention_mask")]):
+        return _plain_mask(make_visible, dtype)
+    is_known_pattern = mask_function is causal_mask_function or bool(arguments.get("local_size"))
+    rule = _rule(mask_function, q_length, kv_length, arguments)
+    may_be_causal = allow_is_causal_skip and is_known_pattern and rule is None
+    visible = make_visible(allow_is_causal_skip=may_be_causal) if rule is None else None
     is_causal = visible is None and may_be_causal and q_length > 1
     shape = (batch_size, 1, q_length, kv_length) if visible is None else visible.shape
     # NaN, so that any code which gets past `__torch_function__` cannot go unnoticed.
@@ -128,7 +127,7 @@ def make_mask(
     mask.rule = rule
     if rule is not None:
         # A static cache goes on to change its offset in place.
-        mask.make_visible = functools.partial(make_visible, q_offset=0)
+        mask.make_visible = functools.partial(make_visible, allow_is_causal_skip=False, q_offset=0)
     mask.is_causal = is_causal
     mask.used_keys = min(q_length, kv_length) if is_causal else _used_keys(visible, kv_length)
     mask.floats = None
@@ -152,22 +151,9 @@ def _rule(
     return rule if rule.width and rule.width <= kv_length else None  # a wider one hides nothing
 
 
-def _plain_mask(
-    batch_size: int,
-    q_length: int,
-    kv_length: int,
-    mask_function: Callable[..., Any],
-    dtype: torch.dtype,
-    arguments: dict[str, Any],
-) -> Tensor:
+def _plain_mask(make_visible: Callable[..., Tensor], dtype: torch.dtype) -> Tensor:
     """The mask for a tracer. It takes no short cut, which would hold for this padding only."""
-    visible = sdpa_mask(
-        batch_size=batch_size,
-        q_length=q_length,
-        kv_length=kv_length,
-        mask_function=mask_function,
-        **{**arguments, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False},
-    )
+    visible = make_visible(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
     mask: Any = _as_floats(visible, False, visible.shape, dtype)
     mask.stands_for_lazy_mask = True  # so a query that sees no key gets 0, as without the tracer
     return mask

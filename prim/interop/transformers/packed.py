@@ -31,11 +31,11 @@ def starts_of(of_queries: Any, of_keys: Any, of_mask: Tensor | None) -> Starts |
 
 
 def attend_ragged(
-    query: Tensor, key: Tensor, value: Tensor, starts: Starts, **options: Any
+    query: Tensor, key: Tensor, value: Tensor, starts: Starts, is_causal: bool, **options: Any
 ) -> Tensor:
     """In one call. It takes [B, H, L, D], and gives [B, L, H, Dv]."""
     tensors = [each.transpose(0, 1).flatten(1, 2) for each in autocast(query, key, value)]
-    result, _ = attend(arguments_of(*tensors, starts=starts, **options))
+    result, _ = attend(arguments_of(*tensors, starts=starts, causal=is_causal, **options))
     return result.transpose(0, 1).unflatten(0, (query.shape[0], query.shape[2]))
 
 
