@@ -1,5 +1,6 @@
 """The base of op descriptors."""
 
+import functools
 from collections.abc import Collection
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -49,11 +50,12 @@ class OpDesc(Generic[PD_co]):
 
     def __repr__(self) -> str:
         cls: Any = type(self)
+        defaults = _defaults(cls)
         changed = changed_fields(self)
         shown = [
             f"{field.name}={getattr(self, field.name)!r}"
             for field in attrs.fields(cls)
-            if field.repr and (field.name in changed or field.default is attrs.NOTHING)
+            if field.repr and (field.name in changed or field.name not in defaults)
         ]
         return f"{type(self).__name__}({', '.join(shown)})"
 
@@ -87,13 +89,16 @@ def restore_with_defaults(desc: Any, state: dict[str, Any]) -> None:
 def changed_fields(instance: Any) -> dict[str, Any]:
     """The fields of an attrs instance that have a default and differ from it."""
     changed = {}
-    for field in attrs.fields(instance.__class__):
-        default = field.default
-        if default is attrs.NOTHING:
-            continue
-        value = getattr(instance, field.name)
+    for name, default in _defaults(instance.__class__).items():
+        value = getattr(instance, name)
         if isinstance(default, _Factory):
             default = default.factory(instance) if default.takes_self else default.factory()
         if value is not default and (default is None or value != default):
-            changed[field.name] = value
+            changed[name] = value
     return changed
+
+
+@functools.lru_cache(256)
+def _defaults(cls: type) -> dict[str, Any]:
+    fields = attrs.fields(cls)
+    return {field.name: field.default for field in fields if field.default is not attrs.NOTHING}

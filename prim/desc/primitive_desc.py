@@ -52,7 +52,8 @@ class PrimitiveDesc(Generic[Op]):
         self._op_desc = op_desc
         self._attr = attr
         self._engine = engine
-        self._check_attr(attr)
+        if attr is not DEFAULT_ATTR:
+            self._check_attr(attr)
         inputs, outputs = self.declare()
         self._state = PdState(
             op_desc,
@@ -248,9 +249,11 @@ def without_cycle(pd: PrimitiveDesc[Op]) -> PrimitiveDesc[Op]:
 
 def needed_support(pd: PrimitiveDesc[Any]) -> set[str]:
     """What an implementation must list in `supports` to be offered this problem."""
-    needs = {*pd.op_desc.options(), *changed_fields(pd.attr)}
-    if any(isinstance(post_op, Select) for post_op in pd.attr.post_ops):
-        needs.add("select")
+    needs = set(pd.op_desc.options())
+    if pd.attr is not DEFAULT_ATTR:
+        needs.update(changed_fields(pd.attr))
+        if any(isinstance(post_op, Select) for post_op in pd.attr.post_ops):
+            needs.add("select")
     for name, argument in pd._state.arguments.items():
         # The type of a tensor that the op derives, such as the loss, is not the user's choice.
         if hasattr(pd.op_desc, name) or name == "post_op_src":

@@ -58,10 +58,10 @@ class Dispatch:
         self._engine = engine
         self._desc = desc
         self._new_pd = functools.partial(desc.pd_class, desc, attr or DEFAULT_ATTR, engine)
-        pd = self._new_pd()
+        self._unused: PrimitiveDesc[Any] | None = self._new_pd()
         if hint is not None:
-            pd.check_hint(hint)
-        self._needs = needed_support(pd)
+            self._unused.check_hint(hint)
+        self._needs = needed_support(self._unused)
         self.verdicts: list[Verdict] = []
 
     def first(self, entries: Sequence[Entry], successors: Sequence[Entry] = ()) -> Any:
@@ -90,7 +90,8 @@ class Dispatch:
     def offer(self, entry: Entry) -> Any:
         """The entry's pd, or None if it declines."""
         # Each gets a pd of its own, without the layouts and bookings of the one before.
-        pd = self._new_pd()
+        pd = self._unused or self._new_pd()
+        self._unused = None
         state = state_of(pd)
         state.impl_name = entry.cls.name_on(self._engine)
         try:
