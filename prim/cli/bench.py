@@ -3,11 +3,11 @@
 import argparse
 import math
 import statistics
-import sys
 import time
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from prim.cli import problem
 from prim.desc.errors import InvalidArguments
@@ -24,22 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seconds", type=float, default=0.3, help="to spend on each implementation (default: 0.3)"
     )
-
-
-class _Progress:
-    """A bar on standard error, once a run on a terminal has taken a second."""
-
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
-        self._done = 0
-        self._started = time.perf_counter()
-
-    def advance(self) -> None:
-        self._done += 1
-        if sys.stderr.isatty() and time.perf_counter() - self._started > 1:
-            bar = f"[{'#' * (30 * self._done // self._steps):<30}] {self._done}/{self._steps}"
-            shown = bar if self._done < self._steps else " " * len(bar) + "\r"
-            print(f"\r{shown}", end="", file=sys.stderr, flush=True)
 
 
 def _seconds_per_call(context: ExecContext, budget: float) -> float:
@@ -73,7 +57,7 @@ def run(engine: Engine, arguments: argparse.Namespace) -> tuple[Any, str]:
     reference_pd = engine.primitive_desc(asked.desc, asked.attr, impl="ref")
     if math.prod(arguments.shape) > _MOST_ELEMENTS:
         raise InvalidArguments(f"shape: expected at most 2^40 elements, got {arguments.shape}")
-    progress = _Progress(len(pds) * (_ROUNDS + 1))
+    progress = tqdm(total=len(pds) * (_ROUNDS + 1), delay=1, leave=False, disable=None)
     values = input_values(reference_pd, np.random.default_rng(0))
     reference = bind_values(reference_pd, values)
     contexts = []
@@ -81,13 +65,14 @@ def run(engine: Engine, arguments: argparse.Namespace) -> tuple[Any, str]:
     for pd in pds:
         contexts.append(bind_values(pd, values))
         contexts[-1].execute()
-        progress.advance()
+        progress.update()
     samples: list[list[float]] = [[] for _ in pds]
     for _ in range(_ROUNDS):
         for context, own in zip(contexts, samples, strict=True):
             if len(own) < 3 or own[0] < arguments.seconds:  # a slow one gets fewer turns
                 own.append(_seconds_per_call(context, arguments.seconds / _ROUNDS))
-            progress.advance()
+            progress.update()
+    progress.close()
     tensors = flatten({**reference_pd.inputs, **reference_pd.outputs})
     nbytes = sum(md.size * md.data_type.itemsize for _, md in tensors)
     results = []

@@ -7,7 +7,7 @@ import pytest
 from helpers import run, slow
 
 import prim
-from prim.cli import bench, main
+from prim.cli import main
 from prim.engine import isa
 from prim.engine.tiers import TIERS
 from prim.testing.problems import COMMANDS
@@ -101,15 +101,12 @@ def test_bench_times_every_implementation_that_accepts(capsys):
     assert [row.partition(":")[0] for row in rows] == ["simd", "numba", "ref"]
 
 
-def test_a_long_run_on_a_terminal_shows_progress(monkeypatch):
-    terminal = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})()
-    monkeypatch.setattr(sys, "stderr", terminal)
-    progress = bench._Progress(3)
-    progress.advance()
-    assert terminal.getvalue() == ""
-    progress._started -= 2
-    progress.advance()
-    assert terminal.getvalue() == f"\r[{'#' * 20:<30}] 2/3"
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_long_run_on_a_terminal_shows_progress(monkeypatch, is_terminal):
+    stderr = type("Stream", (io.StringIO,), {"isatty": lambda self: is_terminal})()
+    monkeypatch.setattr(sys, "stderr", stderr)
+    main(["bench", "softmax", "9x77", "--seconds", "0.5"])
+    assert ("/33" in stderr.getvalue()) == is_terminal
 
 
 @pytest.mark.parametrize(
