@@ -102,6 +102,26 @@ class SamplePrimitiveDesc(FilteringPrimitiveDesc["Sample"]):
                 raise InvalidArguments(f"logits: {checks.row_name(row)} {fault}")
 
 
+def _temperature(value: Any) -> Any:
+    return TEMPERATURE.checked(value)
+
+
+def _temperature_or_zero(value: Any) -> Any:
+    return TEMPERATURE_OR_ZERO.checked(value)
+
+
+def _top_k(value: Any) -> Any:
+    return TOP_K.checked(value)
+
+
+def _top_p(value: Any) -> Any:
+    return TOP_P.checked(value)
+
+
+def _min_p(value: Any) -> Any:
+    return MIN_P.checked(value)
+
+
 def _return_log_probs(value: Any) -> bool:
     return checks.flag("return_log_probs", value)
 
@@ -125,14 +145,14 @@ class FilterLogits(OpDesc[FilterLogitsPrimitiveDesc]):
 
     src: MemoryDesc
     dst: MemoryDesc | None = None
-    temperature: float | MemoryDesc = attrs.field(default=1.0, kw_only=True)
-    top_k: int | MemoryDesc = attrs.field(default=0, kw_only=True)
-    top_p: float | MemoryDesc = attrs.field(default=1.0, kw_only=True)
-    min_p: float | MemoryDesc = attrs.field(default=0.0, kw_only=True)
+    temperature: float | MemoryDesc = attrs.field(default=1.0, kw_only=True, converter=_temperature)
+    top_k: int | MemoryDesc = attrs.field(default=0, kw_only=True, converter=_top_k)
+    top_p: float | MemoryDesc = attrs.field(default=1.0, kw_only=True, converter=_top_p)
+    min_p: float | MemoryDesc = attrs.field(default=0.0, kw_only=True, converter=_min_p)
     mask: MemoryDesc | None = attrs.field(default=None, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
-        _check_shared_fields(self, FILTER_OPTIONS)
+        _check_shared_fields(self)
         self._set_output("dst", FLOATS, self.src.dims, self.src.data_type)
 
 
@@ -151,28 +171,28 @@ class Sample(OpDesc[SamplePrimitiveDesc]):
     optional_tensors = _OPTIONAL_TENSORS
 
     src: MemoryDesc
-    temperature: float | MemoryDesc = attrs.field(default=1.0, kw_only=True)
-    top_k: int | MemoryDesc = attrs.field(default=0, kw_only=True)
-    top_p: float | MemoryDesc = attrs.field(default=1.0, kw_only=True)
-    min_p: float | MemoryDesc = attrs.field(default=0.0, kw_only=True)
+    temperature: float | MemoryDesc = attrs.field(
+        default=1.0, kw_only=True, converter=_temperature_or_zero
+    )
+    top_k: int | MemoryDesc = attrs.field(default=0, kw_only=True, converter=_top_k)
+    top_p: float | MemoryDesc = attrs.field(default=1.0, kw_only=True, converter=_top_p)
+    min_p: float | MemoryDesc = attrs.field(default=0.0, kw_only=True, converter=_min_p)
     mask: MemoryDesc | None = attrs.field(default=None, kw_only=True)
     return_log_probs: bool = attrs.field(default=False, kw_only=True, converter=_return_log_probs)
 
     def __attrs_post_init__(self) -> None:
-        _check_shared_fields(self, SAMPLE_OPTIONS)
+        _check_shared_fields(self)
         *row_dims, length = self.src.dims
         if length == 0 and 0 not in row_dims:
             raise InvalidArguments(f"logits: rows of {self.src.dims} have nothing left to draw")
 
 
-def _check_shared_fields(op: FilterLogits | Sample, options: tuple[RowOption, ...]) -> None:
-    for option in options:
-        op._set(option.name, option.checked(getattr(op, option.name)))
+def _check_shared_fields(op: FilterLogits | Sample) -> None:
     src = tensor("src", op.src, FLOATS)
     if not src.ndims:
         raise InvalidArguments("logits: expected at least one dimension, got a scalar")
     if op.mask is not None:
         check_mask(op.mask, src.dims)
-    for option in options:
+    for option in FILTER_OPTIONS:
         if isinstance(value := getattr(op, option.name), MemoryDesc):
             tensor(option.name, value, option.data_types, src.dims[:-1])
