@@ -1,6 +1,5 @@
 """The execution context: a primitive with its arguments, checked once and then run many times."""
 
-import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -63,20 +62,21 @@ class ExecContext:
         self._scratch: dict[str, Memory] = {}
         self._pins = [memory._pin for memory in memories if memory._pin.torch_data]
         self._padded = [each for each in self._outputs if each.md.padded_dims != each.md.dims]
-        self._shortcut: Callable[[], int] | None = None
+        self._shortcut: Callable[[list[Any]], int] | None = None
         self._take_shortcut()
 
     def _take_shortcut(self) -> None:
         """From now on call native code directly, if nothing has to happen around it."""
         needs_care = self._pins or self._padded or "exec" in log.events
         if isinstance(self._runner, NativeRunner) and not needs_care:
-            self._shortcut = functools.partial(self._runner.run, self._launch)
+            self._shortcut = self._runner.run
 
     def execute(self) -> None:
         """Run the primitive on the present contents of the bound memory."""
-        if self._shortcut is None:
+        shortcut = self._shortcut
+        if shortcut is None:
             self._execute_with_care()
-        elif status := self._shortcut():
+        elif status := shortcut(self._launch):
             self._report_bad_values(status)
 
     def _execute_with_care(self) -> None:

@@ -37,6 +37,7 @@ class Runtime(NamedTuple):
     PyLong_FromLongLong: Any
     PyObject_Vectorcall: Any
     PyTuple_New: Any
+    memmove: Any = ctypes.cast(ctypes.memmove, ctypes.c_void_p).value
     array_type: Any = id(np.ndarray)
     function_type: Any = id(FunctionType)
     torch_api: Any = ctypes.addressof(torch_data.api_table)
@@ -88,8 +89,8 @@ class Binder:
 
     def bind(self) -> None:
         header, program, record = self.header, self._program, self.record
-        for index in loop(0, self.length):
-            record[index] = program[header.record + index]
+        template = (program + header.record).as_integer()
+        call_on_words(self._runtime.memmove, record.as_integer(), template, self.length * 8)
         for slot in loop(0, self._count):
             self._items[slot] = self._object(slot)[layout.DATA]
         for limits in each_record(Range, program, header.ranges, header.record):
