@@ -142,12 +142,12 @@ class PrimitiveDesc(Generic[Op]):
     @property
     def n_inputs(self) -> int:
         """The number of tensors read, counting each member of a sequence."""
-        return sum(len(members(argument)) for argument in self.inputs.values())
+        return sum(map(len, map(members, self._state.inputs.values())))
 
     @property
     def n_outputs(self) -> int:
         """The number of tensors written."""
-        return sum(len(members(argument)) for argument in self.outputs.values())
+        return sum(map(len, map(members, self._state.outputs.values())))
 
     def arg_md(self, name: str) -> Argument | None:
         """The md of an execution argument; None if this pd does not take it."""

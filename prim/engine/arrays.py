@@ -47,8 +47,8 @@ def real_array(name: str, value: Any) -> np.ndarray:
 
 
 def _refuse_masked(name: str, value: Any) -> None:
-    if isinstance(value, list | tuple):
-        if value and not isinstance(value[0], float | int):
+    if isinstance(value, (list, tuple)):
+        if value and not isinstance(value[0], (float, int)):
             for member in value:
                 _refuse_masked(name, member)
     elif isinstance(value, np.ndarray) and isinstance(value, np.ma.MaskedArray):

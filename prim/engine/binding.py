@@ -23,8 +23,9 @@ def bind_arguments(
     pd: PrimitiveDesc[Any], given: dict[str, Any], scratchpad: Memory | None
 ) -> Bound:
     """The pd's arguments as Memory objects, in its order."""
-    arguments = state_of(pd).arguments
-    given = state_of(pd).defaults | given
+    state = state_of(pd)
+    arguments = state.arguments
+    given = state.defaults | given
     takes = list(arguments)
     if pd.attr.scratchpad == "user":
         takes.append("scratchpad")
@@ -36,7 +37,7 @@ def bind_arguments(
     for name, md in arguments.items():
         if (value := given.get(name)) is None:
             raise DataNotBound(f"{name}: missing argument; expected {md!r}")
-        is_output = name in pd.outputs
+        is_output = name in state.outputs
         if not isinstance(md, tuple):
             bound[name] = _bind(name, md, value, is_output)
         elif isinstance(value, list | tuple) and len(value) == len(md):
@@ -125,12 +126,12 @@ def bind_scratchpad(pd: PrimitiveDesc[Any], value: Any) -> Memory | None:
 
 
 def _check_overlaps(pd: PrimitiveDesc[Any], bound: Bound, scratchpad: Memory | None) -> None:
-    inputs = dict(flatten({name: bound[name] for name in pd.inputs}))
-    outputs = dict(flatten({name: bound[name] for name in pd.outputs}))
+    state = state_of(pd)
+    others = dict(flatten({name: bound[name] for name in state.inputs}))
+    replaceable = others.keys() - state.never_in_place
+    outputs = dict(flatten({name: bound[name] for name in state.outputs}))
     if scratchpad is not None:
         outputs["scratchpad"] = scratchpad
-    replaceable = inputs.keys() - state_of(pd).never_in_place
-    others = inputs.copy()
     for name, output in outputs.items():
         for other_name, other in others.items():
             if not np.may_share_memory(output._first, other._first):

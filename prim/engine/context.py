@@ -98,7 +98,7 @@ class ExecContext:
 
     def _run_python(self, run: Callable[["ExecContext"], object]) -> None:
         self._check_values()
-        if not any(md.size for _, md in flatten(self._pd.outputs)):
+        if not any([md.size for _, md in flatten(self._pd.outputs)]):
             return
         for pin in self._pins:
             pin.is_executing = True

@@ -85,7 +85,6 @@ def from_torch(name: str, tensor: Any) -> np.ndarray:
     """An array over the tensor's memory, whether or not it requires grad."""
     if not tensor.is_cpu:
         raise not_on_cpu(name, tensor.device)
-    check_holds_values(name, tensor)
     try:
         if tensor.is_neg():
             raise TypeError("its negation is pending; call resolve_neg()")

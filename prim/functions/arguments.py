@@ -40,6 +40,8 @@ def as_reals(name: str, value: Any) -> np.ndarray:
         array = array.astype(np.int32 if array.itemsize < 4 else np.int64)
     if _is_describable(array):
         return array
+    if 0 not in array.strides:
+        return array.copy(order="K")
     order = stride_order(array.shape, array.strides)  # NumPy would put broadcast dimensions last
     return array.transpose(order).copy().transpose(np.argsort(order))
 

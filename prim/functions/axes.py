@@ -20,7 +20,7 @@ class Axes(tuple[int, ...]):
 
 
 def is_single(axis: Any, ndims: int) -> bool:
-    return ndims > 0 and not isinstance(axis, tuple | list | None)
+    return ndims > 0 and axis is not None and not isinstance(axis, (tuple, list))
 
 
 def axes_of(axis: Any, ndims: int) -> tuple[int, ...]:
@@ -30,7 +30,7 @@ def axes_of(axis: Any, ndims: int) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(ndims))
     listed = axis if isinstance(axis, (tuple, list)) else [axis]
-    axes = tuple(checks.axis(each, ndims or 1) for each in listed)
+    axes = tuple([checks.axis(each, ndims or 1) for each in listed])
     if len(set(axes)) < len(axes):
         raise InvalidArguments(f"axis: expected distinct axes, got {axis}")
     return axes if ndims else ()
@@ -66,7 +66,7 @@ class Folding:
         array = array.reshape(with_rank(array.shape, len(self._shape)))
         moved = array.transpose(self._others + self._merged)
         kept = len(self._others)
-        if any(size != 1 for size in moved.shape[kept:]):
+        if math.prod(moved.shape[kept:]) != 1:
             sizes = [self._shape[dim] for dim in self._merged]
             if list(moved.shape[kept:]) != sizes:
                 moved = np.broadcast_to(moved, (*moved.shape[:kept], *sizes))

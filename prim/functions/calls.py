@@ -118,9 +118,11 @@ class _CheckedCall:
         signature.prepare(self._arguments)
         self._outs: Arguments = {}
         """The arrays behind the results that the caller gave."""
-        wanted = signature.wanted_results(self._arguments)
-        self._results = {name: self._room_for(name) for name in wanted}
-        self._arguments |= {n: library.as_array(n, each) for n, each in self._results.items()}
+        self._results: Arguments = {}
+        for name in signature.wanted_results(self._arguments):
+            self._results[name] = self._room_for(name)
+        for name, result in self._results.items():
+            self._arguments[name] = library.as_array(name, result)
         for first, second in itertools.combinations(self._outs.values(), 2):
             if overlap(first, second):
                 raise InvalidArguments("out: two of the results overlap in memory")
@@ -129,8 +131,9 @@ class _CheckedCall:
         """The caller's array if a kernel can write to it, and else a new tensor."""
         signature, library = self._signature, self._library
         shape, order = library.layout(signature, name, self._arguments)
-        data_type = signature.result_type(name, self._arguments)
-        if self._given.get(name) is not None:
+        if self._given.get(name) is None:
+            data_type = signature.result_type(name, self._arguments)
+        else:
             asked = self._arguments.get("dtype")
             out = self._outs[name] = checked_out(self._given[name], shape, asked)
             inputs = signature.present(self._arguments).items()
@@ -173,8 +176,10 @@ class _CheckedCall:
 
     def has_callers_arrays(self) -> bool:
         """Whether none was converted, or replaced by a temporary one."""
-        given = self._signature.present(self._given)
-        return all(array is self._arguments[name] for name, array in given.items())
+        for name in self._signature.tensors:
+            if (array := self._given.get(name)) is not None and array is not self._arguments[name]:
+                return False
+        return True
 
     def finish(self) -> Any:
         """The results, as `call` gives them. The caller's own get their values."""

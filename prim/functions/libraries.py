@@ -38,7 +38,8 @@ class Library:
         """A new result's shape, and the order of its dims. The sizes may be symbolic."""
         result, like = signature.results[name], given[signature.like(name)]
         shape = result.shape(like.shape, given)
-        if self.keeps_order and not result.per_row:
+        is_row_major = type(like) is ndarray and like.flags.c_contiguous
+        if self.keeps_order and not (result.per_row or is_row_major):
             return shape, stride_order(like.shape, like.strides)
         return shape, list(range(len(shape)))
 

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
-from prim.desc.identity import identity
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.layout.strides import dense_strides
 from prim.desc.pd_state import flatten
@@ -135,7 +134,8 @@ def run(call: Call) -> Plan | None:
     exact = call.folded or arguments
     arrays = signature.present(exact)
     scalars = [as_floats(arguments[name]) for name, as_floats in signature.scalars.items()]
-    exact_key = key, identity(scalars), *[(each.shape, each.strides) for each in arrays.values()]
+    layouts = [(each.shape, each.strides) for each in arrays.values()]
+    exact_key = key, repr(scalars), *layouts  # as text, since -0.0 equals 0.0
     if (primitive := cache.get(exact_key)) is not None:
         cache.counts.hits += 1
     else:

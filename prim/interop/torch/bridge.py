@@ -102,7 +102,8 @@ def allocate(signature: Signature, arguments: Arguments, keeps_order: bool = Fal
 
 
 def as_array(name: str, tensor: Tensor) -> np.ndarray:
-    """To read an input that does not go through `run`."""
+    """A view of an input's values."""
+    check_holds_values(name, tensor)
     return from_torch(name, eager.resolved(tensor))
 
 
