@@ -7,7 +7,6 @@ import time
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from prim.cli import problem
 from prim.desc.errors import InvalidArguments
@@ -49,6 +48,8 @@ def _error(context: ExecContext, reference: ExecContext) -> float:
 
 
 def run(engine: Engine, arguments: argparse.Namespace) -> tuple[Any, str]:
+    from tqdm import tqdm  # here, so that the other commands start sooner
+
     if not 0 < arguments.seconds < math.inf:
         raise InvalidArguments(f"--seconds: expected a positive number, got {arguments.seconds}")
     asked = problem.describe(arguments)
