@@ -16,9 +16,10 @@ class TorchApi(NamedTuple):
     """The addresses of the functions with which native code reads a tensor."""
 
     is_neg: Any
+    is_nested: Any
     address_of: Any
     implementation_of: Any
-    """The first three are Python's, and give integers. This one gives the TensorImpl's address."""
+    """The first four are Python's, and give integers. This one gives the TensorImpl's address."""
     data_ptr: Any
     """This one and the rest are getters of PyTorch's stable C ABI."""
     dim: Any

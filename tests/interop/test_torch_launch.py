@@ -1,5 +1,6 @@
 """A planned call, whose launch reads the tensors and has the results allocated."""
 
+import contextlib
 import itertools
 import sys
 import tracemalloc
@@ -21,6 +22,16 @@ pytestmark = pytest.mark.usefixtures("simd")
 
 def random(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def bytes_kept(call):
+    """After 1000 calls. If each leaks an object, that is at least 28,000."""
+    tracemalloc.start()
+    for _ in range(1000):
+        call()
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return kept
 
 
 @pytest.mark.parametrize("layout", [lambda x: x[1:], lambda x: x.T, lambda x: x[1:, ::2]])
@@ -50,10 +61,11 @@ def test_a_gradient_that_is_a_slice_of_a_zero_tensor():
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
-def test_it_refuses_a_tensor_that_has_no_dims_to_read():
+def test_it_refuses_a_tensor_that_has_no_dims_to_read(capfd):
     P.softmax(random(2, 3, 5), -1)
     with pytest.raises(prim.InvalidArguments, match="dense"):
         P.softmax(torch.nested.nested_tensor([random(3, 5), random(2, 5)]), -1)
+    assert not capfd.readouterr().err
 
 
 QUERIES = {
@@ -77,12 +89,21 @@ def test_a_result_is_laid_out_as_a_compiled_graph_expects(layout):
         assert found.stride() == P.scaled_dot_product_attention(*fakes).stride()
 
 
-def test_a_result_that_cannot_be_allocated():
-    row = random(1, 16)
-    P.softmax(row.expand(2**12, 16), -1)
-    with pytest.raises(RuntimeError, match="allocate"):
-        P.softmax(row.expand(2**42, 16), -1)
-    assert_close(P.softmax(row.expand(2**12, 16), -1)[-1], row[0].softmax(0))
+def test_a_result_that_cannot_be_allocated(monkeypatch):
+    def refuse(*_):
+        raise MemoryError
+
+    def fail():
+        with contextlib.suppress(MemoryError):
+            P.softmax(x, -1)
+            pytest.fail("it allocated")
+
+    x = random(300, 400)
+    for _ in range(2):
+        P.softmax(x, -1)
+    monkeypatch.delattr("prim.interop.torch.bridge.from_torch")
+    monkeypatch.setattr("prim.interop.torch.eager.empty_strided", refuse)
+    assert bytes_kept(fail) < 16_000
 
 
 def test_it_keeps_nothing():
@@ -95,12 +116,30 @@ def test_it_keeps_nothing():
 
     calls()
     references = sys.getrefcount(x)
-    tracemalloc.start()
-    for _ in range(200):
-        calls()
-    held, _ = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert held < 3000
+    assert bytes_kept(calls) < 16_000
     assert sys.getrefcount(x) == references
     result = weakref.ref(P.softmax(x, -1))
     assert result() is None
+
+
+@pytest.mark.slow
+def test_a_compiled_call_after_one_that_raised():
+    graphs = []
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return graph
+
+    def attend(x, window):
+        return P.scaled_dot_product_attention(x, x, x, window=window)
+
+    x = random(2, 3, 5, 8)
+    compiled = torch.compile(attend, backend=backend)
+    try:
+        with pytest.raises(prim.InvalidArguments, match="window"):
+            compiled(x, (-1, 1))
+        prim.clear_caches()
+        assert torch.equal(compiled(x, (2, 1)), attend(x, (2, 1)))
+        assert len(graphs) <= 1
+    finally:
+        torch.compiler.reset()

@@ -144,6 +144,7 @@ class Binder:
 
     def _read_torch_tensor(self, slot: Value, entry: TensorEntry) -> None:
         self._require(self._integer_of(self._torch.is_neg, slot) == 0)
+        self._require(self._integer_of(self._torch.is_nested, slot) == 0)  # a getter would throw
         get = self._torch_getter(slot)
         rank = entry.strides - entry.dims
         self._require(get("dim") == rank)
@@ -173,11 +174,13 @@ class Binder:
         return get
 
     def _call(self, function: Value, arguments: Pointer, count: int) -> Value:
+        """A new object, or 0 after an exception."""
         vectorcall = self._runtime.PyObject_Vectorcall
-        return self._new_object(vectorcall, function, arguments.as_integer(), count, 0)
+        return call_on_words(vectorcall, function, arguments.as_integer(), count, 0)
 
     def _integer_of(self, function: Value, slot: Value) -> Value:
         number = self._call(function, self._objects + slot, 1)
+        self._raise_if(number == 0)
         integer = call_on_words(self._runtime.PyLong_AsLongLong, number)
         call_on_words(self._runtime.Py_DecRef, number)
         self._raise_if(integer == -1)
@@ -188,9 +191,12 @@ class Binder:
         arguments[0] = self._tuple(entry.dims, entry.strides)
         arguments[1] = self._tuple(entry.strides, entry.end)
         allocator = self._objects[slot]
-        self._objects[slot] = self._call(allocator, arguments, 2)
-        for used in (allocator, arguments[0], arguments[1]):
-            call_on_words(self._runtime.Py_DecRef, used)
+        tensor = self._call(allocator, arguments, 2)
+        for place in range(2):
+            call_on_words(self._runtime.Py_DecRef, arguments[place])
+        self._raise_if(tensor == 0)
+        self._objects[slot] = tensor
+        call_on_words(self._runtime.Py_DecRef, allocator)
 
     def _tuple(self, start: Value, end: Value) -> Value:
         """Of that part of the record."""

@@ -87,6 +87,11 @@ def run(signature: Signature, arguments: Arguments, keeps_order: bool = False) -
     return results
 
 
+# A compiler that has given up on a caller, as after an error, would still try what that calls.
+with contextlib.suppress(AttributeError):
+    eager.hide_from_compiler(run)
+
+
 def allocate(signature: Signature, arguments: Arguments, keeps_order: bool = False) -> Any:
     """What `run` gives, unwritten."""
     results = {}

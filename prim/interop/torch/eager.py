@@ -21,7 +21,13 @@ from prim.engine.torch_data import TorchApi, api_table
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _C: Any = torch._C
 _HAS_NAMES = hasattr(Tensor, "names")
-_implementation_of = operator.attrgetter("_cdata")
+_READERS = (
+    Tensor.is_neg,
+    operator.attrgetter("is_nested"),
+    Tensor.data_ptr,
+    operator.attrgetter("_cdata"),
+)
+"""The first functions of a `TorchApi`. They must live for good."""
 
 
 def is_eager(tensors: Iterable[Any]) -> bool:
@@ -126,11 +132,10 @@ def resolved(tensor: Tensor) -> Tensor:
 
 def load_c_api() -> None:
     """Let the launcher read tensors."""
-    functions = _C.TensorBase.is_neg, _C.TensorBase.data_ptr, _implementation_of
     # Outside Windows, a symbol is also found in the libraries that this one depends on.
     library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else _C.__file__)
-    getters = [library[f"aoti_torch_get_{name}"] for name in TorchApi._fields[len(functions) :]]
-    api_table[:] = [*map(id, functions), *[ctypes.cast(each, ctypes.c_void_p) for each in getters]]
+    getters = [library[f"aoti_torch_get_{name}"] for name in TorchApi._fields[len(_READERS) :]]
+    api_table[:] = [*map(id, _READERS), *[ctypes.cast(each, ctypes.c_void_p) for each in getters]]
 
 
 def _empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
