@@ -82,9 +82,10 @@ def tuple_getter(names: Collection[str]) -> Callable[[Arguments], tuple[Any, ...
     """As `operator.itemgetter`, which is quicker but gives no tuple for fewer than two names."""
     if len(names) > 1:
         return operator.itemgetter(*names)
-    for only in names:
-        return lambda arguments: (arguments[only],)
-    return lambda arguments: ()
+    if not names:
+        return lambda arguments: ()
+    (only,) = names
+    return lambda arguments: (arguments[only],)
 
 
 @attrs.define(eq=False)
