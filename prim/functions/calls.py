@@ -13,6 +13,7 @@ from prim.desc.errors import InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
 from prim.desc.tensors import check_broadcast
 from prim.engine import cache
+from prim.engine.arrays import shared_array
 from prim.engine.binding import overlap
 from prim.engine.torch_data import is_torch_tensor, mark_written
 from prim.functions import engines, plans
@@ -59,7 +60,11 @@ def _check_and_call(
     library: Library,
     key: Hashable,
 ) -> Any:
-    """Inputs and axes that are not yet of a usable kind are converted, and looked up again."""
+    """Arguments that are not yet of a usable kind are converted, and looked up again."""
+    for name in signature.results:
+        out = arguments.get(name)
+        if out is not None and type(out) is not np.ndarray:
+            return _call_on_view(out, signature, arguments, engine, library)
     converted: Arguments = {}
     if type(axis := arguments.get("axis")) in (tuple, list):
         converted["axis"] = Axes(checks.integers("axis", axis))
@@ -77,6 +82,20 @@ def _check_and_call(
     if key and plan and checked.has_callers_arrays():
         cache.put(key, plan, len(signature.tensors), generation)
     return checked.finish()
+
+
+def _call_on_view(
+    out: Any, signature: Signature, arguments: Arguments, engine: EngineKey | None, library: Library
+) -> Any:
+    """With a plain array in place of `out`, also where that is an input."""
+    view = shared_array("out", out)
+    viewed = {name: view for name in signature.tensors if arguments.get(name) is out}
+    results = call(signature, arguments | viewed, engine, library)
+    if is_torch_tensor(out):
+        mark_written(out)
+    if type(results) is tuple:
+        return tuple([out if each is view else each for each in results])
+    return out
 
 
 def _can_write(signature: Signature, plan: Plan, arguments: Arguments) -> bool:
@@ -117,7 +136,7 @@ class _CheckedCall:
             as_floats(given[name])  # first, as with a plan, so the error is the same
         signature.prepare(self._arguments)
         self._outs: Arguments = {}
-        """The arrays behind the results that the caller gave."""
+        """The results that the caller gave."""
         self._results: Arguments = {}
         for name in signature.wanted_results(self._arguments):
             self._results[name] = self._room_for(name)
@@ -169,7 +188,7 @@ class _CheckedCall:
         copied = {name for name in folded if not may_share_memory(arguments[name], folded[name])}
         if not copied:
             return plans.run(checked._replace(folded=along_last))
-        plans.run(checked._replace(arguments=along_last, new_results=()))
+        plans.run(plans.Call(signature, along_last, checked.engine, checked.library))
         for name in self._results.keys() & copied:
             folding.unfold_into(arguments[name], folded[name])
         return None
@@ -183,11 +202,7 @@ class _CheckedCall:
 
     def finish(self) -> Any:
         """The results, as `call` gives them. The caller's own get their values."""
-        results = self._results
         for name, out in self._outs.items():
-            if out is not results[name]:
-                out[...] = results[name]
-            if is_torch_tensor(self._given[name]):
-                mark_written(self._given[name])
-            results[name] = self._given[name]
-        return as_returned(results)
+            if out is not self._results[name]:
+                out[...] = self._results[name]
+        return as_returned(self._results | self._outs)

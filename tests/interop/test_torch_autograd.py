@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import prim
+from prim.functions import calls
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -51,6 +52,18 @@ def test_every_write_bumps_the_version(best, way):
     write()
     with pytest.raises(RuntimeError, match="inplace operation"):
         product.backward()
+
+
+def test_a_repeated_call_into_a_tensor_takes_its_plan(monkeypatch):
+    first = torch.ones(3, 4)
+    prim.cross_entropy_with_grad(first, TARGET, out=first)
+    monkeypatch.delattr(calls, "_CheckedCall")
+    x, exact = leaf(3, 4).detach(), leaf(3, 4).double()
+    _, gradient = prim.cross_entropy_with_grad(x, TARGET, out=x)
+    assert gradient is x
+    assert x._version == 1
+    (expected,) = torch.autograd.grad(F.cross_entropy(exact, TARGET), exact)
+    assert_close(x, expected.float())
 
 
 def test_reading_leaves_a_tensor_as_it_was(best):
