@@ -9,19 +9,17 @@ import numpy as np
 from prim.desc.data_type import find_data_type
 from prim.desc.errors import DataNotBound, InvalidArguments
 from prim.desc.layout.memory_desc import MemoryDesc
-from prim.desc.pd_state import flatten
 from prim.desc.primitive_desc import PrimitiveDesc, state_of
 from prim.desc.rounding import cast
 from prim.engine.arrays import shared_array
 from prim.engine.memory import Memory, storage_of
 
 Bound = dict[str, Memory | tuple[Memory, ...]]
+Named = list[tuple[str, Memory]]
 _OVERLAP_EFFORT = 10**6
 
 
-def bind_arguments(
-    pd: PrimitiveDesc[Any], given: dict[str, Any], scratchpad: Memory | None
-) -> Bound:
+def bind_arguments(pd: PrimitiveDesc[Any], given: dict[str, Any]) -> Bound:
     """The pd's arguments as Memory objects, in its order."""
     state = state_of(pd)
     arguments = state.arguments
@@ -47,7 +45,6 @@ def bind_arguments(
         else:
             got = len(value) if isinstance(value, list | tuple) else type(value).__name__
             raise InvalidArguments(f"{name}: expected a list of {len(md)} tensors, got {got}")
-    _check_overlaps(pd, bound, scratchpad)
     return bound
 
 
@@ -125,18 +122,14 @@ def bind_scratchpad(pd: PrimitiveDesc[Any], value: Any) -> Memory | None:
     return memory
 
 
-def _check_overlaps(pd: PrimitiveDesc[Any], bound: Bound, scratchpad: Memory | None) -> None:
-    state = state_of(pd)
-    others = dict(flatten({name: bound[name] for name in state.inputs}))
-    replaceable = others.keys() - state.never_in_place
-    outputs = dict(flatten({name: bound[name] for name in state.outputs}))
-    if scratchpad is not None:
-        outputs["scratchpad"] = scratchpad
-    for name, output in outputs.items():
+def check_overlaps(pd: PrimitiveDesc[Any], inputs: Named, outputs: Named) -> None:
+    others = dict(inputs)
+    replaceable = others.keys() - state_of(pd).never_in_place
+    for name, output in outputs:
         for other_name, other in others.items():
             if not np.may_share_memory(output._first, other._first):
                 continue
-            if other_name in replaceable and output is not scratchpad and _is_same(output, other):
+            if other_name in replaceable and name != "scratchpad" and _is_same(output, other):
                 continue
             views = itertools.product(storage_of(output).footprint(), storage_of(other).footprint())
             if any(itertools.starmap(overlap, views)):

@@ -10,7 +10,7 @@ from prim.desc.errors import DataNotBound, InvalidArguments, PrimError
 from prim.desc.pd_state import flatten
 from prim.desc.primitive_desc import PrimitiveDesc, state_of
 from prim.engine import log
-from prim.engine.binding import bind_arguments
+from prim.engine.binding import bind_arguments, check_overlaps
 from prim.engine.memory import Memory, aligned, storage_of
 from prim.engine.runner import NativeRunner, blame
 
@@ -46,17 +46,17 @@ class ExecContext:
     ) -> None:
         self._pd = pd
         self._runner = runner
-        self._bound = bind_arguments(pd, arguments, scratchpad)
-        memories = [memory for _, memory in flatten(self._bound)]
-        self._outputs = memories[pd.n_inputs :]
+        self._bound = bind_arguments(pd, arguments)
+        if scratchpad is not None:
+            self._bound["scratchpad"] = scratchpad
+        named = list(flatten(self._bound))
+        n_inputs = pd.n_inputs
+        check_overlaps(pd, named[:n_inputs], named[n_inputs:])
+        memories = [memory for _, memory in named]
+        self._outputs = memories[n_inputs:]
         arrays = [memory._first for memory in memories]
         if scratchpad is None:
             arrays.append(np.empty(pd.scratch_bytes, np.uint8))
-        else:
-            arrays.append(scratchpad._first)
-            self._bound["scratchpad"] = scratchpad
-            memories.append(scratchpad)
-            self._outputs.append(scratchpad)
         self._scratchpad = arrays[-1]
         self._launch = [*arrays, *runner.scalars] if isinstance(runner, NativeRunner) else []
         self._scratch: dict[str, Memory] = {}
@@ -98,7 +98,8 @@ class ExecContext:
 
     def _run_python(self, run: Callable[["ExecContext"], object]) -> None:
         self._check_values()
-        if not any([md.size for _, md in flatten(self._pd.outputs)]):
+        scratchpad = self._bound.get("scratchpad")
+        if not any([each.md.size for each in self._outputs if each is not scratchpad]):
             return
         for pin in self._pins:
             pin.is_executing = True

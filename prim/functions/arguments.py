@@ -24,14 +24,17 @@ def as_floats(name: str, value: Any) -> np.ndarray:
     array = real_array(name, value)
     if array.dtype.kind in "iub":
         array = array.astype(np.float64)
-    return as_reals(name, array)
+    return _describable(name, array)
 
 
 def as_reals(name: str, value: Any) -> np.ndarray:
     """Any real array. An integer type that prim lacks widens to one that it has."""
     if type(value) is np.ndarray and value.dtype in _SCALARS and value.flags.forc:
         return value
-    array = real_array(name, value)
+    return _describable(name, real_array(name, value))
+
+
+def _describable(name: str, array: np.ndarray) -> np.ndarray:
     if find_data_type(array.dtype) is None:
         if array.dtype.kind == "f":
             raise InvalidArguments(f"{name}: {array.dtype} is not supported; use float64")

@@ -42,36 +42,41 @@ class Folding:
     def __init__(self, shape: Dims, strides: Dims, axis: Any) -> None:
         axes = axes_of(axis, len(shape))
         self._shape = shape
-        self._others = [dim for dim in range(len(shape)) if dim not in axes]
+        others = [dim for dim in range(len(shape)) if dim not in axes]
         self._merged = [dim for dim in stride_order(shape, strides) if dim in axes]
+        self._order = others + self._merged
+        self._kept = len(others)
 
     def fold_md(self, name: str, md: MemoryDesc) -> MemoryDesc:
         """As `fold`, for a tensor that it does not have to copy."""
         check_broadcast(name, md, self._shape)
-        missing = len(self._shape) - md.ndims
-        dims = [1] * missing + list(md.dims)
-        strides = [0] * missing + list(md.strides)
-        if any(dims[dim] != 1 for dim in self._merged):
-            for dim in self._merged:
-                strides[dim] = 0 if dims[dim] == 1 else strides[dim]
-                dims[dim] = self._shape[dim]
-        moved = MemoryDesc(dims, md.data_type, strides=strides).transpose(
-            self._others + self._merged
-        )
-        kept = len(self._others)
-        return moved.reshape((*moved.dims[:kept], math.prod(moved.dims[kept:])))
+        dims = with_rank(md.dims, len(self._shape))
+        strides = [0] * (len(dims) - md.ndims) + list(md.strides)
+        expanded = self._expanded(dims)
+        for dim in self._merged:
+            if dims[dim] != expanded[dim]:
+                strides[dim] = 0
+        moved = MemoryDesc(expanded, md.data_type, strides=strides).transpose(self._order)
+        return moved.reshape(self._folded_shape(moved.dims))
 
     def fold(self, array: np.ndarray) -> np.ndarray:
-        """`array` may broadcast to the shape; it is expanded only along the merged axes."""
-        array = array.reshape(with_rank(array.shape, len(self._shape)))
-        moved = array.transpose(self._others + self._merged)
-        kept = len(self._others)
-        if math.prod(moved.shape[kept:]) != 1:
-            sizes = [self._shape[dim] for dim in self._merged]
-            if list(moved.shape[kept:]) != sizes:
-                moved = np.broadcast_to(moved, (*moved.shape[:kept], *sizes))
-        return moved.reshape(*moved.shape[:kept], math.prod(moved.shape[kept:]))
+        """`array` may broadcast to the shape."""
+        if array.shape != self._shape:
+            array = array.reshape(with_rank(array.shape, len(self._shape)))
+            if (shape := self._expanded(array.shape)) != array.shape:
+                array = np.broadcast_to(array, shape)
+        moved = array.transpose(self._order)
+        return moved.reshape(self._folded_shape(moved.shape))
 
     def unfold_into(self, array: np.ndarray, folded: np.ndarray) -> None:
-        moved = array.transpose(self._others + self._merged)
+        moved = array.transpose(self._order)
         moved[...] = folded.reshape(moved.shape)
+
+    def _expanded(self, dims: Dims) -> Dims:
+        """Broadcast along the merged axes, unless one value serves a whole row."""
+        if all([dims[dim] == 1 for dim in self._merged]):
+            return dims
+        return tuple([self._shape[dim] if dim in self._merged else n for dim, n in enumerate(dims)])
+
+    def _folded_shape(self, moved: Dims) -> Dims:
+        return (*moved[: self._kept], math.prod(moved[self._kept :]))
