@@ -51,7 +51,11 @@ class SimdLoss(SimdAlongAxis[AxisPD]):
         self.launch.stages.append(Stage(loss_stages.prepare, (options,), values))
 
     def add_scratch_rows(self, name: str, data_type: DataType) -> None:
-        """Add a dense operand of the rows' dims, in the scratchpad."""
+        """Add a dense operand of the rows' dims, in the scratchpad.
+
+        Its offset counts from the unaligned start, so call this before `plan_rows`, whose regions
+        count from the aligned one.
+        """
         md = MemoryDesc(self.pd.row_dims, data_type)
         self.launch.values[name] = self.launch.reserve(md.nbytes)
         rows = row_operand(name, md, self.launch.scratch_slot, len(self.dims), self.pd.axis)
