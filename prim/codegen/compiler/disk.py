@@ -46,7 +46,7 @@ def load(key: str) -> bytes | None:
             if not (stat.S_ISREG(status.st_mode) and is_private(status)):
                 return None
             checksum = file.read(32)
-            payload = file.read(MAX_BYTES)
+            payload = file.read(min(status.st_size, MAX_BYTES))  # it allocates what it is asked for
         if checksum == _checksum(key, payload):
             with contextlib.suppress(OSError):
                 os.utime(path)  # eviction goes by last use

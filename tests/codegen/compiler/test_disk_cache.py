@@ -4,6 +4,7 @@ import os
 import random
 import re
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -52,6 +53,16 @@ def test_a_damaged_file_is_replaced(folder, damage):
     (file,) = folder.iterdir()
     file.write_bytes(damage(file.read_bytes()))
     assert [fetch(1), fetch(1)] == ["compiler", "disk"]
+
+
+def test_loading_takes_no_more_memory_than_the_file(folder):
+    disk.save("0" * 32, b"code")
+    tracemalloc.start()
+    payload = disk.load("0" * 32)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert payload == b"code"
+    assert peak < 2**20
 
 
 def test_a_file_under_another_name_is_not_loaded(folder):
