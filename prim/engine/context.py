@@ -98,8 +98,7 @@ class ExecContext:
 
     def _run_python(self, run: Callable[["ExecContext"], object]) -> None:
         self._check_values()
-        scratchpad = self._bound.get("scratchpad")
-        if not any([each.md.size for each in self._outputs if each is not scratchpad]):
+        if not any([md.size for _, md in flatten(self._pd.outputs)]):
             return
         for pin in self._pins:
             pin.is_executing = True
